@@ -1,0 +1,1 @@
+"""Elementwise operations for JAX at the speed of a memory copy."""

@@ -1,0 +1,12 @@
+"""Settings shared by all tests. Import it before any JAX computation."""
+
+import os
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+ON_GPU = jax.default_backend() == "gpu"
+# The backend that runs the real kernels on this machine.
+KERNEL = "pallas" if ON_GPU else "simulate"
+FULL = os.environ.get("JAX_ELEMWISE_FULL_TESTS") == "1"
