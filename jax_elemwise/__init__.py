@@ -1,1 +1,7 @@
 """Elementwise operations for JAX at the speed of a memory copy."""
+
+from jax_elemwise.backends import backend
+
+__all__ = [
+    "backend",
+]

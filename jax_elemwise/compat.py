@@ -1,0 +1,121 @@
+"""The only module that knows which JAX is installed, or reaches into its private API."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import config as _config
+from jax._src import core as _core
+from jax._src import mesh as _mesh
+from jax._src.interpreters import ad as _ad
+from jax._src.lax import lax as _lax
+from jax.extend import core
+from jax.interpreters import mlir
+from jax.interpreters import partial_eval as pe
+
+JAX_VERSION: tuple[int, ...] = jax.__version_info__[:3]
+
+# Mosaic's prologue needs Hopper before JAX 0.11, and aborts the compiler on anything older.
+OLDEST_CAPABILITY = (8, 0) if JAX_VERSION >= (0, 11) else (9, 0)
+
+jvp_jaxpr = _ad.jvp_jaxpr
+
+DceRule = Callable[[list[bool], core.JaxprEqn], tuple[list[bool], core.JaxprEqn | None]]
+
+
+def register_dce_rule(primitive: core.Primitive, rule: DceRule) -> None:
+    """JAX 0.12 passes the liveness of references between the two arguments; we take none."""
+    pe.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+def prune_jaxpr(
+    closed: core.ClosedJaxpr, used_outputs: Sequence[bool], keep_inputs: bool = False
+) -> tuple[core.ClosedJaxpr, list[bool]]:
+    """Drops what the used outputs do not need, and says which inputs remain."""
+    jaxpr, used_consts, used_inputs = pe.dce_jaxpr_consts(
+        closed.jaxpr, list(used_outputs), instantiate=keep_inputs
+    )
+    consts = [c for c, used in zip(closed.consts, used_consts, strict=True) if used]
+    return core.ClosedJaxpr(jaxpr, consts), list(used_inputs)
+
+
+def convert(x: Any, dtype: Any, weak_type: bool = False) -> jax.Array:
+    """`lax.convert_element_type` that can also yield a weakly typed result."""
+    return _lax._convert_element_type(x, np.dtype(dtype), weak_type=weak_type)
+
+
+def match_varying(*arrays: Any) -> Sequence[Any]:
+    """Casts operands inside `shard_map` to the same varying axes, as `lax` functions do."""
+    return _core.auto_insert_reshard(*arrays)
+
+
+def varying_axes(aval: Any) -> frozenset[Any]:
+    return aval.mat.varying
+
+
+def broadcast_aval(name: str, avals: Sequence[Any]) -> Any:
+    """The shape, sharding and varying axes that `lax` gives a broadcast of equal-rank operands."""
+    shape = _lax.broadcasting_shape_rule(name, *avals)
+    sharding = _lax.broadcasting_sharding_rule(name, *avals)
+    if reduced := _lax.nary_ur_rule(name, *avals)[1]:
+        sharding = sharding.update(spec=sharding.spec.update(reduced=reduced))
+    _core.standard_vma_rule(name, *avals)
+    widest = max(avals, key=lambda aval: aval.ndim)
+    return widest.update(shape=shape, sharding=sharding)
+
+
+@contextlib.contextmanager
+def single_device() -> Iterator[None]:
+    """Traces as if there were no mesh, so that types carry no sharding or varying axes."""
+    owner: Any = _mesh if JAX_VERSION >= (0, 11) else _config
+    slot = owner.abstract_mesh_context_manager
+    previous = slot.swap_local(_mesh.empty_abstract_mesh)
+    try:
+        with _config._check_vma(False):
+            yield
+    finally:
+        slot.set_local(previous)
+
+
+def lowering_platforms(ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
+    return tuple(ctx.platforms or ctx.module_context.platforms)
+
+
+_architecture = threading.local()
+_patch_lock = threading.Lock()
+
+
+def forced_architecture() -> tuple[int, int] | None:
+    """The compute capability named by the enclosing `mosaic_architecture`, if any."""
+    return getattr(_architecture, "capability", None)
+
+
+@contextlib.contextmanager
+def mosaic_architecture(capability: tuple[int, int]) -> Iterator[None]:
+    """Makes this thread lower kernels for a GPU generation, whatever the default device is."""
+    from jax.experimental.mosaic.gpu import core as mosaic_core
+    from jax.experimental.mosaic.gpu import utils as mosaic_utils
+
+    # Mosaic has no parameter for this: it asks the default device, and assumes Hopper without one.
+    owner: Any = mosaic_utils if hasattr(mosaic_utils, "_infer_arch") else mosaic_core
+    with _patch_lock:
+        if not hasattr(owner._infer_arch, "follows_override"):
+            ask_device = owner._infer_arch
+            owner._infer_arch = lambda: forced_architecture() or ask_device()
+            owner._infer_arch.follows_override = True
+    previous, _architecture.capability = forced_architecture(), capability
+    try:
+        yield
+    finally:
+        _architecture.capability = previous
+
+
+def reference_type(*, written: bool) -> Any:
+    """The type of a buffer given to `inline_mgpu`. From JAX 0.12 it declares its writes."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    ref_type: Any = plgpu.RefType
+    return ref_type(write=written) if hasattr(ref_type, "write") else ref_type()

@@ -1,0 +1,1 @@
+"""Scalar formulas, fitted to the precision of the result."""

@@ -1,0 +1,136 @@
+"""What all ops share: JAX's conventions around a scalar formula."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
+
+from jax_elemwise import backends, compat, hardware, lowering, primitive, program
+from jax_elemwise.pallas import support
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Formula = Callable[..., Any]
+
+
+def op(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Makes a public function: compiled like `jnp`'s, with the `static` arguments fixed."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        renamed = lowering.whole_program(function, function.__name__)
+        compiled: Any = jax.jit(renamed, static_argnames=static, inline=True)
+        compiled.__name__ = function.__name__
+        return cast(Callable[P, T], compiled)
+
+    return decorate
+
+
+def elementwise(name: str, formula: Formula, *operands: Any, like: Formula | None = None) -> Any:
+    """Maps `formula`, a function of scalars in the operands' own dtypes, over the operands.
+
+    `like`, by default the formula, is the plain JAX function whose conventions hold. It decides
+    the results' dtypes and weak types and which errors are raised, and it computes the dtypes that
+    kernels do not cover. The formula's results are cast to its dtypes.
+    """
+    return _apply(name, lambda _: formula, operands, like or formula)
+
+
+def floating(name: str, formula: Formula, *operands: Any, like: Formula) -> Array:
+    """As `elementwise`, for a formula `f(*operands, dtype)` in float32 or float64.
+
+    The operands are promoted to the result's `dtype`, widened, and the result is rounded once.
+    Where `like` yields no float, it is its own formula.
+    """
+
+    def for_result(dtype: np.dtype) -> Formula:
+        def rounded_once(*scalars: Array) -> Array:
+            wide = [hardware.recast(compat.convert(x, dtype), working(dtype)) for x in scalars]
+            return hardware.recast(formula(*wide, dtype=dtype), dtype)
+
+        return rounded_once if jnp.issubdtype(dtype, jnp.floating) else like
+
+    return _apply(name, for_result, operands, like)
+
+
+def working(dtype: DTypeLike) -> np.dtype:
+    """The dtype in which a result of the float type `dtype` is computed."""
+    return np.dtype(np.float64 if np.dtype(dtype) == np.float64 else np.float32)
+
+
+def with_derivatives(*partials: Formula | None) -> Callable[[Formula], Formula]:
+    """Gives a formula its partial derivatives, which take its arguments; `None` stands for zero.
+
+    Keywords are static. A partial may have derivatives of its own, for the second order.
+    """
+
+    def decorate(formula: Formula) -> Formula:
+        @functools.wraps(formula)
+        def differentiable(*scalars: Array, **static: Any) -> Array:
+            function = jax.custom_jvp(lambda *xs: formula(*xs, **static))
+
+            def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Any]:
+                result = function(*primals)
+                terms = [
+                    partial(*primals, **static) * tangent
+                    for partial, tangent in zip(partials, tangents, strict=True)
+                    if partial is not None and not isinstance(tangent, SymbolicZero)
+                ]
+                if not terms:
+                    return result, SymbolicZero(jax.typeof(result).to_tangent_aval())
+                return result, functools.reduce(operator.add, terms)
+
+            function.defjvp(jvp, symbolic_zeros=True)
+            return function(*scalars)
+
+        return differentiable
+
+    return decorate
+
+
+def _apply(
+    name: str, formula_for: Callable[[np.dtype], Formula], operands: Sequence[Any], like: Formula
+) -> Any:
+    arrays = [_as_array(name, x, position) for position, x in enumerate(operands)]
+    avals = [jax.typeof(x) for x in arrays]
+    expected, structure = jax.tree.flatten(_conventional_result(name, like, avals))
+    if reason := support.dtype_obstacle(x.dtype for x in (*avals, *expected)):
+        if (backend := backends.current()) in ("pallas", "simulate"):
+            raise support.refusal(name, backend, reason)
+        return like(*arrays)
+
+    def typed(*scalars: Array) -> list[Array]:
+        results = jax.tree.leaves(formula_for(expected[0].dtype)(*scalars))
+        pairs = zip(results, expected, strict=True)
+        return [compat.convert(y, want.dtype, want.weak_type) for y, want in pairs]
+
+    return structure.unflatten(primitive.bind(program.trace(name, typed, avals), *arrays))
+
+
+def _as_array(name: str, x: Any, position: int) -> Any:
+    if hasattr(x, "__jax_array__") and not isinstance(x, Array):
+        x = x.__jax_array__()
+    if not isinstance(x, Array | np.ndarray | np.generic | bool | int | float | complex):
+        raise TypeError(
+            f"{name} requires ndarray or scalar arguments, got {type(x)} at position {position}."
+        )
+    return jnp.asarray(x)
+
+
+def _conventional_result(name: str, like: Formula, avals: Sequence[Any]) -> Any:
+    """What JAX's function returns. Its errors keep their type, and gain the op and operands."""
+    operands = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
+    try:
+        with compat.single_device():
+            return jax.eval_shape(like, *operands)
+    except (TypeError, ValueError) as error:
+        if isinstance(error, jax.errors.JAXTypeError):
+            raise
+        described = ", ".join(f"{a.dtype}{list(a.shape)}" for a in avals)
+        raise type(error)(f"{name}({described}): {error}") from None

@@ -1,0 +1,202 @@
+"""The primitive behind every op: a scalar program mapped over operands that broadcast."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jax_elemwise import backends, compat, lowering
+from jax_elemwise.backends import Backend
+from jax_elemwise.listing import Slot
+from jax_elemwise.pallas import spec
+from jax_elemwise.program import Program, evaluate
+
+# Operands are 0-d or of one rank, as for `lax.add`. Every result has their broadcast shape.
+elementwise_p = core.Primitive("elementwise")
+elementwise_p.multiple_results = True
+
+
+def bind(program: Program, *operands: Any, backend: Backend | None = None) -> list[Array]:
+    """Maps `program` over one or more operands that broadcast as in NumPy."""
+    rank = max(map(np.ndim, operands))
+    arrays = [x if np.ndim(x) in (0, rank) else lax.broadcast_to_rank(x, rank) for x in operands]
+    return elementwise_p.bind(
+        *compat.match_varying(*arrays), program=program, backend=backend or backends.current()
+    )
+
+
+def inline(program: Program, *operands: Array) -> list[Array]:
+    """What the primitive computes, as plain JAX operations."""
+    avals = _result_types(*map(jax.typeof, operands), program=program)
+    results = evaluate(program, *operands)
+    return [_expand(x, aval) for x, aval in zip(results, avals, strict=True)]
+
+
+def _expand(x: Array, aval: Any) -> Array:
+    """Gives `x` the type `aval`, of which it may lack some extents or varying axes."""
+    own = jax.typeof(x)
+    if own.shape != aval.shape or own.sharding.spec != aval.sharding.spec:
+        sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+        axes = range(aval.ndim - own.ndim, aval.ndim)
+        x = lax.broadcast_in_dim(x, aval.shape, tuple(axes), out_sharding=sharding)
+    if missing := compat.varying_axes(aval) - compat.varying_axes(own):
+        x = lax.pcast(x, tuple(missing), to="varying")
+    return compat.convert(x, aval.dtype, aval.weak_type)
+
+
+def _result_types(*avals: Any, program: Program, **_: Any) -> list[Any]:
+    given, expected = ([str(a.dtype) for a in group] for group in (avals, program.inputs))
+    if given != expected:
+        raise TypeError(f"{program.name} was traced for {expected}, but got {given}")
+    common = compat.broadcast_aval(program.name, avals)
+    return [common.update(dtype=out.dtype, weak_type=out.weak_type) for out in program.outputs]
+
+
+@functools.lru_cache(maxsize=1024)
+def _eager(program: Program, backend: Backend) -> Any:
+    bound = functools.partial(elementwise_p.bind, program=program, backend=backend)
+    return jax.jit(lowering.whole_program(bound, program.name))
+
+
+def _impl(*operands: Array, program: Program, backend: Backend) -> list[Array]:
+    with jax.disable_jit(False):
+        return _eager(program, backend)(*operands)
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
+    """The batch axis becomes one more axis of the broadcast."""
+    pairs = list(zip(operands, axes, strict=True))
+    rank = max(np.ndim(x) - (axis is not None) for x, axis in pairs)
+    # Following the largest operand leaves it in place; only unit axes are added to unmapped ones.
+    full_rank = [(x, axis) for x, axis in pairs if axis is not None and x.ndim > rank]
+    target = max(full_rank, key=lambda pair: _static_size(pair[0]))[1] if full_rank else 0
+
+    def align(x: Array, axis: int | None) -> Array:
+        if axis is None:
+            return lax.expand_dims(x, [target]) if np.ndim(x) else x
+        if x.ndim <= rank:
+            return lax.expand_dims(x, [i for i in range(rank + 1) if i != target])
+        return jnp.moveaxis(x, axis, target)
+
+    aligned = compat.match_varying(*itertools.starmap(align, pairs))
+    results = elementwise_p.bind(*aligned, **params)
+    return results, [target] * len(results)
+
+
+def _static_size(x: Array) -> int:
+    return math.prod(n for n in x.shape if isinstance(n, int))
+
+
+def _bind_needed(
+    program: Program, operands: Sequence[Any], avals: Sequence[Any], backend: Backend
+) -> list[Array]:
+    """Binds a derived program without the operands it ignores or the results it only copies."""
+    kernel, xla = (program.listing(route).outputs for route in ("kernel", "xla"))
+    results = {
+        i: operands[x.index]
+        for i, x in enumerate(kernel)
+        if isinstance(x, Slot) and x.index < len(operands) and x == xla[i]
+    }
+    computed = [i not in results for i in range(len(avals))]
+    if any(computed):
+        pruned, used = program.pruned(computed)
+        needed = list(itertools.compress(operands, used))
+        values = bind(pruned, *needed, backend=backend) if needed else evaluate(pruned)
+        results.update(zip(itertools.compress(itertools.count(), computed), values, strict=True))
+    return [_expand(results[i], aval) for i, aval in enumerate(avals)]
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, program: Program, backend: Backend
+) -> Any:
+    results = elementwise_p.bind(*primals, program=program, backend=backend)
+    perturbed = [not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0 for t in tangents]
+    linear, nonzero = program.tangent(perturbed)
+    avals = [jax.typeof(y).to_tangent_aval() for y in results]
+    operands = [*primals, *itertools.compress(tangents, perturbed)]
+    found = iter(_bind_needed(linear, operands, [*itertools.compress(avals, nonzero)], backend))
+    return results, [
+        next(found) if flag else ad.Zero(aval) for flag, aval in zip(nonzero, avals, strict=True)
+    ]
+
+
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, program: Program, backend: Backend
+) -> list[Any]:
+    linear = [ad.is_undefined_primal(x) for x in operands]
+    nonzero = [not isinstance(c, ad.Zero) for c in cotangents]
+    if not any(nonzero):
+        return [None] * len(operands)
+    given = list(itertools.compress(cotangents, nonzero))
+    backward = program.pruned(nonzero, keep_inputs=True)[0].transposed(linear)
+    targets = [x.aval.to_ct_aval() for x in itertools.compress(operands, linear)]
+    full = [jax.typeof(given[0]).update(dtype=a.dtype, weak_type=a.weak_type) for a in targets]
+    fixed = [x for x in operands if not ad.is_undefined_primal(x)]
+    terms = _bind_needed(backward, [*fixed, *given], full, backend)
+    sums = map(sum_to_type, terms, targets)
+    return [next(sums) if flag else None for flag in linear]
+
+
+def sum_to_type(x: Array, aval: Any) -> Array:
+    """Undoes the broadcast of an operand of type `aval`, adding in float32 or wider."""
+    own = (1,) * (x.ndim - aval.ndim) + aval.shape
+    if axes := tuple(i for i, n in enumerate(own) if n != x.shape[i]):
+        wide = np.float32 if x.dtype.itemsize < 4 else x.dtype
+        x = compat.convert(lax.reduce_sum(compat.convert(x, wide), axes), x.dtype, aval.weak_type)
+    if aval.sharding.mesh.explicit_axes:
+        return lax.reshape(x, aval.shape, out_sharding=aval.sharding)
+    return lax.reshape(x, aval.shape)
+
+
+def _remove_dead_code(
+    used_results: list[bool], eqn: core.JaxprEqn
+) -> tuple[list[bool], core.JaxprEqn | None]:
+    if not any(used_results):
+        return [False] * len(eqn.invars), None
+    outvars = list(itertools.compress(eqn.outvars, used_results))
+    program, used = eqn.params["program"].pruned(used_results)
+    avals = [x.aval for x in itertools.compress(eqn.invars, used)]
+    if not avals or _result_types(*avals, program=program) != [y.aval for y in outvars]:
+        # An operand that is never read still contributes to the results' shape or sharding.
+        program, used = eqn.params["program"].pruned(used_results, keep_inputs=True)
+    invars = list(itertools.compress(eqn.invars, used))
+    return used, eqn.replace(
+        invars=invars, outvars=outvars, params={**eqn.params, "program": program}
+    )
+
+
+def describe(program: Program, *operands: Any) -> spec.Kernel:
+    """The kernel that maps `program` over operands with these shapes and dtypes."""
+    shape = np.broadcast_shapes(*(x.shape for x in operands))
+    reads = tuple(spec.broadcast_view(i, x.shape, shape) for i, x in enumerate(operands))
+    writes = tuple(spec.broadcast_view(i, shape, shape) for i in range(len(program.outputs)))
+    return spec.Kernel(
+        program.name,
+        operands=tuple(spec.Buffer(math.prod(x.shape), x.dtype) for x in operands),
+        results=tuple(spec.Buffer(math.prod(shape), y.dtype) for y in program.outputs),
+        sections=(spec.Section(shape, program, reads, writes),),
+    )
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, program: Program, backend: Backend) -> Any:
+    computation = lowering.Computation(
+        program.name, functools.partial(inline, program), functools.partial(describe, program)
+    )
+    return lowering.lower(ctx, values, computation, backend, alone=lowering.is_whole_program(ctx))
+
+
+elementwise_p.def_abstract_eval(_result_types)
+elementwise_p.def_impl(_impl)
+batching.primitive_batchers[elementwise_p] = _batch
+ad.primitive_jvps[elementwise_p] = _jvp
+ad.primitive_transposes[elementwise_p] = _transpose
+compat.register_dce_rule(elementwise_p, _remove_dead_code)
+mlir.register_lowering(elementwise_p, _lower)

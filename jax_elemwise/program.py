@@ -1,0 +1,132 @@
+"""Scalar programs: a function from N scalars to M scalars, with its derivatives."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend import core
+
+from jax_elemwise import compat, hardware, listing
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A jaxpr on scalars. Compared by identity: equal code may have unequal derivatives."""
+
+    name: str
+    jaxpr: core.ClosedJaxpr
+    _derived: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def inputs(self) -> list[Any]:
+        return list(self.jaxpr.in_avals)
+
+    @property
+    def outputs(self) -> list[Any]:
+        return list(self.jaxpr.out_avals)
+
+    def __call__(self, *scalars: Any) -> list[Array]:
+        """Inlines the program in another that is being traced."""
+        return core.jaxpr_as_fun(self.jaxpr)(*scalars)
+
+    def listing(self, route: listing.Route) -> listing.Listing:
+        return self._memo(route, lambda: listing.flatten(self.jaxpr, route))
+
+    def _memo(self, key: Any, make: Callable[[], Any]) -> Any:
+        # JAX's caches compare programs by identity, so a derived program must be made only once.
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
+    def pruned(
+        self, used_outputs: Sequence[bool], *, keep_inputs: bool = False
+    ) -> tuple["Program", list[bool]]:
+        """The program for some of the outputs, and which inputs it still takes."""
+
+        def make() -> tuple[Program, list[bool]]:
+            jaxpr, used_inputs = compat.prune_jaxpr(self.jaxpr, used_outputs, keep_inputs)
+            unchanged = all(used_outputs) and all(used_inputs)
+            return self if unchanged else Program(self.name, jaxpr), used_inputs
+
+        return self._memo(("pruned", *used_outputs, keep_inputs), make)
+
+    def tangent(self, perturbed: Sequence[bool]) -> tuple["Program", list[bool]]:
+        """The map from inputs and the perturbed ones' tangents to the outputs' nonzero tangents.
+
+        It recomputes what it needs from the inputs, so they are the only residuals.
+        """
+
+        def make() -> tuple[Program, list[bool]]:
+            with _neutral_settings():
+                both, nonzero = compat.jvp_jaxpr(self.jaxpr, list(perturbed), False)
+                used = [False] * len(nonzero) + [True] * sum(nonzero)
+                jaxpr, _ = compat.prune_jaxpr(both, used, keep_inputs=True)
+            return Program(f"{self.name}_jvp", jaxpr), list(nonzero)
+
+        return self._memo(("tangent", *perturbed), make)
+
+    def transposed(self, linear: Sequence[bool]) -> "Program":
+        """The map from the other inputs and all cotangents to the linear inputs' cotangents."""
+        fixed = [aval for aval, flag in zip(self.inputs, linear, strict=True) if not flag]
+        varied = [aval for aval, flag in zip(self.inputs, linear, strict=True) if flag]
+
+        def backward(*scalars: Array) -> Sequence[Array]:
+            def forward(*tangents: Array) -> list[Array]:
+                sources = (iter(scalars), iter(tangents))
+                return self(*(next(sources[flag]) for flag in linear))
+
+            return jax.linear_transpose(forward, *varied)(list(scalars[len(fixed) :]))
+
+        name = self.name.removesuffix("_jvp") + "_vjp"
+        return self._memo(
+            ("transposed", *linear), lambda: trace(name, backward, [*fixed, *self.outputs])
+        )
+
+
+def trace(name: str, function: Callable[..., Any], like: Sequence[Any]) -> Program:
+    """Traces `function` on scalars with the dtypes and weak types of `like`."""
+    scalars = [
+        jax.ShapeDtypeStruct((), x.dtype, weak_type=getattr(x, "weak_type", False)) for x in like
+    ]
+    with _neutral_settings():
+        return Program(name, jax.make_jaxpr(lambda *xs: function(*xs))(*scalars))
+
+
+@contextlib.contextmanager
+def _neutral_settings() -> Iterator[None]:
+    """Shields formulas from settings that are meant for the user's own code."""
+    with compat.single_device(), jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
+        yield
+
+
+def evaluate(program: Program, *arrays: Array) -> list[Array]:
+    """The program as plain JAX operations on arrays that are 0-d or of one rank.
+
+    A result that does not depend on every operand may have less than their broadcast shape.
+    """
+    code = program.listing("xla")
+    values: dict[listing.Operand, Any] = dict(zip(code.inputs, arrays, strict=True))
+
+    def read(operand: listing.Operand) -> Any:
+        return operand.value if isinstance(operand, listing.Constant) else values[operand]
+
+    with jax.numpy_dtype_promotion("standard"):
+        for step in code.steps:
+            operands = [read(x) for x in step.operands]
+            if step.primitive in hardware.PORTABLE or step.primitive.name in _EQUAL_SHAPES:
+                operands = list(jnp.broadcast_arrays(*operands))
+            apply = hardware.PORTABLE.get(step.primitive, step.primitive.bind)
+            values[step.result] = apply(*compat.match_varying(*operands), **dict(step.params))
+    return [jnp.asarray(read(x), np.dtype(x.dtype)) for x in code.outputs]
+
+
+# Elementwise `lax` primitives broadcast their operands, except these.
+_EQUAL_SHAPES = {"select_n", "clamp", "add_any"}
