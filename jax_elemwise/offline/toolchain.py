@@ -1,0 +1,78 @@
+"""The GPUs that can be named, and the CUDA programs that compile for them."""
+
+import functools
+import importlib.metadata
+import importlib.resources
+import importlib.util
+import pathlib
+import shutil
+
+import jax
+from jax.experimental import topologies
+
+_CAPABILITIES = {"a100": (8, 0), "h100": (9, 0), "b200": (10, 0)}
+_ADVICE = "Install the `simulate` extra: pip install 'jax-elemwise[simulate]'."
+
+
+def capability(target: str) -> tuple[int, int]:
+    """The compute capability of the GPU called `target`."""
+    if target not in _CAPABILITIES:
+        raise ValueError(f"Unknown target GPU {target!r}; choose from {sorted(_CAPABILITIES)}.")
+    return _CAPABILITIES[target]
+
+
+def description(target: str) -> str:
+    """What XLA would otherwise ask the device, as a text proto."""
+    capability(target)
+    return (importlib.resources.files(__package__) / "targets" / f"{target}.txtpb").read_text()
+
+
+def devices(target: str = "h100", count: int = 1) -> list[jax.Device]:
+    """`count` devices that can be compiled for, but that run nothing."""
+    if count < 1:
+        raise ValueError(f"The number of devices must be positive, got {count}.")
+    return list(_devices(target, count))
+
+
+@functools.cache
+def _devices(target: str, count: int) -> list[jax.Device]:
+    config = description(target)
+    require_compiler()
+    jax.devices()  # Plugins are discovered along with the first backend.
+    return topologies.get_topology_desc(
+        target, "cuda", target_config=config, topology=f"1x1x{count}"
+    ).devices
+
+
+def require_compiler() -> None:
+    """Raises `ImportError` unless JAX's CUDA plugin and `ptxas` are installed."""
+    if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (13, 12)):
+        raise ImportError(f"Compiling for a GPU needs JAX's CUDA plugin. {_ADVICE}")
+    program("ptxas")
+
+
+@functools.cache
+def program(name: str) -> str:
+    """The path of a CUDA program, preferring NVIDIA's wheels to the system's toolkit."""
+    wheels = importlib.util.find_spec("nvidia")
+    for root in (wheels and wheels.submodule_search_locations) or ():
+        if found := sorted(pathlib.Path(root).glob(f"*/bin/{name}")):
+            return str(found[0])
+    if path := shutil.which(name):
+        return path
+    raise ImportError(f"CUDA's `{name}` was not found. {_ADVICE}")
+
+
+@functools.cache
+def fingerprint() -> str:
+    """The versions of everything that decides which code a lowered kernel becomes."""
+    versions = []
+    for name in (
+        *("jax", "jaxlib", "jax-cuda12-pjrt", "jax-cuda13-pjrt"),
+        *("nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12", "nvidia-nvvm"),
+    ):
+        try:
+            versions.append(f"{name}=={importlib.metadata.version(name)}")
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return " ".join([*versions, program("ptxas")])
