@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -27,9 +27,37 @@ def op(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
         renamed = lowering.whole_program(function, function.__name__)
         compiled: Any = jax.jit(renamed, static_argnames=static, inline=True)
         compiled.__name__ = function.__name__
+        # As for a plain function, pickling stores the name and copying returns the object itself.
+        compiled.__reduce_ex__ = lambda protocol: function.__qualname__
         return cast(Callable[P, T], compiled)
 
     return decorate
+
+
+class Ufunc(jnp.ufunc, Generic[P]):
+    """An op that is a `jnp.ufunc` in JAX. Reductions, scans and scatters remain JAX's own."""
+
+    def __init__(self, function: Callable[P, Array]) -> None:
+        theirs, compiled = getattr(jnp, function.__name__), op()(function)
+        super().__init__(
+            compiled,
+            theirs.nin,
+            theirs.nout,
+            identity=theirs.identity,
+            call=compiled,
+            reduce=theirs.reduce,
+            accumulate=theirs.accumulate,
+            at=functools.partial(theirs.at, inplace=False),
+            reduceat=theirs.reduceat,
+        )
+        functools.update_wrapper(self, function)
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Array: ...  # type: ignore[override]
 
 
 def elementwise(name: str, formula: Formula, *operands: Any, like: Formula | None = None) -> Any:
@@ -59,6 +87,20 @@ def floating(name: str, formula: Formula, *operands: Any, like: Formula) -> Arra
     return _apply(name, for_result, operands, like)
 
 
+def promoted(name: str, formula: Formula, *operands: Any, like: Formula) -> Any:
+    """As `elementwise`, for a formula whose operands are all promoted to the result's dtype."""
+
+    def for_result(dtype: np.dtype) -> Formula:
+        return lambda *scalars: formula(*(compat.convert(x, dtype) for x in scalars))
+
+    return _apply(name, for_result, operands, like)
+
+
+def widen(x: Array) -> Array:
+    """A float in its working precision."""
+    return hardware.recast(x, working(x.dtype))
+
+
 def working(dtype: DTypeLike) -> np.dtype:
     """The dtype in which a result of the float type `dtype` is computed."""
     return np.dtype(np.float64 if np.dtype(dtype) == np.float64 else np.float32)
@@ -70,6 +112,18 @@ def with_derivatives(*partials: Formula | None) -> Callable[[Formula], Formula]:
     Keywords are static. A partial may have derivatives of its own, for the second order.
     """
 
+    def scaling_by(partial: Formula) -> Formula:
+        return lambda tangent, *primals, **static: partial(*primals, **static) * tangent
+
+    return with_tangents(*(partial and scaling_by(partial) for partial in partials))
+
+
+def with_tangents(*rules: Formula | None) -> Callable[[Formula], Formula]:
+    """As `with_derivatives`, for rules `f(tangent, *arguments)` that are linear in the tangent.
+
+    The rules see floats in their working precision, and their sum is rounded once.
+    """
+
     def decorate(formula: Formula) -> Formula:
         @functools.wraps(formula)
         def differentiable(*scalars: Array, **static: Any) -> Array:
@@ -77,14 +131,15 @@ def with_derivatives(*partials: Formula | None) -> Callable[[Formula], Formula]:
 
             def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Any]:
                 result = function(*primals)
+                wide = [widen(x) if is_float(x) else x for x in map(jnp.asarray, primals)]
                 terms = [
-                    partial(*primals, **static) * tangent
-                    for partial, tangent in zip(partials, tangents, strict=True)
-                    if partial is not None and not isinstance(tangent, SymbolicZero)
+                    rule(widen(tangent), *wide, **static)
+                    for rule, tangent in zip(rules, tangents, strict=True)
+                    if rule is not None and not isinstance(tangent, SymbolicZero)
                 ]
                 if not terms:
                     return result, SymbolicZero(jax.typeof(result).to_tangent_aval())
-                return result, functools.reduce(operator.add, terms)
+                return result, hardware.recast(functools.reduce(operator.add, terms), result.dtype)
 
             function.defjvp(jvp, symbolic_zeros=True)
             return function(*scalars)
@@ -92,6 +147,10 @@ def with_derivatives(*partials: Formula | None) -> Callable[[Formula], Formula]:
         return differentiable
 
     return decorate
+
+
+def is_float(x: Array) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 
 def _apply(
