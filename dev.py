@@ -1,0 +1,135 @@
+"""Runs the project's commands in a virtual environment that it sets up from the lock files.
+
+It needs only Python 3.11 or later. Environments are kept in `.venv-<JAX version>`.
+"""
+
+import argparse
+import hashlib
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+
+ROOT = pathlib.Path(__file__).resolve().parent
+# Each JAX version that has a lock file, in order of preference, and the oldest Python it runs on.
+OLDEST_PYTHON = {"0.11.2": (3, 12), "0.10.2": (3, 11), "0.12.1": (3, 12)}
+# Each command's extras, and the Python invocations that it consists of.
+COMMANDS = {
+    "demo": ([], [["-m", "jax_elemwise"]]),
+    "test": (["test"], [["-m", "pytest", "-n", "2"]]),
+    "benchmark": (["benchmark"], [["-m", "benchmarks"]]),
+    "lint": (
+        ["test", "lint"],
+        [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
+    ),
+    "python": (["test", "lint"], [[]]),
+}
+
+
+def output_of(*command: str) -> str:
+    """What a command prints, or nothing if it is missing or fails."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+    except OSError:
+        return ""
+    return "" if done.returncode else done.stdout.strip()
+
+
+def interpreters() -> Iterator[str]:
+    yield sys.executable
+    yield from (f"python3.{minor}" for minor in range(12, 16))
+    pyenv = output_of("pyenv", "root") or os.environ.get("PYENV_ROOT") or "~/.pyenv"
+    yield from map(str, sorted(pathlib.Path(pyenv).expanduser().glob("versions/3.1*/bin/python")))
+
+
+def find_python(oldest: tuple[int, int]) -> str | None:
+    probe = f"import ensurepip, sys; print(sys.executable * (sys.version_info >= {oldest}))"
+    return next(filter(None, (output_of(name, "-c", probe) for name in interpreters())), None)
+
+
+def choose_jax(wanted: str | None) -> tuple[str, str]:
+    """A JAX version, and an interpreter that can run it."""
+    versions = [wanted] if wanted else list(OLDEST_PYTHON)
+    for version in versions:
+        if python := find_python(OLDEST_PYTHON[version]):
+            return version, python
+    major, minor = min(OLDEST_PYTHON[version] for version in versions)
+    sys.exit(f"Found no Python {major}.{minor} or later with the venv module on PATH or in pyenv.")
+
+
+def cuda_extra() -> str | None:
+    """The extra that suits this machine's NVIDIA driver, if it has one."""
+    driver = output_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+    major = driver.split(".")[0]
+    if not major.isdigit():
+        return None
+    return "cuda13" if int(major) >= 580 else "cuda12"
+
+
+def prepare(version: str, base_python: str, extras: list[str]) -> pathlib.Path:
+    """Creates or completes the environment, and returns its interpreter."""
+    folder, lock = ROOT / f".venv-{version}", ROOT / "locks" / f"jax-{version}.txt"
+    python = folder / ("Scripts" if os.name == "nt" else "bin") / "python"
+    sources = (ROOT / "pyproject.toml").read_bytes() + lock.read_bytes() + os.fsencode(ROOT)
+    # A stamp is written last, so an interrupted installation is repeated.
+    stamps = [folder / f"{hashlib.sha256(sources).hexdigest()[:16]}.{extra}" for extra in extras]
+    if all(stamp.exists() for stamp in stamps) and output_of(str(python), "--version"):
+        return python
+    print(f"Installing JAX {version} and the extras {', '.join(extras)} in {folder}", flush=True)
+    if not output_of(str(python), "-m", "pip", "--version"):
+        run([base_python, "-m", "venv", "--clear", str(folder)])
+    project = f"{ROOT}[{','.join(extras)}]"
+    run([str(python), "-m", "pip", "install", "--quiet", "-c", str(lock), "-e", project])
+    for stamp in stamps:
+        stamp.touch()
+    return python
+
+
+def run(command: list[str], **variables: str) -> None:
+    if status := subprocess.call(command, cwd=ROOT, env=variables | dict(os.environ)):
+        sys.exit(status)
+
+
+def relock() -> None:
+    if not shutil.which("uv"):
+        sys.exit("Updating the lock files needs uv: pip install uv")
+    for version, (major, minor) in OLDEST_PYTHON.items():
+        options = "--quiet --all-extras --universal --no-header --no-annotate --constraints -"
+        subprocess.run(
+            f"uv pip compile pyproject.toml {options} --python-version {major}.{minor} "
+            f"--output-file locks/jax-{version}.txt".split(),
+            input=f"jax=={version}".encode(),
+            cwd=ROOT,
+            check=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument(
+        "--jax",
+        choices=sorted(OLDEST_PYTHON),
+        help="by default 0.11.2, or 0.10.2 where the newest Python is 3.11",
+    )
+    parser.add_argument("command", choices=[*COMMANDS, "lock"])
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the command")
+    options = parser.parse_args()
+    if options.command == "lock":
+        relock()
+        return
+    extras, steps = COMMANDS[options.command]
+    cuda = cuda_extra()
+    # The `simulate` extra brings the CUDA 13 plugin, which cannot stand beside that for CUDA 12.
+    platform = {"cuda12": ["cuda12"], "cuda13": ["cuda13", "simulate"], None: ["simulate"]}[cuda]
+    python = prepare(*choose_jax(options.jax), [*platform, *extras])
+    for step in steps:
+        run([str(python), *step, *options.arguments], **({} if cuda else {"JAX_PLATFORMS": "cpu"}))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)
