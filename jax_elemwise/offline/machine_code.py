@@ -118,7 +118,7 @@ def _route(code: str) -> list[str]:
         if (conditional or name not in ("EXIT", "BRA", "BRX", "JMP", "RET")) and at + 1 < end:
             yield at + 1
 
-    # Depth first, so that an edge to an unfinished instruction is a loop's way back and is left out.
+    # Depth first, so that an edge to an unfinished instruction closes a loop and is left out.
     # A route's cost is (minus its widest stores, its calls, its length).
     widest = max(_stored_bytes(line["opcode"]) for line in lines)
     cost, following = {end: (0, 0, 0)}, dict[int, int]()

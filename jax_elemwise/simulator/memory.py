@@ -172,7 +172,7 @@ def check_writes(region: Region, whole: bool) -> None:
         if (gaps := np.flatnonzero(covered != np.append(starts, region.nbytes))).size:
             raise SimulationError(f"byte {covered[gaps[0]]} of {region.name} is never written")
 
-    # A read overlaps the writes from `first` up to `last`. Step through those, for all reads at once.
+    # A read overlaps the writes from `first` up to `last`. Step through those for all reads.
     read_starts, read_ends, readers = _intervals(region.reads)
     first, last = np.searchsorted(ends, read_starts, "right"), np.searchsorted(starts, read_ends)
     while (pending := first < last).any():
