@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import importlib.resources
 import importlib.util
+import os
 import pathlib
 import shutil
 
@@ -11,7 +12,7 @@ import jax
 from jax.experimental import topologies
 
 _CAPABILITIES = {"a100": (8, 0), "h100": (9, 0), "b200": (10, 0)}
-_ADVICE = "Install the `simulate` extra: pip install 'jax-elemwise[simulate]'."
+_ADVICE = "Install the `simulate` extra: pip install '.[simulate]' in a checkout."
 
 
 def capability(target: str) -> tuple[int, int]:
@@ -38,16 +39,40 @@ def devices(target: str = "h100", count: int = 1) -> list[jax.Device]:
 def _devices(target: str, count: int) -> list[jax.Device]:
     config = description(target)
     require_compiler()
+    describe = functools.partial(
+        topologies.get_topology_desc, target, "cuda", target_config=config, topology=f"1x1x{count}"
+    )
     jax.devices()  # Plugins are discovered along with the first backend.
-    return topologies.get_topology_desc(
-        target, "cuda", target_config=config, topology=f"1x1x{count}"
-    ).devices
+    try:
+        return describe().devices
+    except NotImplementedError:
+        _register_plugin()
+        return describe().devices
+
+
+def _register_plugin() -> None:
+    """Unless JAX_PLATFORMS is cpu, the plugin stays out for want of libraries that we never use."""
+    switch = "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"
+    previous, os.environ[switch] = os.environ.get(switch), "1"
+    try:
+        importlib.import_module(f"jax_plugins.xla_cuda{_plugin_version()}").initialize()
+    finally:
+        if previous is None:
+            del os.environ[switch]
+        else:
+            os.environ[switch] = previous
+
+
+def _plugin_version() -> int:
+    for major in (13, 12):
+        if importlib.util.find_spec(f"jax_cuda{major}_plugin"):
+            return major
+    raise ImportError(f"Compiling for a GPU needs JAX's CUDA plugin. {_ADVICE}")
 
 
 def require_compiler() -> None:
     """Raises `ImportError` unless JAX's CUDA plugin and `ptxas` are installed."""
-    if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (13, 12)):
-        raise ImportError(f"Compiling for a GPU needs JAX's CUDA plugin. {_ADVICE}")
+    _plugin_version()
     program("ptxas")
 
 
