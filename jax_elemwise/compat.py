@@ -84,6 +84,15 @@ def lowering_platforms(ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
     return tuple(ctx.platforms or ctx.module_context.platforms)
 
 
+def target_capabilities(ctx: mlir.LoweringRuleContext) -> list[tuple[int, int]]:
+    """The compute capabilities of the GPUs that a program is lowered for, if they are known."""
+    client = ctx.module_context.backend
+    # `jax.export` names no client, and is taken to mean the GPUs of this process.
+    devices = client.devices() if client else jax.devices()
+    names = {getattr(device, "compute_capability", None) for device in devices}
+    return [(int(major), int(minor)) for major, minor in (n.split(".") for n in names if n)]
+
+
 _architecture = threading.local()
 _patch_lock = threading.Lock()
 

@@ -51,9 +51,7 @@ approx_exp2 = Native("ex2.approx.ftz.f32", lambda x: lax.exp(x * math.log(2)))
 approx_log2 = Native("lg2.approx.ftz.f32", lambda x: lax.log(x) * (1 / math.log(2)))
 approx_reciprocal = Native("rcp.approx.ftz.f32", lambda x: 1 / x)
 
-_MULTIPLY_ADD = {
-    size: Native(f"fma.rn.f{8 * size}", lambda a, b, c: a * b + c) for size in (4, 8)
-}
+_MULTIPLY_ADD = {size: Native(f"fma.rn.f{8 * size}", lambda a, b, c: a * b + c) for size in (4, 8)}
 
 
 def mad(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:

@@ -2,19 +2,23 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from jax import Array
 from jax.interpreters import mlir
 
+from jax_elemwise import compat, sharding
 from jax_elemwise.backends import Backend
-from jax_elemwise.pallas import spec
+from jax_elemwise.pallas import spec, support
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _WHOLE_PROGRAM = "elemwise_"
+_SIMULATED = (9, 0)
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,11 +27,16 @@ class Computation:
 
     `inline` computes it from arrays with plain JAX operations. `describe` gives its kernel from
     the operands' shapes and dtypes, or raises `NotImplementedError` with the reason there is none.
+    `per_shard` serves explicit sharding. From the types of the operands and results, it gives the
+    operands' partition specs and the computation that turns their shards into the results' shards.
     """
 
     name: str
     inline: Callable[..., Sequence[Array]]
     describe: Callable[..., spec.Kernel]
+    per_shard: Callable[[Sequence[Any], Sequence[Any]], tuple[list[Any], "Computation"]] | None = (
+        None
+    )
 
 
 def whole_program(function: Callable[P, T], name: str) -> Callable[P, T]:
@@ -59,4 +68,82 @@ def lower(
     alone: bool,
 ) -> Any:
     """`alone` says that `auto` should prefer a kernel to XLA's fusion with the neighbours."""
+    if backend in ("pallas", "simulate") or (backend == "auto" and alone):
+        try:
+            rule = _kernel_rule(ctx, computation, backend)
+        except NotImplementedError as reason:
+            if backend != "auto":
+                raise support.refusal(computation.name, backend, str(reason)) from None
+            _log.debug("%s stays with XLA: %s", computation.name, reason)
+        else:
+            return rule(*values)
     return mlir.lower_fun(computation.inline)(ctx, *values)
+
+
+def _kernel_rule(
+    ctx: mlir.LoweringRuleContext, computation: Computation, backend: Backend
+) -> Callable[..., Any]:
+    """What lowers the kernel. Every obstacle is found first, before anything is emitted."""
+    capability = _SIMULATED if backend == "simulate" else _target_capability(ctx, backend)
+    if not all(isinstance(n, int) for x in (*ctx.avals_in, *ctx.avals_out) for n in x.shape):
+        raise NotImplementedError("kernels need fixed shapes, and these are symbolic")
+    if not any(y.size for y in ctx.avals_out):
+        return functools.partial(mlir.lower_fun(computation.inline), ctx)
+
+    split = sharding.split_of(ctx)
+    if backend == "simulate" and split == "automatic":
+        split = "none"  # JAX runs a callback on one device, which is slow but gives the same values
+    if split == "automatic":
+        raise NotImplementedError(
+            "XLA partitions this program automatically, and would gather a kernel's operands on"
+            " every device; use explicit sharding or shard_map"
+        )
+    operands, results = ctx.avals_in, ctx.avals_out
+    if split == "explicit":
+        if backend == "auto" or computation.per_shard is None:
+            raise NotImplementedError("the operands are sharded; call it inside shard_map")
+        specs, computation = computation.per_shard(operands, results)
+        operands, results = sharding.shards(operands, specs), sharding.shards(results)
+
+    kernel = computation.describe(*operands)
+    if reason := support.kernel_obstacle(kernel, capability):
+        raise NotImplementedError(reason)
+
+    def call(*arrays: Array) -> list[Array]:
+        flat = _launcher(backend)(kernel, [x.reshape(-1) for x in arrays])
+        return [x.reshape(y.shape) for x, y in zip(flat, results, strict=True)]
+
+    def rule(*values: Any) -> Any:
+        with compat.mosaic_architecture(capability):
+            if split == "explicit":
+                return mlir.lower_fun(sharding.on_each_shard(call, specs, ctx.avals_out))(
+                    ctx, *values
+                )
+            with compat.single_device():
+                return mlir.lower_fun(call)(sharding.without_mesh(ctx), *values)
+
+    return rule
+
+
+def _target_capability(ctx: mlir.LoweringRuleContext, backend: Backend) -> tuple[int, int]:
+    """The compute capability to lower for. Mosaic aborts the process on a GPU older than that."""
+    platforms = compat.lowering_platforms(ctx)
+    if platforms != ("cuda",):
+        raise NotImplementedError(
+            f"kernels need an NVIDIA GPU, but the program is compiled for {', '.join(platforms)}"
+        )
+    capability = min(compat.target_capabilities(ctx), default=None) or compat.forced_architecture()
+    if capability is None and backend == "auto":
+        raise NotImplementedError("the GPU that will run the program is not known")
+    return capability or compat.OLDEST_CAPABILITY
+
+
+def _launcher(backend: Backend) -> Callable[[spec.Kernel, Sequence[Array]], list[Array]]:
+    # Imported late: these load Mosaic, which a process without a GPU never needs.
+    if backend == "simulate":
+        from jax_elemwise import simulator
+
+        return simulator.call
+    from jax_elemwise.pallas import launch
+
+    return launch.call

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jax_elemwise import backends, compat, lowering
+from jax_elemwise import backends, compat, lowering, sharding
 from jax_elemwise.backends import Backend
 from jax_elemwise.listing import Slot
 from jax_elemwise.pallas import spec
@@ -44,9 +44,9 @@ def _expand(x: Array, aval: Any) -> Array:
     """Gives `x` the type `aval`, of which it may lack some extents or varying axes."""
     own = jax.typeof(x)
     if own.shape != aval.shape or own.sharding.spec != aval.sharding.spec:
-        sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+        layout = aval.sharding if aval.sharding.mesh.explicit_axes else None
         axes = range(aval.ndim - own.ndim, aval.ndim)
-        x = lax.broadcast_in_dim(x, aval.shape, tuple(axes), out_sharding=sharding)
+        x = lax.broadcast_in_dim(x, aval.shape, tuple(axes), out_sharding=layout)
     if missing := compat.varying_axes(aval) - compat.varying_axes(own):
         x = lax.pcast(x, tuple(missing), to="varying")
     return compat.convert(x, aval.dtype, aval.weak_type)
@@ -187,8 +187,11 @@ def describe(program: Program, *operands: Any) -> spec.Kernel:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, program: Program, backend: Backend) -> Any:
-    computation = lowering.Computation(
-        program.name, functools.partial(inline, program), functools.partial(describe, program)
+    computation: lowering.Computation = lowering.Computation(
+        program.name,
+        functools.partial(inline, program),
+        functools.partial(describe, program),
+        lambda operands, results: (sharding.broadcast_specs(operands, results[0]), computation),
     )
     return lowering.lower(ctx, values, computation, backend, alone=lowering.is_whole_program(ctx))
 

@@ -1,0 +1,140 @@
+"""Small conveniences over MLIR's Python bindings: types, constants, branches and calls."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, scf
+
+from jax_elemwise.pallas.support import FLOAT8
+
+Value = Any  # an `ir.Value`; the bindings' stubs differ between JAX versions
+
+BOOL, F16, BF16, F32, F64 = map(np.dtype, (bool, np.float16, jnp.bfloat16, np.float32, np.float64))
+_FLOAT_TYPES: dict[np.dtype, Any] = {
+    F16: ir.F16Type,
+    BF16: ir.BF16Type,
+    F32: ir.F32Type,
+    F64: ir.F64Type,
+}
+_REGISTER_CLASS = {"f32": "f", "f64": "d", "i1": "b", "i32": "r", "i64": "l"}
+
+
+def integer_type(bits: int) -> Any:
+    return ir.IntegerType.get_signless(bits)
+
+
+def register_type(dtype: np.dtype) -> Any:
+    """The type of a value in a register. A float8 is held as its bits."""
+    if dtype in _FLOAT_TYPES:
+        return _FLOAT_TYPES[dtype].get()
+    return integer_type(1 if dtype == BOOL else 8 * dtype.itemsize)
+
+
+def memory_type(dtype: np.dtype) -> Any:
+    return integer_type(8) if dtype == BOOL else register_type(dtype)
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype in _FLOAT_TYPES or dtype in FLOAT8
+
+
+def integer(type_: Any, n: int) -> Value:
+    """`n` modulo the type's range."""
+    half = 1 << (type_.width - 1)
+    return arith.constant(type_, (n + half) % (2 * half) - half)
+
+
+def constant(dtype: np.dtype, number: Any) -> Value:
+    array = np.asarray(number).astype(dtype)
+    if dtype in _FLOAT_TYPES:
+        return arith.constant(register_type(dtype), float(array))
+    return integer(register_type(dtype), int.from_bytes(array.tobytes(), "little"))
+
+
+def bitcast(type_: Any, x: Value) -> Value:
+    return x if x.type == type_ else llvm.bitcast(type_, x)
+
+
+def bits_of(x: Value) -> Value:
+    return bitcast(integer_type(x.type.width), x)
+
+
+def resize(type_: Any, x: Value, *, signed: bool) -> Value:
+    if type_.width < x.type.width:
+        return arith.trunci(type_, x)
+    return x if x.type == type_ else (arith.extsi if signed else arith.extui)(type_, x)
+
+
+def compare(predicate: str, x: Value, y: Value | int) -> Value:
+    """An integer comparison, such as `eq`, `slt` or `uge`."""
+    y = integer(x.type, y) if isinstance(y, int) else y
+    return arith.cmpi(getattr(arith.CmpIPredicate, predicate), x, y)
+
+
+def compare_floats(predicate: str, x: Value, y: Value | float) -> Value:
+    """A float comparison, such as `OLT` (false for NaN) or `UNE` (true for NaN)."""
+    y = arith.constant(x.type, y) if isinstance(y, float) else y
+    return arith.cmpf(getattr(arith.CmpFPredicate, predicate), x, y)
+
+
+def ptx(mnemonic: str, result: Any, *operands: Value) -> Value:
+    """One PTX instruction. 16-bit values of any type travel in `.b16` registers."""
+    inputs = [bits_of(x) if x.type.width == 16 else x for x in operands]
+    output = integer_type(16) if result.width == 16 else result
+    classes = [_REGISTER_CLASS.get(str(t), "h") for t in (output, *(x.type for x in inputs))]
+    text = f"{mnemonic} {', '.join(f'${i}' for i in range(len(classes)))};"
+    return bitcast(result, llvm.inline_asm(output, inputs, text, "=" + ",".join(classes)))
+
+
+def intrinsic(name: str, result: Any, *operands: Value) -> Value:
+    return llvm.call_intrinsic(result, f"llvm.{name}", list(operands), [], [])
+
+
+def libdevice(name: str, result: Any, *operands: Value) -> Value:
+    """Calls a function of CUDA's math library, which Mosaic links in, declaring it if need be."""
+    module: Any = ir.InsertionPoint.current.block.owner.operation
+    while module.name != "builtin.module":
+        module = module.parent
+    if name not in ir.SymbolTable(module):
+        arguments = ", ".join(str(x.type) for x in operands)
+        signature = ir.TypeAttr.get(ir.Type.parse(f"!llvm.func<{result} ({arguments})>"))
+        with ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0]):
+            llvm.LLVMFuncOp(name, signature, sym_visibility="private")
+    return llvm.call(result, list(operands), [], [], callee=name)
+
+
+@contextlib.contextmanager
+def when(condition: Value | None) -> Iterator[None]:
+    """Emits the body under a condition; `None` is one that always holds."""
+    if condition is None:
+        yield
+        return
+    with ir.InsertionPoint(scf.IfOp(condition).then_block):
+        yield
+        scf.yield_([])
+
+
+def either(condition: Value, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+    branch: Any = scf.IfOp(condition, has_else=True)
+    for block, emit in ((branch.then_block, then), (branch.else_block, otherwise)):
+        with ir.InsertionPoint(block):
+            emit()
+            scf.yield_([])
+
+
+def loop(
+    type_: Any,
+    stop: int,
+    step: int,
+    body: Callable[[Value, Sequence[Value]], Sequence[Value]],
+    carried: Sequence[Value] = (),
+) -> Sequence[Value]:
+    """`for i in range(0, stop, step): carried = body(i, carried)`."""
+    op: Any = scf.ForOp(integer(type_, 0), integer(type_, stop), integer(type_, step), carried)
+    with ir.InsertionPoint(op.body):
+        scf.yield_(list(body(op.induction_variable, list(op.inner_iter_args))))
+    return list(op.results)

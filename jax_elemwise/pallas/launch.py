@@ -1,0 +1,72 @@
+"""Calls a kernel through Pallas.
+
+Mosaic GPU's array-level lowering lacks masked loads and much of the math, so the Pallas body is a
+single `inline_mgpu` call that emits per-thread code.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.experimental.mosaic.gpu import utils as mosaic_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+from jax_elemwise import compat
+from jax_elemwise.pallas import emit
+from jax_elemwise.pallas.builder import Value
+from jax_elemwise.pallas.plan import plan
+from jax_elemwise.pallas.spec import Kernel
+
+
+def call(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
+    """The kernel's flat results from its flat operands. It must have at least one point to do."""
+    overwrites = {result: operand for operand, result in kernel.aliases}
+    fresh = [i for i in range(len(kernel.results)) if i not in overwrites]
+    count = len(operands)
+
+    def per_thread(_context: Any, *buffers: Value) -> None:
+        pointers = [_global_pointer(buffer) for buffer in buffers]
+        outputs = dict(zip(fresh, pointers[count:], strict=True))
+        outputs |= {result: pointers[operand] for result, operand in overwrites.items()}
+        emit.body(kernel, pointers[:count], [outputs[i] for i in range(len(kernel.results))])
+
+    # Pallas overwrites an operand when the kernel closes over a reference to it.
+    shared = {i: jax.new_ref(operands[i]) for i in sorted(overwrites.values())}
+
+    def body(*refs: Any) -> None:
+        given = iter(refs)
+        buffers = [shared[i] if i in shared else next(given) for i in range(count)] + [*given]
+        types = [
+            compat.reference_type(written=i in shared or i >= count) for i in range(len(buffers))
+        ]
+        plgpu.inline_mgpu(arg_types=types)(per_thread)(*buffers)
+
+    made = plgpu.kernel(
+        body,
+        out_type=[
+            jax.ShapeDtypeStruct((kernel.results[i].size,), kernel.results[i].dtype) for i in fresh
+        ],
+        grid=(plan(kernel).blocks,),
+        grid_names=("block",),
+        kernel_name="elemwise_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII),
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            unsafe_no_auto_barriers=True,
+            reduction_scratch_bytes=0,
+        ),
+    )(*(x for i, x in enumerate(operands) if i not in shared))
+    results = dict(zip(fresh, made, strict=True))
+    results |= {result: jax.freeze(shared[operand]) for result, operand in overwrites.items()}
+    return [results[i] for i in range(len(kernel.results))]
+
+
+def _global_pointer(buffer: Value) -> Value:
+    pointer = llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), mosaic_utils.memref_ptr(buffer))
+    # Mosaic orders the kernel's parameters by first use and drops unused ones. This empty use,
+    # which costs no instruction, fixes the order that the simulator relies on.
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), [pointer], "// $0", "l", has_side_effects=True)
+    return pointer

@@ -1,0 +1,213 @@
+"""Emits the address arithmetic, loads and stores that a plan chose."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from jax_elemwise.pallas import builder as b
+from jax_elemwise.pallas.access import Axis, Chunk, Stream
+from jax_elemwise.pallas.builder import BOOL, Value
+from jax_elemwise.pallas.convert import convert
+from jax_elemwise.pallas.plan import Tile
+from jax_elemwise.pallas.scalar import Emitter
+from jax_elemwise.pallas.spec import Kernel, Section, Shift
+
+_DYNAMIC_INDEX = -(2**31)  # in `getelementptr`'s list of constant indices
+
+
+class Index:
+    """An element number or offset. It never overflows, and is divided only when not negative."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+    def _operand(self, other: "Index | int") -> Value:
+        return other.value if isinstance(other, Index) else b.integer(self.value.type, other)
+
+    def _exact(self, operation: Any, other: "Index | int") -> "Index":
+        flags = arith.IntegerOverflowFlags.nsw
+        return Index(operation(self.value, self._operand(other), overflow_flags=flags))
+
+    def __add__(self, other: "Index | int") -> "Index":
+        return self if other == 0 else self._exact(arith.addi, other)
+
+    def __mul__(self, other: "Index | int") -> "Index":
+        return self if other == 1 else self._exact(arith.muli, other)
+
+    def __floordiv__(self, n: int) -> "Index":
+        return self if n == 1 else Index(arith.divui(self.value, self._operand(n)))
+
+    def __mod__(self, n: int) -> "Index":
+        return Index(arith.remui(self.value, self._operand(n)))
+
+    def below(self, other: "Index | int") -> Value:
+        return b.compare("ult", self.value, self._operand(other))
+
+    def at_most(self, n: int) -> "Index":
+        return Index(arith.minui(self.value, self._operand(n)))
+
+    def along(self, axes: Sequence[Axis]) -> "Index":
+        """The offset of this point of a row-major space whose axes have these strides."""
+        offset, inner = Index(self._operand(0)), 1
+        for position, axis in reversed(list(enumerate(axes))):
+            if axis.stride:
+                coordinate = self // inner
+                offset += (coordinate % axis.extent if position else coordinate) * axis.stride
+            inner *= axis.extent
+        return offset
+
+
+class Memory:
+    """A section's views of the kernel's buffers. Tiles are named by their first point."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        section: Section,
+        operands: Sequence[Value],
+        results: Sequence[Value],
+        index_type: Any,
+    ) -> None:
+        self._operands = [(p, x.dtype) for p, x in zip(operands, kernel.operands, strict=True)]
+        self._results = [(p, x.dtype) for p, x in zip(results, kernel.results, strict=True)]
+        self._inputs = section.program.inputs
+        self._index_dtype = np.dtype(f"i{index_type.width // 8}")
+        shifts = dict.fromkeys(s for v in (*section.reads, *section.writes) for s in v.shifts)
+        self._shifts = {shift: self._evaluate(shift) for shift in shifts}
+
+    def _evaluate(self, shift: Shift) -> Index:
+        inputs = {}
+        for i, (view, aval) in enumerate(zip(shift.reads, shift.program.inputs, strict=True)):
+            base = Index(b.constant(self._index_dtype, 0))
+            for inner in view.shifts:
+                base += self._evaluate(inner)
+            inputs[i] = self._read(view.buffer, base, Chunk(view.offset, 1), aval.dtype)[0]
+        (start,) = Emitter(shift.program.listing("kernel"))(inputs)
+        dtype = shift.program.outputs[0].dtype
+        if dtype.kind == "i":
+            start = arith.maxsi(start, b.constant(dtype, 0))
+        start = Index(b.resize(b.integer_type(64), start, signed=False)).at_most(shift.limit).value
+        return Index(convert(start, np.dtype(np.int64), self._index_dtype)) * shift.stride
+
+    def load(self, tile: Tile, corner: Index, row: Index | None) -> list[dict[int, Value]]:
+        """The program's inputs at each point of a tile."""
+        lanes: dict[int, list[Value]] = {}
+        for stream in tile.reads:
+            lanes |= self._load_stream(stream, tile.points, corner, row)
+        return [{i: values[k] for i, values in lanes.items()} for k in range(tile.points)]
+
+    def _load_stream(
+        self, stream: Stream, points: int, corner: Index, row: Index | None
+    ) -> dict[int, list[Value]]:
+        fetch = functools.partial(self._load_piece, stream, row=row)
+        if stream.pieces == 1:
+            pieces = [fetch(corner.along(stream.axes))]
+        elif stream.axes[-1].stride == 0 and stream.axes[-1].extent >= points:
+            # The tile holds at most two distinct elements: those of its first and last points.
+            first, last = (fetch((corner + k).along(stream.axes)) for k in (0, points - 1))
+            extent = stream.axes[-1].extent
+            inner, pieces = corner % extent, []
+            for k in range(0, points, points // stream.pieces):
+                early = inner.below(extent - k)
+                pieces.append(
+                    {i: [arith.select(early, x[0], last[i][0])] * len(x) for i, x in first.items()}
+                )
+        else:
+            pieces = [fetch(base) for base in _piece_bases(stream, points, corner)]
+        lanes = {i: [x for piece in pieces for x in piece[i]] for i, _ in stream.offsets}
+        # A space of one point has no axes, and so one offset.
+        return {i: values * (points // len(values)) for i, values in lanes.items()}
+
+    def _load_piece(self, stream: Stream, base: Index, row: Index | None) -> dict[int, list[Value]]:
+        base = self._shifted(stream, base, row)
+        if stream.buffer is None:
+            return {
+                i: [self._read(None, base, Chunk(k, 1), self._inputs[i].dtype)[0] for k in offsets]
+                for i, offsets in stream.offsets
+            }
+        elements: dict[int, Value] = {}
+        for chunk in stream.chunks:
+            elements.update(enumerate(self._read(stream.buffer, base, chunk), chunk.start))
+        return {i: [elements[k] for k in offsets] for i, offsets in stream.offsets}
+
+    def _read(self, buffer: int | None, base: Index, chunk: Chunk, as_: Any = None) -> list[Value]:
+        if buffer is None:
+            return [convert((base + chunk.start).value, self._index_dtype, np.dtype(as_))]
+        pointer, dtype = self._operands[buffer]
+        element, size = b.memory_type(dtype), chunk.width * dtype.itemsize
+        address = _address(pointer, element, base, chunk.start)
+        if chunk.width == 1:
+            values = [llvm.load(element, address, alignment=size)]
+        else:
+            raw = llvm.load(_raw_type(size), address, alignment=size)
+            lanes = b.bitcast(ir.VectorType.get([chunk.width], element), raw)
+            values = [vector.extract(lanes, [], [k]) for k in range(chunk.width)]
+        return [b.compare("ne", x, 0) for x in values] if dtype == BOOL else values
+
+    def store(
+        self, tile: Tile, corner: Index, row: Index | None, points: Sequence[dict[int, Value]]
+    ) -> None:
+        """Writes those of the program's outputs that `points` holds."""
+        for stream in tile.writes:
+            assert stream.buffer is not None
+            assert stream.pieces == 1
+            elements = {
+                k: point[i]
+                for i, offsets in stream.offsets
+                for k, point in zip(offsets, points, strict=True)
+                if i in point
+            }
+            if not elements:
+                continue
+            base = self._shifted(stream, corner.along(stream.axes), row)
+            for start, width in stream.chunks:
+                self._write(stream.buffer, base, start, [elements[start + k] for k in range(width)])
+
+    def _write(self, buffer: int, base: Index, start: int, values: list[Value]) -> None:
+        pointer, dtype = self._results[buffer]
+        element, size = b.memory_type(dtype), len(values) * dtype.itemsize
+        if dtype == BOOL:
+            values = [arith.extui(element, x) for x in values]
+        raw = values[0]
+        if len(values) > 1:
+            lanes = vector.from_elements(ir.VectorType.get([len(values)], element), values)
+            raw = b.bitcast(_raw_type(size), lanes)
+        llvm.store(raw, _address(pointer, element, base, start), alignment=size)
+
+    def _shifted(self, stream: Stream, base: Index, row: Index | None) -> Index:
+        for shift in stream.shifts:
+            base += self._shifts[shift]
+        return base if row is None else base + row * stream.row_stride
+
+
+def _piece_bases(stream: Stream, points: int, corner: Index) -> Iterator[Index]:
+    """The base of each piece of a gather, with one division for each row that the tile meets."""
+    *outer, (extent, stride) = stream.axes
+    first_row, inner = corner // extent, corner % extent
+    row_base = functools.cache(lambda n: (first_row + n).along(outer) + inner * stride)
+    for k in range(0, points, points // stream.pieces):
+        rows, along = divmod(k, extent)
+        wrapped = row_base(rows + 1) + -extent * stride
+        base = arith.select(inner.below(extent - along), row_base(rows).value, wrapped.value)
+        yield (Index(base) if along else row_base(rows)) + along * stride
+
+
+def _raw_type(size: int) -> Any:
+    """Whole words, so that LLVM keeps an access in one piece whatever is done with its lanes."""
+    return (
+        ir.VectorType.get([size // 4], b.integer_type(32)) if size > 4 else b.integer_type(8 * size)
+    )
+
+
+def _address(pointer: Value, element: Any, base: Index, start: int) -> Value:
+    # Two steps, so that `start` becomes the instruction's immediate offset.
+    wide = b.integer_type(64)
+    for offset in (b.resize(wide, base.value, signed=True), b.integer(wide, start)):
+        pointer = llvm.getelementptr(
+            pointer.type, pointer, [offset], [_DYNAMIC_INDEX], element, llvm.GEPNoWrapFlags.none
+        )
+    return pointer

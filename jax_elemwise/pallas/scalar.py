@@ -1,0 +1,218 @@
+"""Emits a scalar program for one thread: each `lax` primitive, with XLA's meaning."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxlib.mlir.dialects import arith
+from jaxlib.mlir.dialects import math as mlir_math
+
+from jax_elemwise.listing import Constant, Listing, Operand, Step
+from jax_elemwise.pallas import builder as b
+from jax_elemwise.pallas import integers
+from jax_elemwise.pallas.builder import BOOL, F32, F64, Value
+from jax_elemwise.pallas.convert import convert
+
+Rule = Callable[..., Value]
+
+
+class Emitter:
+    """Emits a listing for lane after lane, all in one block of code.
+
+    A step whose operands are those of an earlier lane is not emitted again, so whatever depends
+    only on broadcast operands is computed once.
+    """
+
+    def __init__(self, code: Listing) -> None:
+        self._code = code
+        self._constants: dict[Constant, Value] = {}
+        self._emitted: dict[tuple[Any, ...], Value] = {}
+
+    def __call__(self, inputs: dict[int, Value]) -> list[Value]:
+        values = dict(inputs)
+
+        def read(operand: Operand) -> Value:
+            if not isinstance(operand, Constant):
+                return values[operand.index]
+            if operand not in self._constants:
+                self._constants[operand] = b.constant(operand.dtype, operand.value)
+            return self._constants[operand]
+
+        for step in self._code.steps:
+            operands = [read(x) for x in step.operands]
+            key = (step.result.index, *operands)
+            if key not in self._emitted:
+                self._emitted[key] = _emit(step, operands)
+            values[step.result.index] = self._emitted[key]
+        return [read(x) for x in self._code.outputs]
+
+
+def covers(step: Step) -> bool:
+    name = step.primitive.name
+    return name in _ANY_DTYPE or name in _rules(step.operands[0].dtype)
+
+
+def _rules(dtype: np.dtype) -> dict[str, Rule]:
+    if b.is_float(dtype):
+        return _FLOAT
+    return integers.RULES[{"b": "b", "i": "s"}.get(dtype.kind, "u")]
+
+
+def _emit(step: Step, operands: Sequence[Value]) -> Value:
+    name, dtype = step.primitive.name, step.operands[0].dtype
+    if name in _ANY_DTYPE:
+        return _ANY_DTYPE[name](step, *operands)
+    rule = _rules(dtype)[name]
+    if name in _PARAMETERS:
+        rule = functools.partial(rule, *(dict(step.params)[key] for key in _PARAMETERS[name]))
+    if not b.is_float(dtype):
+        return rule(*operands)
+    # float32 has over twice the digits of a narrower float, so that rounding a sum, product,
+    # quotient or square root a second time gives the correctly rounded result.
+    wide = F64 if dtype == F64 else F32
+    result = rule(
+        *(convert(x, o.dtype, wide) for x, o in zip(operands, step.operands, strict=True))
+    )
+    return result if step.result.dtype == BOOL else convert(result, wide, dtype)
+
+
+def _select(step: Step, which: Value, *cases: Value) -> Value:
+    if step.operands[0].dtype == BOOL:
+        return arith.select(which, cases[-1], cases[0])
+    result = cases[0]
+    for i, case in enumerate(cases[1:], 1):
+        result = arith.select(b.compare("sge", which, i), case, result)
+    return result
+
+
+def _native(step: Step, *operands: Value) -> Value:
+    name = dict(step.params)["native"].name
+    call = b.libdevice if name.startswith("__nv_") else b.ptx
+    return call(name, b.register_type(step.result.dtype), *operands)
+
+
+def _nextafter(step: Step, x: Value, y: Value) -> Value:
+    dtype = step.result.dtype
+    start, goal = (convert(v, dtype, F64 if dtype == F64 else F32) for v in (x, y))
+    bits = b.bits_of(x)
+    one, sign = b.integer(bits.type, 1), b.integer(bits.type, 1 << (bits.type.width - 1))
+    outward = b.compare("eq", b.compare_floats("OLT", start, goal), b.compare("sge", bits, 0))
+    moved = arith.select(outward, arith.addi(bits, one), arith.subi(bits, one))
+    smallest = arith.ori(arith.andi(b.bits_of(y), sign), one)
+    moved = arith.select(b.compare_floats("OEQ", start, 0.0), smallest, moved)
+    result = arith.select(b.compare_floats("OEQ", start, goal), y, b.bitcast(x.type, moved))
+    return arith.select(b.compare_floats("UNO", start, goal), b.constant(dtype, np.nan), result)
+
+
+def _reduce_precision(exponent_bits: int, mantissa_bits: int, x: Value) -> Value:
+    """Rounds to nearest even in a narrower format, which has no subnormals."""
+    info = jnp.finfo(np.dtype(f"f{x.type.width // 8}"))
+    bits = b.bits_of(x)
+    number = functools.partial(b.integer, bits.type)
+    if (dropped := info.nmant - mantissa_bits) > 0:
+        odd = arith.andi(arith.shrui(bits, number(dropped)), number(1))
+        bits = arith.addi(arith.addi(bits, odd), number((1 << (dropped - 1)) - 1))
+        bits = arith.andi(bits, number(-1 << dropped))
+    result = b.bitcast(x.type, bits)
+    if exponent_bits < info.nexp:
+        top, size = 2 ** (exponent_bits - 1), mlir_math.absf(result)
+        for predicate, power, limit in (("OGE", top, np.inf), ("OLT", 2 - top, 0.0)):
+            beyond = b.compare_floats(predicate, size, 2.0**power)
+            result = arith.select(beyond, mlir_math.copysign(_like(x, limit), x), result)
+    return x if result == x else arith.select(b.compare_floats("UNO", x, x), x, result)
+
+
+def _like(x: Value, number: float) -> Value:
+    return arith.constant(x.type, number)
+
+
+def _library(name: str) -> Rule:
+    def call(*operands: Value) -> Value:
+        type_ = operands[0].type
+        return b.libdevice(f"__nv_{name}{'f' * (type_.width == 32)}", type_, *operands)
+
+    return call
+
+
+def _rounding(mode: str) -> Rule:
+    return lambda x: b.ptx(f"cvt.{mode}.{x.type}.{x.type}", x.type, x)
+
+
+def _round(method: lax.RoundingMethod, x: Value) -> Value:
+    even = method == lax.RoundingMethod.TO_NEAREST_EVEN
+    return (_rounding("rni") if even else _library("round"))(x)
+
+
+def _integer_power(exponent: int, x: Value) -> Value:
+    one = _like(x, 1.0)
+    power = integers.by_squaring(x, abs(exponent), arith.mulf, one)
+    return arith.divf(one, power) if exponent < 0 else power
+
+
+def _logistic(x: Value) -> Value:
+    # With e = exp(-|x|) neither tail overflows.
+    e = _library("exp")(arith.negf(mlir_math.absf(x)))
+    numerator = arith.select(b.compare_floats("OLT", x, 0.0), e, _like(x, 1.0))
+    return arith.divf(numerator, arith.addf(e, _like(x, 1.0)))
+
+
+def _sign(x: Value) -> Value:
+    return arith.select(b.compare_floats("ONE", x, 0.0), mlir_math.copysign(_like(x, 1.0), x), x)
+
+
+def _convert(step: Step, x: Value) -> Value:
+    return convert(x, step.operands[0].dtype, step.result.dtype)
+
+
+_ANY_DTYPE: dict[str, Rule] = {
+    "convert_element_type": _convert,
+    "recast": _convert,
+    "bitcast_convert_type": lambda step, x: b.bitcast(b.register_type(step.result.dtype), x),
+    "select_n": _select,
+    "rare": lambda _, condition, cold, hot: arith.select(condition, cold, hot),
+    "native": _native,
+    "nextafter": _nextafter,
+}
+_PARAMETERS = {
+    "integer_pow": ("y",),
+    "round": ("rounding_method",),
+    "reduce_precision": ("exponent_bits", "mantissa_bits"),
+}
+_SAME_IN_LIBDEVICE = (
+    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "erf"),
+    *("erfc", "exp", "exp2", "expm1", "lgamma", "log", "log1p", "log2", "pow", "rsqrt", "sin"),
+    *("sinh", "tan", "tanh"),
+)
+_COMPARISONS = {"eq": "OEQ", "ne": "UNE", "lt": "OLT", "le": "OLE", "gt": "OGT", "ge": "OGE"}
+_FLOAT: dict[str, Rule] = {
+    **{name: _library(name) for name in _SAME_IN_LIBDEVICE},
+    **{name: functools.partial(b.compare_floats, p) for name, p in _COMPARISONS.items()},
+    "add": arith.addf,
+    "add_any": arith.addf,
+    "sub": arith.subf,
+    "mul": arith.mulf,
+    "div": arith.divf,
+    "rem": _library("fmod"),
+    "neg": arith.negf,
+    "abs": mlir_math.absf,
+    "sign": _sign,
+    "max": arith.maximumf,
+    "min": arith.minimumf,
+    "clamp": lambda low, x, high: arith.minimumf(arith.maximumf(low, x), high),
+    "square": lambda x: arith.mulf(x, x),
+    "one_minus_square": lambda x: arith.mulf(
+        arith.addf(_like(x, 1.0), x), arith.subf(_like(x, 1.0), x)
+    ),
+    "sqrt": lambda x: b.ptx(f"sqrt.rn.{x.type}", x.type, x),
+    "integer_pow": _integer_power,
+    "logistic": _logistic,
+    "erf_inv": _library("erfinv"),
+    "floor": _rounding("rmi"),
+    "ceil": _rounding("rpi"),
+    "round": _round,
+    "reduce_precision": _reduce_precision,
+    "is_finite": lambda x: b.compare_floats("OLT", mlir_math.absf(x), np.inf),
+}
