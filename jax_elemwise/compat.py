@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax._src import config as _config
 from jax._src import core as _core
+from jax._src import dtypes as _dtypes
 from jax._src import mesh as _mesh
 from jax._src.interpreters import ad as _ad
 from jax._src.lax import lax as _lax
@@ -45,6 +46,11 @@ def prune_jaxpr(
 def convert(x: Any, dtype: Any, weak_type: bool = False) -> jax.Array:
     """`lax.convert_element_type` that can also yield a weakly typed result."""
     return _lax._convert_element_type(x, np.dtype(dtype), weak_type=weak_type)
+
+
+def user_dtype(dtype: Any, name: str) -> np.dtype:
+    """A dtype argument as `jnp` reads it, with its errors and its warning about 64-bit types."""
+    return _dtypes.check_and_canonicalize_user_dtype(dtype, name)
 
 
 def match_varying(*arrays: Any) -> Sequence[Any]:

@@ -156,7 +156,7 @@ def is_float(x: Array) -> bool:
 def _apply(
     name: str, formula_for: Callable[[np.dtype], Formula], operands: Sequence[Any], like: Formula
 ) -> Any:
-    arrays = [_as_array(name, x, position) for position, x in enumerate(operands)]
+    arrays = [as_array(name, x, position) for position, x in enumerate(operands)]
     avals = [jax.typeof(x) for x in arrays]
     expected, structure = jax.tree.flatten(_conventional_result(name, like, avals))
     if reason := support.dtype_obstacle(x.dtype for x in (*avals, *expected)):
@@ -172,14 +172,50 @@ def _apply(
     return structure.unflatten(primitive.bind(program.trace(name, typed, avals), *arrays))
 
 
-def _as_array(name: str, x: Any, position: int) -> Any:
-    if hasattr(x, "__jax_array__") and not isinstance(x, Array):
-        x = x.__jax_array__()
-    if not isinstance(x, Array | np.ndarray | np.generic | bool | int | float | complex):
-        raise TypeError(
-            f"{name} requires ndarray or scalar arguments, got {type(x)} at position {position}."
-        )
-    return jnp.asarray(x)
+def operand(name: str, x: Any, position: int = 0) -> Any:
+    """Checks an argument, and follows `__jax_array__`. It launches nothing."""
+    if isinstance(x, Array | np.ndarray | np.generic | bool | int | float | complex):
+        return x
+    if getattr(x, "__jax_array__", None) is not None:
+        return x.__jax_array__()
+    raise TypeError(
+        f"{name} requires ndarray or scalar arguments, got {type(x)} at position {position}."
+    )
+
+
+def as_array(name: str, x: Any, position: int = 0) -> Array:
+    checked = operand(name, x, position)
+    return checked if isinstance(checked, Array) else jnp.asarray(checked)
+
+
+def result_dtype(name: str, like: Formula, *operands: Any) -> np.dtype:
+    """The dtype that JAX's function `like` gives, or its error."""
+    avals = [jax.typeof(as_array(name, x, position)) for position, x in enumerate(operands)]
+    return _conventional_result(name, like, avals).dtype
+
+
+def promote(*operands: Array) -> list[Array]:
+    """The operands in their common dtype."""
+    dtype, weak_type = jax.dtypes.result_type(*operands, return_weak_type_flag=True)
+    return [compat.convert(x, dtype, weak_type) for x in operands]
+
+
+def integers_only(formula: Formula) -> Formula:
+    """Gives a formula on integers of one dtype `jnp`'s promotion and broadcasting."""
+
+    def checked(*operands: Array) -> Array:
+        common = promote(*operands)
+        if not jnp.issubdtype(common[0].dtype, jnp.integer):
+            raise TypeError(f"the operands must be integers, got {common[0].dtype}")
+        return formula(*broadcast(*common))
+
+    return checked
+
+
+def broadcast(*operands: Array) -> list[Array]:
+    """The operands in their common shape, under the user's setting for rank promotion."""
+    shape = functools.reduce(jnp.logical_and, (jnp.zeros(x.shape, bool) for x in operands)).shape
+    return [jnp.broadcast_to(x, shape) for x in operands]
 
 
 def _conventional_result(name: str, like: Formula, avals: Sequence[Any]) -> Any:

@@ -1,0 +1,77 @@
+"""Rounding a float to a number of decimal places, as Python's `round` does for the stored value.
+
+`rint(x * 10**d) / 10**d` rounds three times, and sends 2.675 (stored as 2.67499...) to 2.68. Here
+each decision is taken on a residual that is summed from exact partial products.
+"""
+
+import math
+from fractions import Fraction
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise.formulas import significands
+
+
+def rounded(x: Array, decimals: int) -> Array:
+    """The float nearest to x rounded to `decimals` places, ties to even. `decimals` is not zero."""
+    info = jnp.finfo(x.dtype)
+    size = lax.abs(x)
+    if -decimals > math.log10(info.max):
+        return significands.with_sign_of(jnp.where(jnp.isfinite(x), 0, size), x)
+    if decimals > -math.log10(info.smallest_subnormal) + 1:
+        return x
+
+    # 10^k = factor * 2^shift with the factor in [1, 2), so no partial product leaves the range.
+    power = 10 ** abs(decimals)
+    shift = power.bit_length() - 1
+    factor = _Constant(Fraction(power, 1 << shift), x.dtype)
+    exponent = jnp.int32(shift if decimals > 0 else -shift)
+    scaled = significands.scale(size, exponent)
+
+    if decimals > 0:
+        count = _nearest(scaled * factor.value)
+        above, below = (factor.excess(scaled, count, half) for half in (0.5, -0.5))
+    else:
+        count = _nearest(factor.divide(scaled))
+        above, below = (-factor.excess(count, scaled, 0, half) for half in (0.5, -0.5))
+    odd = count != 2 * lax.floor(count * 0.5)
+    count = count + ((above > 0) | ((above == 0) & odd)) - ((below < 0) | ((below == 0) & odd))
+
+    result = factor.divide(count) if decimals > 0 else factor.multiply(count)
+    # From here on floats are further apart than the decimal places, and none moves.
+    coarse = ~(count < 2.0 ** (info.nmant + 1))
+    return jnp.where(coarse, x, significands.with_sign_of(significands.scale(result, -exponent), x))
+
+
+def _nearest(x: Array) -> Array:
+    return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+
+
+class _Constant:
+    """A number in [1, 2) as two short pieces, whose products are exact, and a small rest."""
+
+    def __init__(self, exact: Fraction, dtype: np.dtype) -> None:
+        step = Fraction(2) ** ((jnp.finfo(dtype).nmant + 1) // 2)
+        high = round(exact * step / 2) * 2 / step
+        low = round((exact - high) * step**2) / step**2
+        self.value, self.high, self.low = float(exact), float(high), float(low)
+        self.rest = float(exact - high - low)
+
+    def excess(self, x: Array, target: Array, target_plus: float, x_plus: float = 0) -> Array:
+        """`(x + x_plus) * self - (target + target_plus)`, with the right sign even near zero."""
+        x_high, x_low = significands.halves(x)
+        # The selection keeps XLA from folding the constants into other sums.
+        x_low = x_low + jnp.where(jnp.isnan(x), x, x_plus) if x_plus else x_low
+        leading = x_high * self.high - target - jnp.where(jnp.isnan(x), x, target_plus)
+        exact = leading + x_high * self.low + x_low * self.high + x_low * self.low
+        return exact + (x_high + x_low) * self.rest
+
+    def multiply(self, x: Array) -> Array:
+        product = lax.abs(x * self.value)  # `abs` stops XLA from fusing it into the next sums
+        return product + self.excess(x, product, 0)
+
+    def divide(self, x: Array) -> Array:
+        quotient = lax.abs(x * (1 / self.value))
+        return quotient - self.excess(quotient, x, 0) * (1 / self.value)

@@ -1,0 +1,56 @@
+"""Integer products and shifts that round instead of truncating."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise import hardware
+
+
+def rounded_high_product(a: Array, b: Array) -> Array:
+    """`(a * b + 2**(n - 1)) >> n` for a type of n value bits, saturated."""
+    info = jnp.iinfo(a.dtype)
+    signed = info.min < 0
+    digits = info.bits - signed
+    if info.bits <= 16:
+        wide = np.int32 if signed else np.uint32
+        product = (a.astype(wide) * b.astype(wide) + (1 << (digits - 1))) >> digits
+        return jnp.minimum(product, info.max).astype(a.dtype)
+    high, low = _HIGH_PRODUCT[a.dtype](a, b), a * b
+    top = lax.shift_right_logical(low, jnp.asarray(digits - 1, a.dtype))
+    if not signed:
+        return high + top
+    return jnp.where((a == info.min) & (b == info.min), info.max, 2 * high + ((top + 1) >> 1))
+
+
+def _high_product(a: Array, b: Array) -> Array:
+    """Schoolbook multiplication of half words. Arithmetic shifts carry the signs."""
+    half = 4 * a.dtype.itemsize
+    mask = (1 << half) - 1
+    (a_high, a_low), (b_high, b_low) = ((x >> half, x & mask) for x in (a, b))
+    first = a_high * b_low + ((a_low * b_low >> half) & mask)
+    second = a_low * b_high + (first & mask)
+    return a_high * b_high + (first >> half) + (second >> half)
+
+
+_HIGH_PRODUCT = {
+    np.dtype(f"{kind}{size}"): hardware.Native(f"mul.hi.{letter}{8 * size}", _high_product)
+    for kind, letter in ("is", "uu")
+    for size in (4, 8)
+}
+
+
+def rounded_shift(x: Array, shift: Array, dtype: np.dtype) -> Array:
+    """`x / 2**shift`, ties away from zero, clamped to `dtype`. A negative shift counts as huge."""
+    own, target = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
+    size = max(x.dtype.itemsize, 4)
+    wide, unsigned = x.astype(f"{x.dtype.kind}{size}"), np.dtype(f"u{size}")
+    count = jnp.where(shift < 0, own.bits + 1, jnp.minimum(shift, own.bits + 1)).astype(unsigned)
+    magnitude = jnp.abs(wide).astype(unsigned)
+    # The last bit shifted out rounds. A count of zero wraps to a shift that leaves nothing.
+    magnitude = (magnitude >> count) + ((magnitude >> (count - 1)) & 1)
+    result = jnp.where(wide < 0, -magnitude, magnitude).astype(wide.dtype)
+    low, high = (
+        np.asarray(n, wide.dtype) for n in (max(own.min, target.min), min(own.max, target.max))
+    )
+    return jnp.clip(result, low, high).astype(dtype)

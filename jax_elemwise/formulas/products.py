@@ -1,0 +1,137 @@
+"""Sums of products that stay accurate when their terms cancel.
+
+A kernel has a fused multiply-add. HLO has none, so there the product's rounding error is computed
+from exact partial products. Each formula takes `dtype`, the type its result is then rounded to.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise import hardware
+from jax_elemwise.formulas import significands
+from jax_elemwise.hardware import mad, rare, routed
+
+_FMA_DOWN = hardware.Native("fma.rm.f32", lambda a, b, c: a * b + c)
+_FMA_UP = hardware.Native("fma.rp.f32", lambda a, b, c: a * b + c)
+
+
+def _opaque(x: Array) -> Array:
+    """A finite x, hidden from XLA, which would merge it into the next sum or fold it away."""
+    return routed(kernel=x, xla=jnp.where(jnp.isfinite(x), x, np.nan))
+
+
+def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """The rounded sum and its exact error (Knuth)."""
+    total = _opaque(a + b)
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)
+
+
+def _two_product(a: Array, b: Array) -> tuple[Array, Array]:
+    """The rounded product and its error, which is exact unless it underflows (Dekker)."""
+    product = _opaque(a * b)
+    (a_high, a_low), (b_high, b_low) = significands.halves(a), significands.halves(b)
+    error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    return product, routed(kernel=mad(a, b, -product), xla=error)
+
+
+def _odd_sum(a: Array, b: Array) -> Array:
+    """The sum, rounded to the neighbour with an odd last bit. Rounding that again is harmless."""
+    total, error = _two_sum(a, b)
+    bits = significands.bits_of(total)
+    inward = bits - ((error < 0) != (total < 0))
+    return jnp.where(error == 0, total, lax.bitcast_convert_type(inward | 1, total.dtype))
+
+
+def fused(a: Array, b: Array, c: Array, *, dtype: np.dtype) -> Array:
+    """`a * b + c`, rounded once."""
+    kernel = mad(a, b, c)
+    if dtype != a.dtype:
+        down, up = _FMA_DOWN(a, b, c), _FMA_UP(a, b, c)
+        kernel = jnp.where(significands.bits_of(down) & 1, down, up)
+    return routed(kernel=kernel, xla=_emulated_fma(a, b, c, to_odd=dtype != a.dtype))
+
+
+def _emulated_fma(a: Array, b: Array, c: Array, *, to_odd: bool) -> Array:
+    """Boldo and Melquiond's emulation, on significands so that no step leaves the range."""
+    digits = jnp.finfo(a.dtype).nmant + 1
+    (ma, ea), (mb, eb), (mc, ec) = (_signed_parts(x) for x in (a, b, c))
+    # Far below the product, c only breaks ties. Far above it, c is the result.
+    gap = ec - ea - eb
+    addend = mc * significands.power_of_two(jnp.clip(gap, -digits - 2, 2 * digits + 2), a.dtype)
+    product, product_error = _two_product(ma, mb)
+    high, low = _two_sum(addend, product)
+    low = _odd_sum(low, product_error)
+    total = significands.scale(_odd_sum(high, low) if to_odd else high + low, ea + eb)
+    total = jnp.where((gap > 2 * digits + 2) & (mc != 0), c, total)
+    # A product of finite factors cannot cancel an infinite c, even if it overflows.
+    finite = jnp.isfinite(a) & jnp.isfinite(b)
+    total = jnp.where(finite & ~jnp.isfinite(c), c, total)
+    return jnp.where(finite & (ma != 0) & (mb != 0), total, a * b + c)
+
+
+def _signed_parts(x: Array) -> tuple[Array, Array]:
+    significand, exponent = significands.split(x)
+    return significands.with_sign_of(significand.astype(x.dtype), x), exponent
+
+
+def affine(x: Array, alpha: Array, beta: Array, *, dtype: np.dtype) -> Array:
+    """`alpha * x + beta`. On XLA it is within 1 ULP, at a fraction of the cost of `fused`."""
+    plain = alpha * x + beta
+    # Halving keeps a product in range that beta would bring back into it.
+    half = jnp.where(jnp.isinf(alpha * x) & (lax.abs(beta) > 1), 0.5, 1).astype(x.dtype)
+    product, error = _two_product(alpha * half, x)
+    careful = ((product + beta * half) + error) * jnp.where(half == 1, half, 2)
+    special = jnp.where(jnp.isinf(beta) & jnp.isfinite(x) & jnp.isfinite(alpha), beta, plain)
+    return routed(kernel=mad(alpha, x, beta), xla=_unless_special(careful, special))
+
+
+def _unless_special(careful: Array, plain: Array) -> Array:
+    """Error terms turn infinities into NaN and lose a zero's sign. The plain formula has both."""
+    return jnp.where(jnp.isnan(careful) | ((careful == 0) & (plain == 0)), plain, careful)
+
+
+def two_products(a: Array, b: Array, c: Array, d: Array, *, dtype: np.dtype) -> Array:
+    """`a * b + c * d` within 2 ULP (Cornea, Harrison and Tang)."""
+
+    def compensated(a: Array, b: Array, c: Array, d: Array) -> Array:
+        (left, left_error), (right, right_error) = _two_product(a, b), _two_product(c, d)
+        # Adding errors that are zero would lose the sign of a zero sum.
+        errors = left_error + right_error
+        return jnp.where(errors == 0, left + right, (left + right) + errors)
+
+    hot = compensated(a, b, c, d)
+    # Products that overflow may still cancel. A factor too small to scale is negligible.
+    unit = 2.0 ** (jnp.finfo(a.dtype).maxexp // 2 + 1)
+    overflows = ~jnp.isfinite(lax.abs(a * b) + lax.abs(c * d))
+    down, up = (jnp.where(overflows, s, 1).astype(a.dtype) for s in (1 / unit, unit))
+    rescaled = compensated(*(_opaque(x * down) for x in (a, b, c, d))) * up * up
+    cold = jnp.where(jnp.isnan(rescaled), _infinite_part(a, b) + _infinite_part(c, d), rescaled)
+    return routed(kernel=rare(~jnp.isfinite(hot), cold=cold, hot=hot), xla=cold)
+
+
+def _infinite_part(a: Array, b: Array) -> Array:
+    return jnp.where(jnp.isfinite(a) & jnp.isfinite(b), 0, a * b)
+
+
+def interpolated(start: Array, end: Array, weight: Array, *, dtype: np.dtype) -> Array:
+    """`start + weight * (end - start)`, carrying the difference's rounding error along."""
+
+    def compensated(start: Array, end: Array) -> Array:
+        span, span_error = _two_sum(end, -start)
+        product, product_error = _two_product(weight, span)
+        first = routed(kernel=mad(weight, span, start), xla=(product + start) + product_error)
+        return mad(weight, span_error, first)
+
+    hot = compensated(start, end)
+    # The span or its product may overflow although the result does not.
+    large = ~(lax.abs(end - start) * jnp.maximum(lax.abs(weight), 1) < jnp.finfo(hot.dtype).max / 2)
+    down, up = (jnp.where(large, s, 1).astype(hot.dtype) for s in (0.25, 4))
+    rescaled = compensated(_opaque(start * down), _opaque(end * down)) * up
+    ends = jnp.isfinite(start) & jnp.isfinite(end)
+    unbounded = _infinite_part(1 - weight, start) + _infinite_part(weight, end)
+    plain = jnp.where(ends, start + weight * (end - start), unbounded)
+    cold = jnp.where(jnp.isnan(rescaled), plain, rescaled)
+    between = routed(kernel=rare(~jnp.isfinite(hot), cold=cold, hot=hot), xla=cold)
+    return jnp.where(weight == 0, start, jnp.where(weight == 1, end, between))

@@ -1,0 +1,152 @@
+"""Quotients rounded to an integer, and their remainders, for integers and floats."""
+
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise import hardware
+from jax_elemwise.formulas import significands
+from jax_elemwise.formulas.significands import bits_of, with_sign_of
+
+# "euclid" rounds so that the remainder is never negative.
+Direction = Literal["down", "up", "zero", "euclid"]
+
+
+def integer_quotient(x: Array, y: Array, direction: Direction) -> Array:
+    """`x / y` rounded in `direction`, wrapping on overflow. Unspecified for a zero divisor."""
+    general = _by_truncation(x, y, direction)
+    if x.dtype.itemsize > 2:
+        return general
+    return hardware.routed(kernel=_by_reciprocal(x, y, direction), xla=general)
+
+
+def integer_remainder(x: Array, y: Array, direction: Direction) -> Array:
+    """What `integer_quotient` leaves, and zero for a zero divisor."""
+    y = jnp.where(y == 0, 1, y)
+    return x - integer_quotient(x, y, direction) * y
+
+
+def _by_truncation(x: Array, y: Array, direction: Direction) -> Array:
+    quotient = lax.div(x, y)
+    # The GPU has no divider, so a second division for the remainder would double the work.
+    rest = x - quotient * y
+    if direction == "zero":
+        return quotient
+    if direction == "euclid":
+        return quotient - jnp.where(rest < 0, lax.sign(y), 0)
+    negative = (rest < 0) != (y < 0)
+    if direction == "down":
+        return quotient - ((rest != 0) & negative)
+    return quotient + ((rest != 0) & ~negative)
+
+
+def _by_reciprocal(x: Array, y: Array, direction: Direction) -> Array:
+    """For up to 16 bits: two float instructions per element, once the divisor is prepared.
+
+    x/y is a multiple of 1/|y|, so its floor is the integer nearest to x/y - (1 - 1/|y|) / 2, with a
+    margin of 1/(2|y|). The arithmetic errs by under 2^-21 |x/y|, a sixteenth of that margin.
+    """
+    numerator, divisor = (v.astype(np.int32).astype(np.float32) for v in (x, y))
+    reciprocal = hardware.approx_reciprocal(divisor)
+    toward_floor = hardware.mad(lax.abs(reciprocal), 0.5, -0.5)
+    offset = {
+        "down": toward_floor,
+        "up": -toward_floor,
+        "euclid": _times_sign(toward_floor, divisor),
+        "zero": _times_sign(_times_sign(toward_floor, divisor), numerator),
+    }[direction]
+    shifted = hardware.mad(numerator, reciprocal, offset) + _rounder(reciprocal)
+    return bits_of(shifted).astype(x.dtype)
+
+
+def _rounder(x: Array) -> float:
+    """Adding this rounds a small float to an integer, which is then the low bits of the sum."""
+    return 1.5 * 2.0 ** jnp.finfo(x.dtype).nmant
+
+
+def _times_sign(x: Array, source: Array) -> Array:
+    sign = bits_of(source) & jnp.iinfo(significands.integer_type(x.dtype)).min
+    return lax.bitcast_convert_type(bits_of(x) ^ sign, x.dtype)
+
+
+def float_floor(x: Array, y: Array) -> Array:
+    """The floor of the exact `x / y`, rounded once."""
+    unusual, floor, _ = _small_quotient(x, y)
+    general = _long_division(x, y)
+    return hardware.routed(kernel=hardware.rare(unusual, cold=general, hot=floor), xla=general)
+
+
+def float_remainder(x: Array, y: Array) -> Array:
+    """`x - y * floor(x / y)`, rounded once, with the sign of y."""
+    unusual, _, rest = _small_quotient(x, y)
+    truncated = lax.rem(x, y)
+    wraps = (truncated != 0) & ((truncated < 0) != (y < 0))
+    general = jnp.where(wraps, truncated + y, truncated)
+    kernel = hardware.rare(unusual, cold=general, hot=rest)
+    return with_sign_of(hardware.routed(kernel=kernel, xla=general), y)
+
+
+def float_fmod(x: Array, y: Array) -> Array:
+    """`x - y * trunc(x / y)`, which is always exact."""
+    unusual, _, rest = _small_quotient(lax.abs(x), lax.abs(y))
+    general = lax.rem(x, y)
+    kernel = hardware.rare(unusual, cold=general, hot=with_sign_of(rest, x))
+    return hardware.routed(kernel=kernel, xla=general)
+
+
+def _small_quotient(x: Array, y: Array) -> tuple[Array, Array, Array]:
+    """Whether the operands are beyond this method, the floor of x/y, and the remainder's size.
+
+    The estimate is within 1/4 of x/y, so the nearest integer is the floor or one more. The sign of
+    a fused `x - nearest * y` is exact and tells which. For kernels only: HLO cannot fuse.
+    """
+    info = jnp.finfo(x.dtype)
+    numerator, divisor = _times_sign(x, y), lax.abs(y)
+    if x.dtype == np.float32:
+        estimate = numerator * hardware.approx_reciprocal(divisor)
+    else:
+        estimate = numerator / divisor
+    nearest = (estimate + _rounder(x)) - _rounder(x)
+    floor = jnp.where(hardware.mad(-nearest, divisor, numerator) < 0, nearest - 1, nearest)
+    # Above the second bound the reciprocal is flushed to zero. A NaN fails either test.
+    usual = (lax.abs(estimate) < 2.0 ** (info.nmant - 3)) & (divisor < 2.0 ** (info.maxexp - 3))
+    return ~usual, with_sign_of(floor, estimate), hardware.mad(-floor, divisor, numerator)
+
+
+def _long_division(x: Array, y: Array) -> Array:
+    """`float_floor` for all operands, from the significands' integer quotient and remainder."""
+    width = jnp.finfo(x.dtype).nmant
+    (a, a_exponent), (b, b_exponent) = significands.split(x), significands.split(y)
+    doubled = (a < b).astype(a.dtype)
+    a, exponent = a << doubled, a_exponent - b_exponent - doubled - width
+
+    # |x/y| = (digits + rest/b) * 2^exponent. A float division gives the digits to within 3, so the
+    # rest is small, and wrapping arithmetic finds it although both of its terms overflow.
+    digits = (a.astype(x.dtype) / b.astype(x.dtype) * 2.0**width).astype(a.dtype) - 4
+    rest = (a << width) - digits * b
+    for step in (4, 2, 1):
+        fits = rest >= step * b
+        digits, rest = (
+            jnp.where(fits, digits + step, digits),
+            jnp.where(fits, rest - step * b, rest),
+        )
+
+    negative = (bits_of(x) ^ bits_of(y)) < 0
+    dropped = jnp.clip(-exponent, 0, width + 1)
+    whole = digits >> dropped
+    small = whole + (negative & ((rest != 0) | (whole << dropped != digits)))
+
+    # A large quotient rounds like x/y, unless dropping the fraction lands it on a tie.
+    excess = 2 * rest - b
+    reach = (b - 1) >> jnp.clip(exponent - 1, 0, width + 1)
+    tie = ((excess < 0) == negative) & (lax.abs(excess) <= reach)
+    large = digits + jnp.where(tie, digits & 1, excess > 0)
+
+    integer = jnp.where(exponent > 0, large, small).astype(x.dtype)
+    size = significands.scale(integer, jnp.maximum(exponent, 0))
+    size = jnp.where(a == 0, 0, size)
+    size = jnp.where(b == 0, jnp.where(a == 0, np.nan, np.inf), size)
+    size = jnp.where(jnp.isnan(x) | jnp.isnan(y) | (jnp.isinf(x) & (b != 0)), np.nan, size)
+    return jnp.where(negative, -size, size)

@@ -1,0 +1,146 @@
+"""Comparisons, and tests for the special values of floats."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_elemwise.ops.define import Formula, as_array, elementwise, op
+
+
+@op()
+def equal(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """`x == y`. False if either is NaN.
+
+    Examples:
+      >>> je.equal(jnp.array([1, 2, 3]), 2)
+      Array([False,  True, False], dtype=bool)
+    """
+    return elementwise("equal", jnp.equal, x, y)
+
+
+@op()
+def not_equal(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """`x != y`. A NaN differs from everything.
+
+    Examples:
+      >>> je.not_equal(jnp.array([1, 2, 3]), 2)
+      Array([ True, False,  True], dtype=bool)
+    """
+    return elementwise("not_equal", jnp.not_equal, x, y)
+
+
+@op()
+def less(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """`x < y`. False if either is NaN.
+
+    Examples:
+      >>> je.less(jnp.array([1, 2, 3]), 2)
+      Array([ True, False, False], dtype=bool)
+    """
+    return elementwise("less", jnp.less, x, y)
+
+
+@op()
+def less_equal(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """`x <= y`. False if either is NaN.
+
+    Examples:
+      >>> je.less_equal(jnp.array([1, 2, 3]), 2)
+      Array([ True,  True, False], dtype=bool)
+    """
+    return elementwise("less_equal", jnp.less_equal, x, y)
+
+
+@op()
+def greater(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """`x > y`. False if either is NaN.
+
+    Examples:
+      >>> je.greater(jnp.array([1, 2, 3]), 2)
+      Array([False, False,  True], dtype=bool)
+    """
+    return elementwise("greater", jnp.greater, x, y)
+
+
+@op()
+def greater_equal(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """`x >= y`. False if either is NaN.
+
+    Examples:
+      >>> je.greater_equal(jnp.array([1, 2, 3]), 2)
+      Array([False,  True,  True], dtype=bool)
+    """
+    return elementwise("greater_equal", jnp.greater_equal, x, y)
+
+
+@op()
+def isnan(x: ArrayLike, /) -> Array:
+    """Whether x is NaN.
+
+    Examples:
+      >>> je.isnan(jnp.array([1.0, np.nan, np.inf, -np.inf]))
+      Array([False,  True, False, False], dtype=bool)
+    """
+    return elementwise("isnan", jnp.isnan, x)
+
+
+@op()
+def isinf(x: ArrayLike, /) -> Array:
+    """Whether x is an infinity of either sign.
+
+    Examples:
+      >>> je.isinf(jnp.array([1.0, np.nan, np.inf, -np.inf]))
+      Array([False, False,  True,  True], dtype=bool)
+    """
+    return elementwise("isinf", jnp.isinf, x)
+
+
+@op()
+def isfinite(x: ArrayLike, /) -> Array:
+    """Whether x is neither NaN nor infinite.
+
+    Examples:
+      >>> je.isfinite(jnp.array([1.0, np.nan, np.inf, -np.inf]))
+      Array([ True, False, False, False], dtype=bool)
+    """
+    return elementwise("isfinite", jnp.isfinite, x)
+
+
+def isposinf(x: ArrayLike, /, out: None = None) -> Array:
+    """Whether x is +inf. `out` must be `None`, as in JAX.
+
+    Examples:
+      >>> je.isposinf(jnp.array([1.0, np.nan, np.inf, -np.inf]))
+      Array([False, False,  True, False], dtype=bool)
+    """
+    if out is not None:
+        raise NotImplementedError("The 'out' argument to isposinf is not supported.")
+    return _is_infinity(as_array("isposinf", x), jnp.isposinf)
+
+
+def isneginf(x: ArrayLike, /, out: None = None) -> Array:
+    """Whether x is -inf. `out` must be `None`, as in JAX.
+
+    Examples:
+      >>> je.isneginf(jnp.array([1.0, np.nan, np.inf, -np.inf]))
+      Array([False, False, False,  True], dtype=bool)
+    """
+    if out is not None:
+        raise NotImplementedError("The 'out' argument to isneginf is not supported.")
+    return _is_infinity(as_array("isneginf", x), jnp.isneginf)
+
+
+@op("test")
+def _is_infinity(x: Array, test: Formula) -> Array:
+    return elementwise(test.__name__, test, x)
+
+
+@op()
+def signbit(x: ArrayLike, /) -> Array:
+    """Whether the sign bit of x is set, as it is for -0.
+
+    Examples:
+      >>> je.signbit(jnp.array([1.0, -0.0, -2.0]))
+      Array([False,  True,  True], dtype=bool)
+    """
+    return elementwise("signbit", jnp.signbit, x)
