@@ -1,0 +1,147 @@
+"""The activations that need no exponential: piecewise, rational, or with a square root."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise.formulas.activation_parts import (
+    is_short,
+    precision,
+    square_pair,
+    sum_pair,
+    upper_half,
+)
+from jax_elemwise.hardware import Native, approx_reciprocal, mad
+from jax_elemwise.ops.define import with_derivatives
+
+_approx_sqrt = Native("sqrt.approx.ftz.f32", lax.sqrt)
+
+
+def _divide(a: Array | float, b: Array, dtype: np.dtype) -> Array:
+    """For 2^-126 <= b <= 2^126."""
+    return a * approx_reciprocal(b) if is_short(dtype) else a / b
+
+
+def _hard_sigmoid_slope(x: Array, dtype: np.dtype) -> Array:
+    return jnp.where(abs(x) < 3, jnp.full_like(x, 1 / 6), 0)
+
+
+@with_derivatives(_hard_sigmoid_slope)
+def hard_sigmoid(x: Array, dtype: np.dtype) -> Array:
+    """The sum comes first, because it is exact near -3."""
+    return (jnp.clip(x, -3, 3) + 3) * (1 / 6)
+
+
+def _hard_swish_slope(x: Array, dtype: np.dtype) -> Array:
+    return jnp.where(x >= 3, 1, jnp.where(x <= -3, 0, (x + 1.5) * (1 / 3)))
+
+
+@with_derivatives(_hard_swish_slope)
+def hard_swish(x: Array, dtype: np.dtype) -> Array:
+    return jnp.maximum(x, -3) * hard_sigmoid(x, dtype=dtype)
+
+
+def _hard_swish_slope_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
+    total, low = sum_pair(a, b)
+    inside = ((total + 1.5) + low) * (1 / 3)
+    return jnp.where(total - 3 >= -low, 1, jnp.where(total + 3 <= -low, 0, inside))
+
+
+@with_derivatives(_hard_swish_slope_of_sum, _hard_swish_slope_of_sum)
+def hard_swish_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
+    """Near -3 the result is as small as the sum's rounding error, which is therefore kept."""
+    total, low = sum_pair(a, b)
+    return jnp.maximum(total, -3) * (jnp.clip((total + 3) + low, 0, 6) * (1 / 6))
+
+
+def _soft_sign_curvature(x: Array, dtype: np.dtype) -> Array:
+    return jnp.where(x < 0, 2, -2) * _soft_sign_slope(x, dtype=dtype) / (1 + abs(x))
+
+
+@with_derivatives(_soft_sign_curvature)
+def _soft_sign_slope(x: Array, dtype: np.dtype) -> Array:
+    return _divide(1, mad(abs(x), abs(x) + 2, 1), dtype)
+
+
+@with_derivatives(_soft_sign_slope)
+def soft_sign(x: Array, dtype: np.dtype) -> Array:
+    x = jnp.clip(x, -(2.0**60), 2.0**60)
+    return _divide(x, 1 + abs(x), dtype)
+
+
+def _normalized(x: Array, b: Array) -> tuple[Array, Array, Array]:
+    """A power of two near max(|x|, sqrt|b|), its reciprocal, and |x| in that unit.
+
+    In this unit x^2 + b neither overflows nor underflows.
+    """
+    info, word = jnp.finfo(x.dtype), np.dtype(f"i{x.dtype.itemsize}")
+    size = jnp.clip(jnp.maximum(abs(x), lax.sqrt(abs(b))), info.tiny, 1 / info.tiny)
+    exponent = lax.bitcast_convert_type(size, word) & word.type(-1 << info.nmant)
+    opposite = word.type(2 * (info.maxexp - 1) << info.nmant) - exponent
+    unit, inverse = (lax.bitcast_convert_type(n, x.dtype) for n in (exponent, opposite))
+    return unit, inverse, jnp.where(x < 0, -x, x) * inverse
+
+
+def _root(square: Array, dtype: np.dtype) -> Array:
+    return _approx_sqrt(square) if is_short(dtype) else lax.sqrt(square)
+
+
+def _squareplus_slope(x: Array, b: Array, dtype: np.dtype) -> Array:
+    """At -a it is b / (2 root (root + a)), with root = sqrt(a^2 + b); at a, one minus that."""
+    _, inverse, a = _normalized(x, b)
+    a, b = jnp.minimum(a, 4), b * inverse * inverse
+    square = mad(a, a, b)
+    tail = 0.5 * _divide(b, mad(a, _root(square, dtype), square), dtype)
+    return jnp.where(x < 0, tail, 1 - tail)
+
+
+def _squareplus_b_slope(x: Array, b: Array, dtype: np.dtype) -> Array:
+    _, inverse, a = _normalized(x, b)
+    return _divide(0.25, _root(mad(a, a, b * inverse * inverse), dtype), dtype) * inverse
+
+
+@with_derivatives(_squareplus_slope, _squareplus_b_slope)
+def squareplus(x: Array, b: Array, dtype: np.dtype) -> Array:
+    """(root + a) / 2 at a. At -a the difference would cancel, and b / (2 (root + a)) does not."""
+    unit, inverse, a = _normalized(x, b)
+    total = a + _root(mad(a, a, b * inverse * inverse), dtype)
+    return jnp.where(x < 0, 0.5 * _divide(b * inverse, total, dtype), 0.5 * total * unit)
+
+
+def _bounded(x: Array) -> Array:
+    return jnp.clip(x, -(2.0**31), 2.0**31)
+
+
+def _fast_tanh_curvature(x: Array, dtype: np.dtype) -> Array:
+    inverse = 1 / (3 + x * x)
+    x = jnp.clip(x, -jnp.finfo(x.dtype).max, jnp.finfo(x.dtype).max)
+    return (
+        (-16 / 3)
+        * (x * inverse)
+        * inverse
+        * ((3 - _bounded(x)) * (3 + _bounded(x)) / (3 + _bounded(x) ** 2))
+    )
+
+
+@with_derivatives(_fast_tanh_curvature)
+def _fast_tanh_slope(x: Array, dtype: np.dtype) -> Array:
+    """w^2, with w = (9 - x^2) / (9 + 3 x^2)."""
+    x = _bounded(x)
+    divisor = mad(3 * x, x, 9)
+    w = _divide((3 - x) * (3 + x), divisor, dtype)
+    if is_short(dtype):
+        return w * w
+    # Squaring would double five roundings. On a coarse grid, w has an exact residual and square.
+    grid = 2.0 ** (precision(x) // 2 - 2)
+    w = lax.round(w * grid, lax.RoundingMethod.TO_NEAREST_EVEN) / grid
+    square, square_low = square_pair(x)
+    high, weight = upper_half(square), mad(w, 3, 1)
+    residual = mad(-high, weight, 9 * (1 - w)) - ((square - high) + square_low) * weight
+    rest = residual / divisor
+    return mad(w, w, rest * mad(w, 2, rest))
+
+
+@with_derivatives(_fast_tanh_slope)
+def fast_tanh(x: Array, dtype: np.dtype) -> Array:
+    """x (1/9 + 8 / (9 + 3 x^2)), which does not overflow."""
+    return x * (_divide(8, mad(3 * x, x, 9), dtype) + 1 / 9)

@@ -1,0 +1,141 @@
+"""Both forms of gelu.
+
+With a = |x|, each is max(x, 0) less a tail a Phi(-a), and its slopes at a and -a add up to 1. The
+tail is computed directly, as 1 + erf and 1 + tanh would cancel.
+"""
+
+import math
+from fractions import Fraction
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise.formulas import activation_fits as fits
+from jax_elemwise.formulas import logistic
+from jax_elemwise.formulas.activation_parts import (
+    HEADROOM,
+    LOG2E,
+    Exponential,
+    bits,
+    exponential,
+    horizon,
+    horner,
+    is_short,
+    positive_part,
+    precision,
+    product_minus,
+    quotient,
+    short_exponential,
+    split_constant,
+    square_pair,
+    upper_half,
+)
+from jax_elemwise.hardware import approx_exp2, approx_reciprocal, mad
+from jax_elemwise.ops.define import with_derivatives
+
+
+def _normal_horizon(x: Array) -> float:
+    return math.sqrt(2 * horizon(x))
+
+
+def _gaussian_times(a: Array, fit: dict[int, tuple[float, ...]], constant: float) -> Exponential:
+    """`HEADROOM exp(-a^2 / 2) (1 + constant + v P(v - 1/2))`, with v = a / (a + KNEE).
+
+    The square is taken exactly, because the exponential magnifies its error up to 200 times.
+    """
+    high, low = square_pair(a)
+    power = exponential(high * -0.5, low * -0.5)
+    v = a * (approx_reciprocal(a + fits.KNEE) if bits(a) == 32 else 1 / (a + fits.KNEE))
+    polynomial = horner(v - 0.5, fit[bits(a)])
+    h = mad(v, polynomial, constant) if constant else v * polynomial
+    return Exponential(power.scale, power.fraction + mad(h, power.fraction, h))
+
+
+def _erf_curvature(x: Array, dtype: np.dtype) -> Array:
+    square = jnp.square(jnp.clip(x, -_normal_horizon(x), _normal_horizon(x)))
+    return lax.exp(square * -0.5) * ((2 - square) / math.sqrt(2 * math.pi))
+
+
+@with_derivatives(_erf_curvature)
+def _erf_slope(x: Array, dtype: np.dtype) -> Array:
+    """The slope's zero is factored out, so the relative error is small around it too."""
+    a = jnp.minimum(abs(x), _normal_horizon(x))
+    zero, zero_low = split_constant(Fraction(fits.GELU_MINIMUM), precision(x))
+    if is_short(dtype):
+        slope = (zero - a) * approx_exp2(horner(a, fits.LOG2_GELU_SLOPE[16]))
+    else:
+        power = _gaussian_times(a, fits.GELU_SLOPE, float(1 / Fraction(fits.GELU_MINIMUM) - 1))
+        rest = mad(zero - a, power.fraction, mad(power.fraction, zero_low, zero_low))
+        slope = ((zero - a) + rest) * power.scale * (0.5 / HEADROOM)
+    return logistic.mirrored_slope(x, slope)
+
+
+@with_derivatives(_erf_slope)
+def erf_form(x: Array, dtype: np.dtype) -> Array:
+    a = jnp.minimum(abs(x), _normal_horizon(x))
+    if is_short(dtype):
+        probability = approx_exp2(horner(a, (-1, *fits.LOG2_NORMAL_TAIL[16])))
+        return mad(-a, probability, positive_part(x))
+    tail = quotient(_gaussian_times(a, fits.NORMAL_TAIL, 0).times(a), 1, a)
+    return mad(abs(tail), -0.5 / HEADROOM, positive_part(x))
+
+
+# The tanh form is x sigmoid(z), with z = _LINEAR x + _CUBIC x^3.
+_LINEAR = Fraction("1.59576912160573071175978423973752747")  # sqrt(8 / pi)
+_CUBIC = _LINEAR * Fraction("0.044715")
+
+
+def _tanh_horizon(x: Array) -> float:
+    """Where z reaches the exponential's horizon."""
+    return 11.1 if bits(x) == 32 else 21.7
+
+
+def _cubic_pair(a: Array, linear: Fraction, cubic: Fraction) -> tuple[Array, Array]:
+    """`linear a + cubic a^3` as a large and a small part, to about 1.4 times a's precision.
+
+    It is u w, with u = cubic a and w = a^2 + linear / cubic, each as a half-width number and a rest.
+    """
+    cubic_high, cubic_low = split_constant(cubic, precision(a) // 2)
+    ratio_high, ratio_low = split_constant(linear / cubic, precision(a) // 2)
+    u = upper_half(a * float(cubic))
+    u_low = mad(a, cubic_low, product_minus(a, jnp.full_like(a, cubic_high), u))
+    rounded = mad(a, a, float(linear / cubic))
+    w = upper_half(rounded)
+    w_low = product_minus(a, a, w - ratio_high) + ratio_low
+    return u * w, mad(u_low, rounded, u * w_low)
+
+
+def _tanh_decay(a: Array) -> Exponential:
+    z, z_low = _cubic_pair(a, _LINEAR, _CUBIC)
+    return exponential(-z, -z_low)
+
+
+def _z_over_x(x: Array, factor: float = 1) -> Array:
+    return mad(x * x, factor * float(_CUBIC), factor * float(_LINEAR))
+
+
+def _tanh_curvature(x: Array, dtype: np.dtype) -> Array:
+    """sigmoid'(z) (2 z' + x z'' - x z'^2 tanh(z / 2))."""
+    x = jnp.clip(x, -_tanh_horizon(x), _tanh_horizon(x))
+    z, rate = x * _z_over_x(x), float(_LINEAR) + float(3 * _CUBIC) * x * x
+    bracket = 4 * rate - float(2 * _LINEAR) - x * rate * rate * lax.tanh(z * 0.5)
+    return logistic.sigmoid_slope(z, dtype=dtype) * bracket
+
+
+@with_derivatives(_tanh_curvature)
+def _tanh_slope(x: Array, dtype: np.dtype) -> Array:
+    a = jnp.minimum(abs(x), _tanh_horizon(x))
+    if is_short(dtype):
+        w = a * mad(a * a, float(3 * _CUBIC), float(_LINEAR))
+        return logistic.short_self_gated_slope(x, short_exponential(a, _z_over_x(a, -LOG2E)), w)
+    return logistic.self_gated_slope(x, _tanh_decay(a), *_cubic_pair(a, _LINEAR, 3 * _CUBIC))
+
+
+@with_derivatives(_tanh_slope)
+def tanh_form(x: Array, dtype: np.dtype) -> Array:
+    if is_short(dtype):
+        x = jnp.maximum(x, -_tanh_horizon(x))
+        return x * approx_reciprocal(approx_exp2(x * _z_over_x(x, -LOG2E)) + 1)
+    a = jnp.minimum(abs(x), _tanh_horizon(x))
+    return logistic.self_gated(x, a, _tanh_decay(a))

@@ -1,0 +1,253 @@
+"""sigmoid and the activations built on it: silu, softplus and mish.
+
+Throughout, a = |x| and e = exp(-a), so that sigmoid(-a) = e / (1 + e) keeps its precision in the
+tail. Each formula has a short first derivative, whose own derivative is written with `sigmoid` so
+that every higher order follows. A `low` is the rounding error of an argument that was computed.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise.formulas import activation_fits as fits
+from jax_elemwise.formulas.activation_parts import (
+    HEADROOM,
+    LOG2E,
+    SHORT_HEADROOM,
+    Exponential,
+    bits,
+    decay,
+    exponential,
+    horizon,
+    horner,
+    is_short,
+    positive_part,
+    product_minus,
+    quotient,
+    short_exponential,
+    sum_pair,
+    upper_half,
+)
+from jax_elemwise.hardware import approx_exp2, approx_reciprocal, mad
+from jax_elemwise.ops.define import with_derivatives
+
+
+def limited(x: Array) -> Array:
+    """x, kept finite for a product with a factor that decays like exp(-|x|)."""
+    return jnp.clip(x, -horizon(x), horizon(x))
+
+
+def _sigmoid(x: Array, low: Array | None, dtype: np.dtype) -> Array:
+    if is_short(dtype):
+        return approx_reciprocal(approx_exp2(x * -LOG2E) + 1)
+    lifted = decay(x, low)[1].value
+    return quotient(jnp.where(x < 0, lifted, HEADROOM), 1, lifted / HEADROOM) / HEADROOM
+
+
+def _over_square(factor: Array | None, power: Exponential) -> Array:
+    """`factor e / (1 + e)^2`."""
+    e = power.value / HEADROOM
+    numerator = power.value if factor is None else power.times(factor)
+    return quotient(numerator, 1, mad(e, e, e + e)) / HEADROOM
+
+
+def _sigmoid_slope(x: Array, low: Array | None, dtype: np.dtype) -> Array:
+    if is_short(dtype):
+        e = approx_exp2(abs(x) * -LOG2E)
+        inverse = approx_reciprocal(e + 1)
+        return e * inverse * inverse
+    return _over_square(None, decay(x, low)[1])
+
+
+def _sigmoid_curvature(x: Array, dtype: np.dtype) -> Array:
+    return sigmoid_slope(x, dtype=dtype) * lax.tanh(x * -0.5)
+
+
+@with_derivatives(_sigmoid_curvature)
+def sigmoid_slope(x: Array, dtype: np.dtype) -> Array:
+    return _sigmoid_slope(x, None, dtype)
+
+
+@with_derivatives(sigmoid_slope)
+def sigmoid(x: Array, dtype: np.dtype) -> Array:
+    return _sigmoid(x, None, dtype)
+
+
+def _curvature_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
+    return _sigmoid_curvature(a + b, dtype)
+
+
+@with_derivatives(_curvature_of_sum, _curvature_of_sum)
+def sigmoid_slope_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
+    return _sigmoid_slope(*sum_pair(a, b), dtype)
+
+
+@with_derivatives(sigmoid_slope_of_sum, sigmoid_slope_of_sum)
+def sigmoid_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
+    """In the tail, the sum's rounding error would be magnified by its size."""
+    return _sigmoid(*sum_pair(a, b), dtype)
+
+
+# x sigmoid(z(x)) for an odd z: silu, and the tanh form of gelu. It exceeds its value at -a by
+# max(x, 0), and with w = a z'(a) its slope at -a is e (1 - w + e) / (1 + e)^2, one minus that at a.
+
+
+def self_gated(x: Array, a: Array, power: Exponential) -> Array:
+    """`power` is the exponential of -z(a)."""
+    tail = quotient(power.times(a), 1, power.value / HEADROOM)
+    return mad(abs(tail), -1 / HEADROOM, positive_part(x))
+
+
+def self_gated_slope(x: Array, power: Exponential, w: Array, w_low: Array | None = None) -> Array:
+    e = power.value / HEADROOM
+    return mirrored_slope(x, _over_square((1 - w) + (e if w_low is None else e - w_low), power))
+
+
+def short_self_gated_slope(x: Array, lifted: Array, w: Array) -> Array:
+    """`lifted` is the short exponential of -z(a)."""
+    inverse = approx_reciprocal(lifted + SHORT_HEADROOM)
+    return mirrored_slope(x, lifted * mad(w * inverse, -SHORT_HEADROOM, 1) * inverse)
+
+
+def mirrored_slope(x: Array, slope_at_minus_a: Array) -> Array:
+    return jnp.where(x > 0, 1 - slope_at_minus_a, slope_at_minus_a)
+
+
+def _silu_curvature(x: Array, dtype: np.dtype) -> Array:
+    return sigmoid_slope(x, dtype=dtype) * (2 - limited(x) * lax.tanh(x * 0.5))
+
+
+@with_derivatives(_silu_curvature)
+def _silu_slope(x: Array, dtype: np.dtype) -> Array:
+    a, power = decay(x)
+    if is_short(dtype):
+        return short_self_gated_slope(x, short_exponential(a, -LOG2E), a)
+    return self_gated_slope(x, power, a)
+
+
+@with_derivatives(_silu_slope)
+def silu(x: Array, dtype: np.dtype) -> Array:
+    if is_short(dtype):
+        # x / (1 + exp(-x)), with both terms scaled down so that the reciprocal is not flushed.
+        divisor = approx_exp2(mad(x, -LOG2E, -np.log2(SHORT_HEADROOM))) + 1 / SHORT_HEADROOM
+        return jnp.maximum(x, -horizon(x)) / SHORT_HEADROOM * approx_reciprocal(divisor)
+    return self_gated(x, *decay(x))
+
+
+def _log1p_terms(x: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """Two factors of log1p(exp(-|x|)). A polynomial is shorter than a logarithm that is exact at 1."""
+    if is_short(dtype):
+        e = approx_exp2(abs(x) * -LOG2E)
+        return e, horner(e, (1, *fits.LOG1P[16]))
+    return _lifted_log1p(decay(x)[1].value, bits(x)), jnp.full_like(x, 1 / HEADROOM)
+
+
+def _lifted_log1p(lifted: Array, result_bits: int) -> Array:
+    """`HEADROOM log1p(e)`, from `HEADROOM e`."""
+    e = lifted / HEADROOM
+    return mad(lifted, e * horner(e, fits.LOG1P[result_bits]), lifted)
+
+
+@with_derivatives(sigmoid)
+def softplus(x: Array, dtype: np.dtype) -> Array:
+    """max(x, 0) + log1p(e)."""
+    return mad(*_log1p_terms(x, dtype), jnp.maximum(x, 0))
+
+
+def log_sigmoid(x: Array, dtype: np.dtype) -> Array:
+    return -softplus(-x, dtype=dtype)
+
+
+def _product_pair(x: Array, beta: Array, dtype: np.dtype) -> tuple[Array, Array | None]:
+    if is_short(dtype):
+        return x * beta, None
+    high = upper_half(x * beta)
+    return high, jnp.where(jnp.isfinite(high), product_minus(x, beta, high), 0)
+
+
+def _scaled_decay(x: Array, beta: Array, dtype: np.dtype) -> Array:
+    """`HEADROOM exp(-|beta x|)`."""
+    if is_short(dtype):
+        return approx_exp2(mad(abs(x * beta), -LOG2E, np.log2(HEADROOM)))
+    return decay(*_product_pair(x, beta, dtype))[1].value
+
+
+@with_derivatives(
+    lambda x, beta, dtype: beta * sigmoid_slope(beta * x, dtype=dtype),
+    lambda x, beta, dtype: x * sigmoid_slope(beta * x, dtype=dtype),
+)
+def _scaled_softplus_slope(x: Array, beta: Array, dtype: np.dtype) -> Array:
+    return _sigmoid(*_product_pair(x, beta, dtype), dtype)
+
+
+@with_derivatives(
+    lambda x, beta, dtype: x * sigmoid_slope(beta * x, dtype=dtype),
+    lambda x, beta, dtype: (
+        (x * (x * sigmoid_slope(beta * x, dtype=dtype)) - 2 * _beta_slope(x, beta, dtype=dtype))
+        / beta
+    ),
+)
+def _beta_slope(x: Array, beta: Array, dtype: np.dtype) -> Array:
+    """-(a sigmoid(-a) + log1p(e)) / beta^2 with a = |beta x|, in which nothing cancels."""
+    lifted = _scaled_decay(x, beta, dtype)
+    a = abs(limited(beta * x))
+    entropy = mad(a, quotient(lifted, 1, lifted / HEADROOM), _lifted_log1p(lifted, bits(x)))
+    return -entropy / (beta * beta) / HEADROOM
+
+
+@with_derivatives(_scaled_softplus_slope, _beta_slope)
+def scaled_softplus(x: Array, beta: Array, dtype: np.dtype) -> Array:
+    """log1p(exp(beta x)) / beta."""
+    lifted = _scaled_decay(x, beta, dtype)
+    linear = jnp.where(x * beta > 0, x, -0.0)
+    if is_short(dtype):
+        return mad(_lifted_log1p(lifted, 16) / HEADROOM, approx_reciprocal(beta), linear)
+    return _lifted_log1p(lifted, bits(x)) / HEADROOM / beta + linear
+
+
+# mish is x t, with t = tanh(softplus(x)) = n / (n + 2) and n = exp(x) (exp(x) + 2).
+# Above _MISH_LINEAR, t and the slope are 1 in float64; below it, n^2 is finite in float32.
+_MISH_LINEAR = 21.0
+
+
+def _mish_curvature(x: Array, dtype: np.dtype) -> Array:
+    """t' (2 + x (c - 2 t s)), with s = sigmoid(x), c = 1 - s and t' = 4 s c^2 / (1 + c^2)^2."""
+    s, c = sigmoid(x, dtype=dtype), sigmoid(-x, dtype=dtype)
+    inverse = 1 / (1 + c * c)
+    t = s * (1 + c) * inverse
+    return 4 * s * jnp.square(c * inverse) * (2 + limited(x) * (c - 2 * t * s))
+
+
+@with_derivatives(_mish_curvature)
+def _mish_slope(x: Array, dtype: np.dtype) -> Array:
+    if is_short(dtype):
+        # With E = exp(x) and r = 1 / (n + 2), it is E r (E + 2 + 4 x (E + 1) r).
+        x = jnp.clip(x, -horizon(x), _MISH_LINEAR)
+        lifted = short_exponential(x)
+        plus_two = mad(lifted, 1 / SHORT_HEADROOM, 2)
+        inverse = approx_reciprocal(mad(lifted, plus_two, 2 * SHORT_HEADROOM))
+        bracket = mad(x * inverse, mad(lifted, 4, 4 * SHORT_HEADROOM), plus_two)
+        return lifted * bracket * inverse
+    # For x <= 0 it is e (1 - a + e (3/2 - a + e + e^2 / 4)) / (1 + m)^2 with m = e + e^2 / 2,
+    # and otherwise 1 + 4 e^2 (a - 1/2 + e (a - 1 - e)) / (1 + m)^2 with m = 2 e + 2 e^2.
+    a, power = decay(x)
+    e, positive = power.value / HEADROOM, x > 0
+    left = mad(e, mad(e, mad(e, 0.25, 1), 1.5 - a), 1 - a)
+    right = 4 * e * mad(e, (a - 1) - e, a - 0.5)
+    m = jnp.where(positive, 2 * mad(e, e, e), mad(e, 0.5 * e, e))
+    term = quotient(power.times(jnp.where(positive, right, left)), 1, mad(m, m, m + m))
+    return mad(term, 1 / HEADROOM, jnp.where(positive, 1, -0.0).astype(x.dtype))
+
+
+@with_derivatives(_mish_slope)
+def mish(x: Array, dtype: np.dtype) -> Array:
+    finite = jnp.maximum(x, -horizon(x))
+    if is_short(dtype):
+        lifted = short_exponential(jnp.minimum(x, _MISH_LINEAR))
+        n = lifted * mad(lifted, 1 / SHORT_HEADROOM, 2)
+        t = n * approx_reciprocal(mad(n, 1 / SHORT_HEADROOM, 2))
+        return finite / SHORT_HEADROOM * t
+    # Half the headroom, for n is as large as exp(2 x).
+    lifted = exponential(finite, lift=64).value
+    n = mad(lifted, lifted * 2.0**-64, lifted + lifted)
+    return jnp.where(x > _MISH_LINEAR, x, finite * quotient(n, 2, n * 2.0**-64) * 2.0**-64)

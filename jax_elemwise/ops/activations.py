@@ -1,0 +1,362 @@
+"""The activations of `jax.nn`, and a few that it lacks."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_elemwise import hardware
+from jax_elemwise.formulas import algebraic, exponential_units, logistic
+from jax_elemwise.formulas import gelu as gelu_forms
+from jax_elemwise.ops.define import (
+    Formula,
+    elementwise,
+    floating,
+    is_float,
+    op,
+    widen,
+)
+
+
+def _is_literal(parameter: Any) -> bool:
+    """A parameter that the caller gives is traced, so only a default is still a Python number."""
+    return type(parameter) in (int, float)
+
+
+def _with_parameter(
+    name: str, formula: Formula, x: ArrayLike, parameter: ArrayLike, like: Formula
+) -> Array:
+    """As `floating`. A default becomes a constant of the formula instead of an operand."""
+    if not _is_literal(parameter):
+        return floating(name, formula, x, parameter, like=like)
+
+    def fixed(x: Array, dtype: np.dtype) -> Array:
+        return formula(x, jnp.full_like(x, parameter), dtype=dtype)
+
+    return floating(name, fixed, x, like=lambda x: like(x, parameter))
+
+
+def _with_options(
+    name: str, formula: Formula, x: ArrayLike, like: Formula | None = None, **options: Any
+) -> Array:
+    """As `elementwise`, for functions `f(x, **options)`. Defaults and `None` are not operands."""
+    given = {k: v for k, v in options.items() if v is not None and not _is_literal(v)}
+
+    def positional(function: Formula) -> Formula:
+        return lambda x, *values: function(x, **options | dict(zip(given, values, strict=True)))
+
+    return elementwise(
+        name, positional(formula), x, *given.values(), like=positional(like or formula)
+    )
+
+
+@op()
+def relu(x: ArrayLike) -> Array:
+    """`max(x, 0)`. The gradient at 0 is 0.
+
+    >>> je.relu(jnp.array([-2.0, 0.0, 3.0]))
+    Array([0., 0., 3.], dtype=float32)
+    """
+    return elementwise("relu", jax.nn.relu, x)
+
+
+@op()
+def relu6(x: ArrayLike) -> Array:
+    """`min(max(x, 0), 6)`. The gradient at 0 and at 6 is 0.
+
+    >>> je.relu6(jnp.array([-2.0, 3.0, 8.0]))
+    Array([0., 3., 6.], dtype=float32)
+    """
+    return elementwise("relu6", jax.nn.relu6, x)
+
+
+@op()
+def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 1e-2) -> Array:
+    """`x` where `x >= 0`, else `negative_slope * x`.
+
+    >>> je.leaky_relu(jnp.array([-2.0, 3.0]), 0.25)
+    Array([-0.5,  3. ], dtype=float32)
+    """
+    return _with_options("leaky_relu", jax.nn.leaky_relu, x, negative_slope=negative_slope)
+
+
+@op("axis")
+def prelu(x: ArrayLike, weight: ArrayLike, *, axis: int | None = 1) -> Array:
+    """`x` where `x > 0`, else `weight * x`.
+
+    A 1-D `weight` runs along `axis` of `x`, or has one element for all of `x`. With `axis=None`,
+    or with another rank, it broadcasts as in NumPy.
+
+    >>> je.prelu(jnp.array([[-2.0, -2.0], [1.0, -4.0]]), jnp.array([0.5, 0.25]))
+    Array([[-1. , -0.5],
+           [ 1. , -1. ]], dtype=float32)
+    """
+    if axis is not None and isinstance(weight, Array | np.ndarray) and weight.ndim == 1:
+        weight = weight.reshape(_channel_shape(np.shape(x), weight.shape[0], axis))
+    return elementwise("prelu", lambda x, w: jnp.where(x > 0, x, w * x), x, weight)
+
+
+def _channel_shape(shape: tuple[int, ...], channels: int, axis: int) -> tuple[int, ...]:
+    rank = len(shape)
+    if channels == 1:
+        return ()
+    if not -rank <= axis < rank:
+        raise ValueError(f"prelu: axis {axis} is out of bounds for x of shape {shape}")
+    if shape[axis] != channels:
+        raise ValueError(
+            f"prelu: weight has {channels} elements, but x of shape {shape} has {shape[axis]} "
+            f"along axis {axis}"
+        )
+    return tuple(channels if i == axis % rank else 1 for i in range(rank))
+
+
+@op()
+def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
+    """`x` where `x > 0`, else `alpha * expm1(x)`.
+
+    >>> je.elu(jnp.array([-jnp.inf, 0.0, 2.0]))
+    Array([-1.,  0.,  2.], dtype=float32)
+    """
+    return _with_parameter("elu", exponential_units.elu, x, alpha, jax.nn.elu)
+
+
+@op()
+def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
+    """`x` where `x > 0`, else `alpha * expm1(x / alpha)`.
+
+    >>> je.celu(jnp.array([-jnp.inf, 0.0, 2.0]), 0.5)
+    Array([-0.5,  0. ,  2. ], dtype=float32)
+    """
+    # With the default alpha it is elu, whose formula has no quotient.
+    formula = exponential_units.elu if _is_literal(alpha) and alpha == 1 else exponential_units.celu
+    return _with_parameter("celu", formula, x, alpha, jax.nn.celu)
+
+
+@op()
+def selu(x: ArrayLike) -> Array:
+    """`1.0507... * elu(x, 1.6732...)`, which preserves a zero mean and unit variance.
+
+    >>> je.selu(jnp.array([-1.0, 1.0], jnp.float16))
+    Array([-1.111,  1.051], dtype=float16)
+    """
+    return floating("selu", exponential_units.selu, x, like=jax.nn.selu)
+
+
+@op("approximate")
+def gelu(x: ArrayLike, approximate: bool = True) -> Array:
+    """`x` times the normal distribution function at `x`, or by default its tanh approximation.
+
+    Both forms keep their relative accuracy in the negative tail.
+
+    >>> je.gelu(jnp.array([-3.0, 0.0, 1.0], jnp.float16), approximate=False)
+    Array([-0.00405,  0.     ,  0.8413 ], dtype=float16)
+    """
+    like = functools.partial(jax.nn.gelu, approximate=approximate)
+    if approximate:
+        return floating("gelu_tanh", gelu_forms.tanh_form, x, like=like)
+    return floating("gelu", gelu_forms.erf_form, x, like=like)
+
+
+@op()
+def sigmoid(x: ArrayLike) -> Array:
+    """`1 / (1 + exp(-x))`.
+
+    >>> je.sigmoid(jnp.array([-11.5, 0.0, 2.0], jnp.float16))
+    Array([1.01e-05, 5.00e-01, 8.81e-01], dtype=float16)
+    """
+    return floating("sigmoid", logistic.sigmoid, x, like=jax.nn.sigmoid)
+
+
+@op()
+def log_sigmoid(x: ArrayLike) -> Array:
+    """`log(sigmoid(x))`.
+
+    >>> je.log_sigmoid(jnp.array([-200.0, 0.0], jnp.float16))
+    Array([-200.   ,   -0.6934], dtype=float16)
+    """
+    return floating("log_sigmoid", logistic.log_sigmoid, x, like=jax.nn.log_sigmoid)
+
+
+@op()
+def silu(x: ArrayLike) -> Array:
+    """`x * sigmoid(x)`, also called `swish`.
+
+    >>> je.silu(jnp.array([-jnp.inf, 0.0, 1.0], jnp.float16))
+    Array([-0.   ,  0.   ,  0.731], dtype=float16)
+    """
+    return floating("silu", logistic.silu, x, like=jax.nn.silu)
+
+
+swish = silu
+
+
+@op()
+def mish(x: ArrayLike) -> Array:
+    """`x * tanh(softplus(x))`.
+
+    >>> je.mish(jnp.array([-1.0, 0.0, 1.0], jnp.float16))
+    Array([-0.3035,  0.    ,  0.865 ], dtype=float16)
+    """
+    return floating("mish", logistic.mish, x, like=jax.nn.mish)
+
+
+@op()
+def softplus(x: ArrayLike, *, beta: ArrayLike = 1, threshold: ArrayLike | None = None) -> Array:
+    """`log1p(exp(beta * x)) / beta`, or `x` where `beta * x > threshold`.
+
+    It does not overflow, so a threshold is needed only to match another library. A Python number
+    given for `beta` or `threshold` is not rounded to a 16-bit or 8-bit dtype of `x`.
+
+    >>> je.softplus(jnp.array([0.0, 3.0], jnp.float16), beta=2.0, threshold=5.0)
+    Array([0.3467, 3.    ], dtype=float16)
+    """
+    plain = _is_literal(beta) and beta == 1
+
+    def like(x: Array, beta: Any, threshold: Any) -> Array:
+        y = jax.nn.softplus(x) if plain else jax.nn.softplus(beta * x) / beta
+        return y if threshold is None else jnp.where(beta * x > threshold, x, y)
+
+    def formula(x: Array, beta: Any, threshold: Any) -> Array:
+        dtype = jax.eval_shape(functools.partial(like, threshold=None), x, beta).dtype
+        x = widen(x.astype(dtype))
+        beta = _unrounded(beta, x.dtype)
+        if plain:
+            y, scaled = logistic.softplus(x, dtype=dtype), x
+        else:
+            y, scaled = logistic.scaled_softplus(x, beta, dtype=dtype), beta * x
+        if threshold is not None:
+            y = jnp.where(scaled > _unrounded(threshold, x.dtype), x, y)
+        return hardware.recast(y, dtype)
+
+    return _with_options("softplus", formula, x, like, beta=beta, threshold=threshold)
+
+
+def _unrounded(parameter: ArrayLike, dtype: np.dtype) -> Array:
+    array = jnp.asarray(parameter)
+    return (widen(array) if is_float(array) else array).astype(dtype)
+
+
+@op()
+def soft_sign(x: ArrayLike) -> Array:
+    """`x / (1 + abs(x))`.
+
+    >>> je.soft_sign(jnp.array([-jnp.inf, 1.0, 3.0]))
+    Array([-1.  ,  0.5 ,  0.75], dtype=float32)
+    """
+    return floating("soft_sign", algebraic.soft_sign, x, like=jax.nn.soft_sign)
+
+
+@op()
+def squareplus(x: ArrayLike, b: ArrayLike = 4) -> Array:
+    """`(x + sqrt(x**2 + b)) / 2`, without overflow or cancellation.
+
+    >>> je.squareplus(jnp.array([-1.5, 0.0, 1.5]))
+    Array([0.5, 1. , 2. ], dtype=float32)
+    """
+    return _with_parameter("squareplus", algebraic.squareplus, x, b, jax.nn.squareplus)
+
+
+@op()
+def hard_sigmoid(x: ArrayLike) -> Array:
+    """`relu6(x + 3) / 6`.
+
+    >>> je.hard_sigmoid(jnp.array([-4.0, 0.0, 4.0]))
+    Array([0. , 0.5, 1. ], dtype=float32)
+    """
+    return floating("hard_sigmoid", algebraic.hard_sigmoid, x, like=jax.nn.hard_sigmoid)
+
+
+@op()
+def hard_swish(x: ArrayLike) -> Array:
+    """`x * hard_sigmoid(x)`, also called `hard_silu`.
+
+    >>> je.hard_swish(jnp.array([-1.5, 0.0, 4.0]))
+    Array([-0.375,  0.   ,  4.   ], dtype=float32)
+    """
+    return floating("hard_swish", algebraic.hard_swish, x, like=jax.nn.hard_swish)
+
+
+hard_silu = hard_swish
+
+
+@op()
+def hard_tanh(x: ArrayLike, *, min_val: ArrayLike = -1, max_val: ArrayLike = 1) -> Array:
+    """`x` limited to `[min_val, max_val]`. At either end the gradient goes to `x`, as in JAX.
+
+    As with `clip`, `max_val` wins if the two cross.
+
+    >>> je.hard_tanh(jnp.array([-3.0, 0.5, 3.0]), max_val=2)
+    Array([-1. ,  0.5,  2. ], dtype=float32)
+    """
+
+    def formula(x: Array, min_val: Any, max_val: Any) -> Array:
+        if _is_literal(min_val) and _is_literal(max_val) and (min_val, max_val) == (-1, 1):
+            return jax.nn.hard_tanh(x)
+        x = jnp.where(x < min_val, min_val, x)
+        return jnp.where(x > max_val, max_val, x)
+
+    return _with_options("hard_tanh", formula, x, min_val=min_val, max_val=max_val)
+
+
+@op()
+def fast_tanh(x: ArrayLike) -> Array:
+    """`x (27 + x**2) / (27 + 9 x**2)`, which is within 0.024 of `tanh` on [-3, 3] and unbounded.
+
+    >>> je.fast_tanh(jnp.array([0.0, 1.0, 3.0], jnp.float16))
+    Array([0.    , 0.778 , 1.    ], dtype=float16)
+    """
+
+    def like(x: Array) -> Array:
+        return x * (27.0 + x * x) / (27.0 + 9.0 * x * x)
+
+    return floating("fast_tanh", algebraic.fast_tanh, x, like=like)
+
+
+def _of_sum(activation: Callable[[Array], Array]) -> Formula:
+    return lambda a, b: activation(jnp.add(a, b))
+
+
+@op()
+def add_relu(a: ArrayLike, b: ArrayLike) -> Array:
+    """`relu(a + b)`.
+
+    >>> je.add_relu(jnp.array([-2.0, 1.0]), 0.5)
+    Array([0. , 1.5], dtype=float32)
+    """
+    return elementwise("add_relu", _of_sum(jax.nn.relu), a, b)
+
+
+@op()
+def add_sigmoid(a: ArrayLike, b: ArrayLike) -> Array:
+    """`sigmoid(a + b)`, without rounding the sum.
+
+    >>> je.add_sigmoid(jnp.array([-1.0, 99.0]), 1.0)
+    Array([0.5, 1. ], dtype=float32)
+    """
+    return floating("add_sigmoid", logistic.sigmoid_of_sum, a, b, like=_of_sum(jax.nn.sigmoid))
+
+
+@op()
+def add_tanh(a: ArrayLike, b: ArrayLike) -> Array:
+    """`tanh(a + b)`, without rounding the sum.
+
+    >>> je.add_tanh(jnp.array([-1.0, 99.0]), 1.0)
+    Array([0., 1.], dtype=float32)
+    """
+    return floating("add_tanh", exponential_units.tanh_of_sum, a, b, like=_of_sum(jnp.tanh))
+
+
+@op()
+def add_hard_swish(a: ArrayLike, b: ArrayLike) -> Array:
+    """`hard_swish(a + b)`, without rounding the sum.
+
+    >>> je.add_hard_swish(jnp.array([-2.5, 3.0]), 1.0)
+    Array([-0.375,  4.   ], dtype=float32)
+    """
+    like = _of_sum(jax.nn.hard_swish)
+    return floating("add_hard_swish", algebraic.hard_swish_of_sum, a, b, like=like)
