@@ -1,0 +1,122 @@
+"""Element numbers as affine functions over an iteration space.
+
+Some arithmetic on them, such as a remainder, is affine only on a finer or smaller space. It then
+raises `Refine` or `Cut`, and the caller tries again on the space that these name.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+Shape = tuple[int, ...]
+
+
+class Refine(Exception):
+    """Asks for `axis` to become two, the inner one of extent `inner`."""
+
+    def __init__(self, axis: int, inner: int) -> None:
+        self.axis, self.inner = axis, inner
+
+
+class Cut(Exception):
+    """Asks for the points before and from `at` on `axis` to be treated apart."""
+
+    def __init__(self, axis: int, at: int) -> None:
+        self.axis, self.at = axis, at
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """A number in `[0, limit]` that is known only at run time."""
+
+    source: Any
+    limit: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Index:
+    """`offset + sum(point * strides) + sum(start * stride for start, stride in shifts)`."""
+
+    offset: int
+    strides: tuple[int, ...]
+    shifts: tuple[tuple[Start, int], ...] = ()
+
+    def plus(self, other: "Index", times: int = 1) -> "Index":
+        pairs = zip(self.strides, other.strides, strict=True)
+        moved = Index(self.offset + times * other.offset, tuple(a + times * b for a, b in pairs))
+        scaled = ((start, times * stride) for start, stride in other.shifts)
+        return moved.shifted(0, (*self.shifts, *scaled)) if self.shifts or other.shifts else moved
+
+    def shifted(self, offset: int, shifts: Iterable[tuple[Start, int]] = ()) -> "Index":
+        total = dict(self.shifts)
+        for start, stride in shifts:
+            total[start] = total.get(start, 0) + stride
+        return Index(self.offset + offset, self.strides, tuple(x for x in total.items() if x[1]))
+
+    def bounds(self, shape: Shape) -> tuple[int, int]:
+        """The least and greatest value."""
+        spans = [stride * (n - 1) for stride, n in zip(self.strides, shape, strict=True)]
+        spans += [stride * start.limit for start, stride in self.shifts]
+        low, high = sum(x for x in spans if x < 0), sum(x for x in spans if x > 0)
+        return self.offset + low, self.offset + high
+
+    def split_axis(self, axis: int, first: int, steps: Sequence[int]) -> "Index":
+        """On a space whose `axis` is replaced by axes that start at `first` and move by `steps`."""
+        stride = self.strides[axis]
+        strides = (*self.strides[:axis], *(stride * k for k in steps), *self.strides[axis + 1 :])
+        return Index(self.offset + first * stride, strides, self.shifts)
+
+
+def zero(shape: Shape) -> Index:
+    return Index(0, (0,) * len(shape))
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+
+
+def divide(index: Index, divisor: int, shape: Shape) -> tuple[Index, Index]:
+    """The quotient and remainder."""
+    first, rest = divmod(index.offset, divisor)
+    # If the remainder is affine, then one step from the origin along each axis determines it.
+    strides = [(rest + stride) // divisor for stride in index.strides]
+    shifts = [(start, (rest + stride) // divisor) for start, stride in index.shifts]
+    quotient = Index(first, tuple(strides)).shifted(0, shifts)
+    remainder = index.plus(quotient, -divisor)
+    low, high = remainder.bounds(shape)
+    if low >= 0 and high < divisor:
+        return quotient, remainder
+    for axis, (stride, n) in enumerate(zip(index.strides, shape, strict=True)):
+        period = divisor // math.gcd(divisor, stride)
+        if 1 < period < n:
+            raise Cut(axis, n - n % period) if n % period else Refine(axis, period)
+    _separate(remainder, divisor if high >= divisor else 0, shape)
+
+
+def digits(index: Index, extents: Sequence[int], shape: Shape) -> list[Index]:
+    """The coordinates of an element of a row-major array with these extents."""
+    found = []
+    for extent in reversed(extents[1:]):
+        index, digit = divide(index, extent, shape)
+        found.append(digit)
+    return [index, *reversed(found)] if extents else []
+
+
+def is_below(index: Index, boundary: int, shape: Shape) -> bool:
+    """Whether `index < boundary`, which must be the same at every point."""
+    low, high = index.bounds(shape)
+    if low < boundary <= high:
+        _separate(index, boundary, shape)
+    return high < boundary
+
+
+def _separate(index: Index, boundary: int, shape: Shape) -> NoReturn:
+    """Cuts off the leading slab, along the steepest axis, that lies on one side of `boundary`."""
+    if not any(index.strides):
+        raise NotImplementedError("a dynamic slice straddles the parts of a joined or tiled array")
+    axis = max(range(len(shape)), key=lambda i: abs(index.strides[i]))
+    stride = index.strides[axis]
+    low, high = index.bounds((*shape[:axis], 1, *shape[axis + 1 :]))
+    room = boundary - 1 - high if stride > 0 else low - boundary
+    raise Cut(axis, min(max(room // abs(stride) + 1, 1), shape[axis] - 1))

@@ -1,0 +1,85 @@
+"""Which operations an array-level jaxpr may hold, and one way to walk it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from jax.extend import core
+
+T = TypeVar("T")
+
+# Each call's parameter that holds its body.
+PLAIN_CALLS = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "jaxpr",
+    "checkpoint": "jaxpr",
+    "remat2": "jaxpr",
+    "composite": "jaxpr",
+    "fused": "jaxpr",
+}
+CALLS = {**PLAIN_CALLS, "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+ELEMENTWISE = _names("""
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
+    bitcast_convert_type cbrt ceil clamp clz complex conj convert_element_type cos cosh digamma div
+    eq eq_to erf erf_inv erfc exp exp2 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac
+    imag integer_pow is_finite le le_to lgamma log log1p log2 logistic lt lt_to max min mul mulhi ne
+    neg nextafter not one_minus_square or polygamma polynomial population_count pow real
+    reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor zeta
+    elementwise native recast routed rare
+""")
+# These move elements, or number them, without changing any.
+VIEWS = _names("""
+    broadcast_in_dim concatenate dynamic_slice dynamic_update_slice empty iota pad reshape rev
+    slice split squeeze stack tile transpose unstack
+""")
+# These return their operand, with at most another type or derivative.
+IDENTITIES = _names("copy name pvary reshard sharding_constraint stage stop_gradient")
+
+
+def is_elementwise(eqn: core.JaxprEqn) -> bool:
+    if eqn.primitive.name == "bitcast_convert_type":  # between widths it adds or drops an axis
+        return shape_of(eqn.invars[0]) == shape_of(eqn.outvars[0])
+    return eqn.primitive.name in ELEMENTWISE
+
+
+def shape_of(atom: Any) -> tuple[int, ...]:
+    return tuple(atom.aval.shape)
+
+
+def dtype_of(atom: Any) -> np.dtype:
+    return np.dtype(atom.aval.dtype)
+
+
+def interpret(
+    closed: Any,
+    arguments: Sequence[T],
+    apply: Callable[[core.JaxprEqn, list[T]], Sequence[T]],
+    constant: Callable[[Any, Any], T] = lambda value, aval: value,
+    calls: Mapping[str, str] = CALLS,
+) -> list[T]:
+    """Evaluates a jaxpr with `apply(equation, operands)`, entering the bodies of `calls`."""
+    jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    values: dict[Any, T] = dict(zip(jaxpr.invars, arguments, strict=True))
+    values.update((v, constant(c, v.aval)) for v, c in zip(jaxpr.constvars, consts, strict=True))
+
+    def read(atom: Any) -> T:
+        return constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        operands = [read(atom) for atom in eqn.invars]
+        results: Sequence[T]
+        if eqn.primitive.name in calls:
+            body = eqn.params[calls[eqn.primitive.name]]
+            results = interpret(body, operands, apply, constant, calls)
+        else:
+            results = apply(eqn, operands)
+        values.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]

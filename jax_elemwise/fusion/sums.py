@@ -1,0 +1,103 @@
+"""Sums in two steps: the kernel adds short runs of terms, and XLA adds the few that remain.
+
+The kernel then writes a thirtieth of the terms instead of all, with no atomics, so the result is
+deterministic.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+from jax.interpreters import mlir
+
+# Longer runs write less, but leave too few threads to fill a GPU at the sizes of a model's layers.
+_RUN = 32
+# A sum along the last axis keeps this many neighbours apart, so that a warp's reads coalesce.
+_LANES = 256
+
+# Takes any float32 or float64 array with the layout's size. Only a kernel's result may be one.
+partial_sum_p = core.Primitive("partial_sum")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """An array seen as `[outer, rows, inner]`, of which each `run` rows are added, and the rest."""
+
+    outer: int
+    rows: int
+    inner: int
+    run: int
+
+    @property
+    def size(self) -> int:
+        return self.outer * self.rows * self.inner
+
+    @property
+    def partial_shape(self) -> tuple[int, int, int]:
+        return self.outer, -(-self.rows // self.run), self.inner
+
+
+def partial_sum(x: Array, axes: Sequence[int], layout: Layout | None = None) -> Array:
+    """A smaller array of the same rank with the same sum over `axes`, which a kernel can write.
+
+    Sums with one `layout` share a pass over their operands; it is used if it suits this sum.
+    """
+    if not x.size or all(x.shape[i] == 1 for i in axes):
+        return x
+    if layout is None or not suits(layout, x.shape, axes):
+        layout = layout_for(x.shape, axes)
+    axis = _axis_holding(layout, x.shape)
+    assert axis is not None
+    partial = partial_sum_p.bind(x, layout=layout)
+    return partial.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
+
+
+def layout_for(shape: Sequence[int], axes: Sequence[int]) -> Layout:
+    """Adds along one axis, the outermost long one: a broadcast cannot break up such a run."""
+    axis = max(sorted(axes), key=lambda i: min(shape[i], _RUN))
+    outer, rows, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    if inner == 1:
+        inner = math.gcd(rows, _LANES)
+        while inner > 1 and rows // inner < (8 if inner > 16 else 2):
+            inner //= 2
+        rows //= inner
+    even = [k for k in range(_RUN // 2, 2 * _RUN + 1) if rows % k == 0]
+    run = min(even, key=lambda k: abs(math.log(k / _RUN)), default=min(_RUN, rows))
+    return Layout(outer, rows, inner, run)
+
+
+def suits(layout: Layout, shape: Sequence[int], axes: Sequence[int]) -> bool:
+    return layout.size == math.prod(shape) and _axis_holding(layout, shape) in axes
+
+
+def _axis_holding(layout: Layout, shape: Sequence[int]) -> int | None:
+    """The axis within which the layout's rows lie."""
+    for axis in range(len(shape)):
+        before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+        if layout.outer % before == 0 and layout.inner % after == 0:
+            return axis
+    return None
+
+
+def _on_xla(x: Array, *, layout: Layout) -> Array:
+    outer, runs, inner = layout.partial_shape
+    rows = x.reshape(outer, layout.rows, inner)
+    padded = jnp.pad(rows, ((0, 0), (0, runs * layout.run - layout.rows), (0, 0)))
+    return lax.reduce_sum(padded.reshape(outer, runs, layout.run, inner), (2,))
+
+
+def _result_type(x: Any, *, layout: Layout) -> Any:
+    if x.dtype not in (jnp.float32, jnp.float64) or x.size != layout.size:
+        raise TypeError(f"cannot take partial sums of {x.str_short()} with {layout}")
+    whole = x.sharding.update(spec=jax.P(None, None, None))
+    return x.update(shape=layout.partial_shape, sharding=whole)
+
+
+partial_sum_p.def_abstract_eval(_result_type)
+partial_sum_p.def_impl(_on_xla)
+mlir.register_lowering(partial_sum_p, mlir.lower_fun(_on_xla, multiple_results=False))
