@@ -24,6 +24,9 @@ OLDEST_CAPABILITY = (8, 0) if JAX_VERSION >= (0, 11) else (9, 0)
 
 jvp_jaxpr = _ad.jvp_jaxpr
 
+# Before JAX 0.11 the CUDA plugin accepts no HLO passes written in Python.
+HAS_GPU_PASSES = JAX_VERSION >= (0, 11)
+
 DceRule = Callable[[list[bool], core.JaxprEqn], tuple[list[bool], core.JaxprEqn | None]]
 
 

@@ -1,7 +1,5 @@
 """The PTX interpreter: its arithmetic against exact references, its control flow and its checks."""
 
-import harness
-
 import itertools
 import math
 import re
@@ -12,6 +10,7 @@ import mpmath
 import numpy as np
 from absl.testing import absltest, parameterized
 
+import harness
 from jax_elemwise import simulator
 from jax_elemwise.pallas import spec
 from jax_elemwise.simulator import launch
@@ -144,7 +143,15 @@ def hard_floats(dtype, arity):
         rng.choice([-1, 1], shape) * 2.0 ** -rng.choice([1, 2, info.nmant // 2, info.nmant], shape)
         for _ in range(2)
     )
-    scales = [0, 0, -info.nmant - 1, -2 * info.nmant, info.minexp, info.minexp // 2, info.maxexp - 2]
+    scales = [
+        0,
+        0,
+        -info.nmant - 1,
+        -2 * info.nmant,
+        info.minexp,
+        info.minexp // 2,
+        info.maxexp - 2,
+    ]
     with np.errstate(all="ignore"):
         sparse = np.ldexp(1 + sparse, rng.choice(scales, shape)) * rng.choice([-1, 1], shape)
         near = rng.normal(size=shape).astype(dtype)
@@ -205,7 +212,9 @@ class FloatTest(ExactCase):
         dtype = FLOATS[name]
         info = np.finfo(dtype)
         a, b, tiny = 1 + info.eps, 1.5, info.smallest_subnormal
-        actual = instruction(f"fma.rn.{name}", dtype, *np.array([[a, a], [b, b], [tiny, -tiny]], dtype))
+        actual = instruction(
+            f"fma.rn.{name}", dtype, *np.array([[a, a], [b, b], [tiny, -tiny]], dtype)
+        )
         self.assert_floats(actual, [1.5 + 2 * info.eps, 1.5 + info.eps])
 
     @parameterized.product(
@@ -563,7 +572,9 @@ class ControlFlowTest(parameterized.TestCase):
             .param .b32 retval0; call.uni (retval0), prime, (param0);
             ld.param.b32 $d, [retval0]; }"""
         x = np.array([9, 2, 8, 0, 1, 7], np.uint32)
-        self.assertEqual(evaluate(code, np.uint32, x, preamble=preamble).tolist(), [9, 5, 8, 2, 3, 7])
+        self.assertEqual(
+            evaluate(code, np.uint32, x, preamble=preamble).tolist(), [9, 5, 8, 2, 3, 7]
+        )
 
     def test_jump_tables(self):
         code = """

@@ -11,11 +11,8 @@ from typing import Any
 import jax
 
 from jax_elemwise import compat
-from jax_elemwise.offline import compiler, machine_code, toolchain
+from jax_elemwise.offline import compiler, machine_code, mosaic_calls, toolchain
 
-_MOSAIC_CALL = re.compile(
-    r'custom_call_target="(mosaic_gpu\w*)".*?backend_config=(\{(?:[^"}]|"[^"]*")*\})'
-)
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%?([\w.-]+) \(.*\{\n((?:.+\n)*?)\}", re.M)
 
 
@@ -25,16 +22,14 @@ class Build(machine_code.Counted):
 
     compiled: jax.stages.Compiled
     target: str
-    xla_ptx: tuple[str, ...]
-
-    @functools.cached_property
-    def hlo(self) -> str:
-        """The optimised, scheduled HLO."""
-        return self.compiled.as_text() or ""
+    # The optimised, scheduled HLO.
+    hlo: str
+    # One module for each distinct Pallas kernel, in program order, and then XLA's modules.
+    ptx: tuple[str, ...]
 
     @property
     def pallas_kernels(self) -> int:
-        return self.hlo.count('custom_call_target="mosaic_gpu')
+        return self.hlo.count(f'custom_call_target="{mosaic_calls.TARGET}"')
 
     @property
     def xla_kernels(self) -> int:
@@ -42,13 +37,6 @@ class Build(machine_code.Counted):
         fused = set(re.findall(r" fusion\(.*?calls=%?([\w.-]+)", self.hlo))
         launched = (body for name, body in _COMPUTATION.findall(self.hlo) if name not in fused)
         return sum(len(re.findall(r" (?:fusion|copy)\(", body)) for body in launched)
-
-    @functools.cached_property
-    def ptx(self) -> tuple[str, ...]:
-        """One module for each distinct Pallas kernel, in program order, and then XLA's modules."""
-        calls = dict.fromkeys(_MOSAIC_CALL.findall(self.hlo))
-        ours = (compiler.mosaic_ptx(name, config, self.target) for name, config in calls)
-        return tuple(dict.fromkeys((*ours, *self.xla_ptx)))
 
     @functools.cached_property
     def sass(self) -> tuple[str, ...]:
@@ -104,12 +92,17 @@ def build(
     placement: dict[str, Any] = {} if shardings else {"out_shardings": default}
     jitted = jax.jit(fn, donate_argnums=donate_argnums, keep_unused=True, **placement)
     with tempfile.TemporaryDirectory() as folder, compat.mosaic_architecture(capability):
-        options = {"xla_dump_to": folder, "xla_dump_emitter_re": ".*", **(compiler_options or {})}
-        compiled = jitted.lower(*jax.tree.map(abstract, args)).compile(options)
+        lowered = jitted.lower(*jax.tree.map(abstract, args))
+        dump = {"xla_dump_to": folder, "xla_dump_emitter_re": ".*"}
+        with mosaic_calls.hidden(lowered.compiler_ir()):
+            compiled = lowered.compile(
+                {**dump, **mosaic_calls.COMPILER_OPTIONS, **(compiler_options or {})}
+            )
         dumps = [path.read_text() for path in sorted(pathlib.Path(folder).glob("*.ptx"))]
-    # Mosaic adds to the dump only when a kernel is new to the process, so `Build.ptx` fetches it.
-    xla_ptx = (ptx for ptx in dumps if ".entry" in ptx and "_mosaic_gpu_kernel" not in ptx)
-    return Build(compiled, target, tuple(dict.fromkeys(xla_ptx)))
+    hlo = mosaic_calls.revealed(compiled.as_text() or "")
+    ours = [compiler.mosaic_ptx(config, target) for config in mosaic_calls.configs_in_hlo(hlo)]
+    ptx = dict.fromkeys(module for module in (*ours, *dumps) if ".entry" in module)
+    return Build(compiled, target, hlo, tuple(ptx))
 
 
 def _offline_sharding(leaf: Any) -> jax.sharding.Sharding | None:

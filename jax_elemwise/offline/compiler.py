@@ -14,7 +14,7 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_elemwise.offline import cache, toolchain
+from jax_elemwise.offline import cache, mosaic_calls, toolchain
 
 # Mosaic never frees a compiled kernel, so a worker is replaced after this many.
 _KERNELS_PER_WORKER = 500
@@ -24,24 +24,26 @@ class CompileError(RuntimeError):
     """The GPU compiler rejected a kernel, or died on it."""
 
 
-def mosaic_ptx(call_target: str, backend_config: str, target: str) -> str:
+def mosaic_ptx(backend_config: str, target: str) -> str:
     """The PTX of a Mosaic custom call, given its configuration as MLIR text."""
     request = json.dumps(
         {
-            "call_target": call_target,
+            "call_target": mosaic_calls.TARGET,
             "config": _portable_config(backend_config),
             "description": toolchain.description(target),
         }
     )
-    return cache.remembered(("ptx", request), lambda: _compile(request))
+    return cache.remembered(("ptx", request), lambda: _compile(request, target))
 
 
 def _portable_config(backend_config: str) -> dict[str, Any]:
-    """The configuration without source locations, which differ from one caller to the next."""
+    """The configuration without source locations and serial numbers, which vary between callers."""
     with mlir.make_ir_context() as context:
         context.allow_unregistered_dialects = True
         attributes: Any = ir.Attribute.parse(backend_config)
         module = ir.Module.parse(attributes["module"].value_bytes)
+        if "mosaic_gpu.dump_basename" in module.operation.attributes:
+            del module.operation.attributes["mosaic_gpu.dump_basename"]
         config = {
             a.name: a.attr.value for a in attributes if a.name not in ("module", "kernel_hash")
         }
@@ -112,19 +114,20 @@ def _environment() -> dict[str, str]:
 
 
 _lock = threading.Lock()
-_worker: _Worker | None = None
+# Each target has its own, because Mosaic serves only one GPU generation in a process.
+_workers: dict[str, _Worker] = {}
 
 
-def _compile(request: str) -> str:
-    global _worker
+def _compile(request: str, target: str) -> str:
     with _lock:
-        if _worker is None or not _worker.usable():
-            _stop()
-            _worker = _Worker()
-        return _worker.compile(request)
+        if target in _workers and not _workers[target].usable():
+            _workers.pop(target).stop()
+        if target not in _workers:
+            _workers[target] = _Worker()
+        return _workers[target].compile(request)
 
 
 @atexit.register
-def _stop() -> None:
-    if _worker is not None:
-        _worker.stop()
+def _stop_workers() -> None:
+    for worker in _workers.values():
+        worker.stop()

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.mlir import ir
 
 from jax_elemwise import compat
-from jax_elemwise.offline import compiler, toolchain
+from jax_elemwise.offline import compiler, mosaic_calls, toolchain
 from jax_elemwise.pallas import spec
 
 
@@ -29,30 +28,17 @@ def function_ptx(
     capability = toolchain.capability(target)
     toolchain.require_compiler()
 
-    def lower() -> list[tuple[str, str]]:
+    def lower() -> list[str]:
         # JAX caches a lowering by function, whatever the architecture, so the function is new.
         jitted = jax.jit(lambda *arrays: fn(*arrays))
         with compat.mosaic_architecture(capability), jax.enable_x64(True):
             lowered = jitted.trace(*operands).lower(lowering_platforms=("cuda",))
-        return _mosaic_calls(lowered.compiler_ir())
+        calls = mosaic_calls.in_module(lowered.compiler_ir())
+        return [str(op.attributes["mhlo.backend_config"]) for op in calls]
 
     # The caller may be in the middle of a trace or under a mesh. A new thread is in neither.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         calls = thread.submit(lower).result()
     if len(calls) != 1:
         raise ValueError(f"Expected one Mosaic GPU kernel, found {len(calls)}.")
-    return compiler.mosaic_ptx(*calls[0], target)
-
-
-def _mosaic_calls(module: Any) -> list[tuple[str, str]]:
-    calls = []
-
-    def visit(op: Any) -> ir.WalkResult:
-        if op.name == "stablehlo.custom_call":
-            name = op.attributes["call_target_name"].value
-            if name.startswith("mosaic_gpu"):
-                calls.append((name, str(op.attributes["mhlo.backend_config"])))
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
-    return calls
+    return compiler.mosaic_ptx(calls[0], target)

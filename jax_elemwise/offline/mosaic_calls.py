@@ -1,0 +1,74 @@
+"""Finds Mosaic's custom calls, and keeps XLA from compiling them in this process.
+
+A process can assemble Mosaic kernels only for the first GPU generation that it meets, so one
+offline compile would break later ones, even for a real device. A call is therefore renamed at the
+last moment, XLA is told to skip calls that it does not know, and a worker compiles the kernel.
+"""
+
+import contextlib
+import re
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend import xla
+from jax.extend.mlir import ir
+
+from jax_elemwise import compat
+
+# Of equal length, so that one can replace the other inside a serialized proto.
+TARGET, _HIDDEN = "mosaic_gpu_v2", "mosaic_gpu_--"
+COMPILER_OPTIONS = {"xla_gpu_mock_custom_calls": True}
+
+_CONFIG = re.compile(rf'custom_call_target="{TARGET}".*?backend_config=(\{{(?:[^"}}]|"[^"]*")*\}})')
+
+
+def in_module(module: Any) -> list[Any]:
+    """The calls in a StableHLO module."""
+    calls = []
+
+    def visit(op: Any) -> ir.WalkResult:
+        if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value == TARGET:
+            calls.append(op)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return calls
+
+
+def configs_in_hlo(hlo: str) -> list[str]:
+    """Each call's configuration, as MLIR text."""
+    return _CONFIG.findall(hlo)
+
+
+def revealed(hlo: str) -> str:
+    """HLO text with the calls under their own name again."""
+    return hlo.replace(_HIDDEN, TARGET)
+
+
+@contextlib.contextmanager
+def hidden(module: Any) -> Iterator[None]:
+    """Renames the calls of `module` for this thread's compile, and those that earlier passes add."""
+    if not compat.HAS_GPU_PASSES:
+        for op in in_module(module):
+            op.attributes["call_target_name"] = ir.StringAttr.get(_HIDDEN, module.context)
+        yield
+        return
+
+    thread = threading.get_ident()
+
+    def rename(proto: bytes) -> bytes | None:
+        if threading.get_ident() != thread or TARGET.encode() not in proto:
+            return None
+        return proto.replace(TARGET.encode(), _HIDDEN.encode())
+
+    place: dict[str, Any] = {
+        "name": f"jax_elemwise_offline_{thread}",
+        "stage": xla.PipelineStage.POST_SCHEDULER,
+        "platforms": "cuda",
+    }
+    xla.register_hlo_module_transformation(rename, **place)
+    try:
+        yield
+    finally:
+        xla.clear_hlo_module_transformation(**place)
