@@ -80,8 +80,11 @@ def prepare(version: str, base_python: str, extras: list[str]) -> pathlib.Path:
     print(f"Installing JAX {version} and the extras {', '.join(extras)} in {folder}", flush=True)
     if not output_of(str(python), "-m", "pip", "--version"):
         run([base_python, "-m", "venv", "--clear", str(folder)])
-    project = f"{ROOT}[{','.join(extras)}]"
-    run([str(python), "-m", "pip", "install", "--quiet", "-c", str(lock), "-e", project])
+    install = ["install", "--quiet", "-c", str(lock), "-e", f"{ROOT}[{','.join(extras)}]"]
+    # Most modules are never imported, so compiling them is left to Python where it may do that.
+    run(
+        [str(python), "-m", "pip", *install, *([] if sys.dont_write_bytecode else ["--no-compile"])]
+    )
     for stamp in stamps:
         stamp.touch()
     return python

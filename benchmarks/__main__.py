@@ -1,0 +1,122 @@
+"""Measures jax_elemwise beside its peers. With no command, it runs the smoke set."""
+
+import argparse
+import hashlib
+import math
+import os
+import pathlib
+import re
+import sys
+from collections.abc import Sequence
+
+import jax
+
+from benchmarks import chart, report, results, runner
+from jax_elemwise import measuring
+from jax_elemwise.offline import toolchain
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--set", choices=("smoke", "full"), help="default: smoke, or full when there is a filter")
+    add("--filter", default="", metavar="REGEX", help="keep the cases whose id holds a match")
+    add(
+        "--mode",
+        choices=results.MODES,
+        help="gpu: kernel times (the default with a GPU); static: machine-code counts (the default "
+        "without); cpu: auto against jnp on the CPU; host: eager-call cost and compile time",
+    )
+    add("--target", choices=("a100", "h100", "b200"), default="h100", help="the GPU for static")
+    add("--output", type=pathlib.Path, help="the result file; an existing one is continued")
+    add("--restart", action="store_true", help="discard the rows already in the result file")
+    add("--minutes", type=float, default=6.0, help="start no case after this long; 0 for no limit")
+    add("--list", action="store_true", help="print the ids of the cases, and measure nothing")
+    commands = parser.add_subparsers(dest="command")
+    for name, summary, paths in (
+        ("show", "print a result file", ["file"]),
+        ("compare", "compare two result files", ["before", "after"]),
+        ("chart", "draw a result file as an .svg or .png image", ["file", "image"]),
+    ):
+        command = commands.add_parser(name, help=summary)
+        for path in paths:
+            command.add_argument(path, type=pathlib.Path)
+    return parser
+
+
+def _measure(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    try:
+        pattern = re.compile(options.filter)
+    except re.error as error:
+        parser.error(f"--filter {options.filter!r} is not a regular expression: {error}")
+    if not options.minutes >= 0:
+        parser.error(f"--minutes must be 0 or more, got {options.minutes}")
+    on_gpu = jax.default_backend() == "gpu"
+    mode = options.mode or ("gpu" if on_gpu else "static")
+    if mode == "gpu" and not on_gpu:
+        parser.error(f"--mode gpu needs a GPU, and JAX found only {jax.default_backend()}")
+    full = options.set == "full" if options.set else bool(options.filter)
+    work = runner.jobs(mode, full=full, pattern=pattern, target=options.target)
+    if not work:
+        parser.error(f"no case matches {options.filter!r}; see --set full --list")
+    if options.list:
+        print("\n".join(work))
+        return 0
+    if mode == "static":
+        toolchain.require_compiler()
+
+    environment = runner.environment(mode, options.target)
+    tag = hashlib.sha256(repr(environment).encode()).hexdigest()[:8]
+    path = options.output or pathlib.Path("build", "benchmarks", f"{mode}-{tag}.json")
+    current = _continued(path, results.Results(mode, environment, {}), options.restart)
+    if kept := sum(key in work and not row.failure for key, row in current.rows.items()):
+        print(f"{kept} cases are already in {path}; --restart measures them again.")
+    results.save(current, path)
+    seconds = options.minutes * 60 or math.inf
+    left = runner.run(work, current.rows, lambda: results.save(current, path), seconds)
+
+    shown = {key: current.rows[key] for key in work if key in current.rows}
+    print(report.describe(results.Results(mode, environment, shown)))
+    print(f"\nSaved in {path}." + f" {left} cases are left: repeat the command." * bool(left))
+    return int(any(row.failure for row in shown.values()))
+
+
+def _continued(path: pathlib.Path, fresh: results.Results, restart: bool) -> results.Results:
+    if not path.exists():
+        return fresh
+    earlier = results.load(path)  # Even with --restart, a file of another kind is left alone.
+    if restart:
+        return fresh
+    if (earlier.mode, earlier.environment) != (fresh.mode, fresh.environment):
+        raise results.BadFile(
+            f"{path} holds {earlier.mode} results for {earlier.environment}, and this run is "
+            f"{fresh.mode} for {fresh.environment}; choose another --output, or pass --restart"
+        )
+    return earlier
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    try:
+        if options.command == "show":
+            print(report.describe(results.load(options.file)))
+        elif options.command == "compare":
+            print(report.compare(results.load(options.before), results.load(options.after)))
+        elif options.command == "chart":
+            chart.draw(results.load(options.file), options.image)
+        else:
+            return _measure(parser, options)
+    except (results.BadFile, ImportError) as error:
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
+    return 0
+
+
+if __name__ == "__main__":
+    # PyTorch shares the GPU, and JAX would otherwise claim most of its memory.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    measuring.select_platform()
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. The finished cases are saved: repeat the command to go on.")

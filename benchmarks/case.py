@@ -1,0 +1,166 @@
+"""One benchmark case: two implementations of a function, its operands, and how it is checked."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_elemwise import measuring
+
+# Large operands repeat this many values. It is prime, so a wrong index still reads a wrong value.
+_PERIOD = 1_000_003
+_SHORT_NAMES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
+
+
+class WrongResult(Exception):
+    """A result is outside its bound, so its speed is of no interest."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """An array. Floats are uniform over `domain`, or drawn from `choices` if there are any."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    domain: tuple[float, float] = (-4.0, 4.0)
+    choices: tuple[float, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{short_name(self.dtype)}[{'x'.join(map(str, self.shape))}]"
+
+    def draw(self, seed: int) -> np.ndarray:
+        rng, dtype = np.random.default_rng(seed), jnp.dtype(self.dtype)
+        count = min(math.prod(self.shape), _PERIOD)
+        if dtype.kind == "b":
+            values = rng.integers(2, size=count)
+        elif dtype.kind in "iu":
+            values = np.frombuffer(rng.bytes(count * dtype.itemsize), dtype)
+        elif self.choices:
+            values = rng.choice(self.choices, count)
+        else:
+            values = rng.uniform(*self.domain, count)
+        return np.resize(values.astype(dtype), self.shape)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Case:
+    """`ours` and `stock` take `arguments`, which are operands and literals, and the keywords.
+
+    `stock` is plain JAX. Compiled by XLA it is a peer, and evaluated in float64 it is the
+    reference. `sizes` are the keywords that are dimensions.
+    """
+
+    group: str
+    name: str
+    ours: Callable[..., Any]
+    stock: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    # Results that come from a cancellation are checked in units of the ULP at this magnitude.
+    floor: float = 0.0
+
+    @property
+    def id(self) -> str:
+        keywords = (
+            f"{key}={short_name(str(value))}"
+            for key, value in {**self.sizes, **self.keywords}.items()
+        )
+        return f"{self.group}/{self.name}({','.join([*map(str, self.arguments), *keywords])})"
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [x for x in self.arguments if isinstance(x, Operand)]
+
+    @property
+    def abstract(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(x.shape, jnp.dtype(x.dtype)) for x in self.operands]
+
+    @functools.cached_property
+    def results(self) -> list[jax.ShapeDtypeStruct]:
+        with self.precision():
+            return jax.tree.leaves(jax.eval_shape(self.bind(self.stock), *self.abstract))
+
+    @property
+    def bytes_written(self) -> int:
+        return sum(y.size * y.dtype.itemsize for y in self.results)
+
+    @property
+    def bytes_moved(self) -> int:
+        """Each operand read once, and each result written once."""
+        return self.bytes_written + sum(x.size * x.dtype.itemsize for x in self.abstract)
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.enable_x64(any(x.dtype.endswith("64") for x in self.operands))
+
+    def bind(self, function: Callable[..., Any], **overrides: Any) -> Callable[..., Any]:
+        """`function` as a function of the arrays alone."""
+        keywords = {**self.sizes, **self.keywords, **overrides}
+        literals = [(i, x) for i, x in enumerate(self.arguments) if not isinstance(x, Operand)]
+
+        def bound(*arrays: Any) -> Any:
+            arguments = list(arrays)
+            for position, literal in literals:
+                arguments.insert(position, literal)
+            return function(*arguments, **keywords)
+
+        return bound
+
+    def draw(self) -> list[np.ndarray]:
+        return [operand.draw(seed) for seed, operand in enumerate(self.operands)]
+
+    def error(self, results: Any, arrays: list[Any]) -> float:
+        wide = {"dtype": "float64"} if "dtype" in self.keywords else {}
+        reference = self.bind(self.stock, **wide)
+        return measuring.worst_error(results, reference, *arrays, floor=self.floor)
+
+    def check(self, results: Any, arrays: list[Any]) -> float:
+        """The error of our `results`. Raises `WrongResult` if it is over the contract's bound."""
+        got, want = ([str(y.dtype) for y in ys] for ys in (jax.tree.leaves(results), self.results))
+        if got != want:
+            raise WrongResult(f"the results are {got}, and JAX's are {want}")
+        dtype = self.results[0].dtype
+        if jnp.issubdtype(dtype, jnp.floating):
+            bound = 4 if dtype.itemsize >= 4 else 1
+        else:
+            bound = 1 if self.group == "quantized" else 0
+        error = self.error(results, arrays)
+        if error > bound:
+            raise WrongResult(f"the error is {error:.3g} ULP, and the bound is {bound}")
+        return error
+
+    def reduced(self, limit: int) -> "Case":
+        """The same broadcast and alignment on arrays of at most about `limit` elements."""
+        shapes = [x.shape for x in (*self.operands, *self.results)]
+        new = {n: n for shape in (*shapes, self.sizes.values()) for n in shape}
+        while True:
+            largest = max(shapes, key=lambda shape: math.prod(new[n] for n in shape))
+            if math.prod(new[n] for n in largest) <= limit:
+                break
+            longest = max(largest, key=new.__getitem__)
+            if new[longest] < 4:
+                break
+            # Halving keeps the remainder that decides whether vectors fit.
+            unit = 32 if new[longest] >= 64 else 2
+            new[longest] = new[longest] // (2 * unit) * unit + new[longest] % unit
+        arguments = tuple(
+            dataclasses.replace(x, shape=tuple(new[n] for n in x.shape))
+            if isinstance(x, Operand)
+            else x
+            for x in self.arguments
+        )
+        sizes = {key: new[n] for key, n in self.sizes.items()}
+        return dataclasses.replace(self, arguments=arguments, sizes=sizes)
+
+
+def short_name(dtype: str) -> str:
+    for long, short in _SHORT_NAMES.items():
+        if dtype.startswith(long):
+            return short + dtype.removeprefix(long)
+    return dtype

@@ -1,0 +1,130 @@
+"""The ways to measure a case. Each checks our result first, and returns figures by column."""
+
+import functools
+import operator
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_elemwise as je
+from benchmarks import pytorch, timing
+from benchmarks.case import Case, Operand
+from jax_elemwise import backends, measuring, offline
+
+Figures = dict[str, float]
+
+SIMULATED_ELEMENTS = 20_000
+
+
+def gpu(case: Case, backend: backends.Backend = "pallas") -> Figures:
+    """Kernel microseconds of ours, the peers and a copy, with errors and temporary memory."""
+    host = case.draw()
+    figures = _time_jax(case, host, backend)
+    if pytorch.device():
+        tensors = [
+            list(map(pytorch.tensor, host)) for _ in range(timing.rotation(case.bytes_moved))
+        ]
+        for column, function in pytorch.variants(case).items():
+            figures[f"{column} error"] = case.error(pytorch.arrays(function(*tensors[0])), host)
+            figures[column] = timing.kernel_microseconds(function, tensors, pytorch.wait)
+    read = case.bytes_moved - case.bytes_written
+    streams = min(8, round(read / case.bytes_written))
+    return figures | {"copy": _copy_microseconds(case.bytes_moved, streams, backend)}
+
+
+def _time_jax(case: Case, host: list[np.ndarray], backend: backends.Backend) -> Figures:
+    with case.precision():
+        sets = [list(map(jnp.array, host)) for _ in range(timing.rotation(case.bytes_moved))]
+        with je.backend(backend):
+            ours = jax.jit(case.bind(case.ours)).lower(*sets[0]).compile()
+        xla = jax.jit(case.bind(case.stock)).lower(*sets[0]).compile()
+        return {
+            "error": case.check(ours(*sets[0]), sets[0]),
+            "xla error": case.error(xla(*sets[0]), sets[0]),
+            "temporary bytes": _temporary_bytes(ours),
+            "ours": timing.kernel_microseconds(ours, sets),
+            "xla": timing.kernel_microseconds(xla, sets),
+        }
+
+
+@functools.cache
+def _copy_microseconds(bytes_moved: int, streams: int, backend: backends.Backend) -> float:
+    """The faster of our kernel and XLA's at combining `streams` arrays into one.
+
+    Reads are cheaper than writes, so the copy keeps the case's ratio of the two. It is a kernel
+    because CUPTI's kernel records leave out `memcpy`, and it moves 32-bit words because XLA then
+    uses 128-bit accesses.
+    """
+    words = max(1, round(bytes_moved / (streams + 1) / 16)) * 4
+
+    def combine(*arrays: jax.Array) -> jax.Array:
+        return ~functools.reduce(operator.xor, arrays or [jax.lax.iota(jnp.uint32, words)])
+
+    operands = (Operand((words,), "uint32"),) * streams
+    copy = Case("copy", "xor", je.fuse(combine), combine, operands)
+    figures = _time_jax(copy, copy.draw(), backend)
+    return min(figures["ours"], figures["xla"]) * bytes_moved / copy.bytes_moved
+
+
+def _temporary_bytes(compiled: jax.stages.Compiled) -> int:
+    analysis: Any = compiled.memory_analysis()
+    return analysis.temp_size_in_bytes
+
+
+def static(case: Case, target: str = "h100") -> Figures:
+    """Instructions per byte moved, at the real shapes, after a check on reduced ones."""
+    small = case.reduced(SIMULATED_ELEMENTS)
+    with case.precision():
+        arrays = small.draw()
+        with je.backend("simulate"):
+            results = jax.jit(small.bind(small.ours))(*arrays)
+        figures = {"error": small.check(results, arrays)}
+        with je.backend("pallas"):
+            ours = offline.build(case.bind(case.ours), *case.abstract, target=target)
+        xla = offline.build(case.bind(case.stock), *case.abstract, target=target)
+    figures["temporary bytes"] = _temporary_bytes(ours.compiled)
+    for column, build in (("ours", ours), ("xla", xla)):
+        kernels = build.pallas_kernels + build.xla_kernels
+        figures[f"{column} kernels"] = kernels
+        # Threads of different kernels do different shares of the work, so their counts do not add.
+        if kernels == 1:
+            thread_bytes = build.hot.stored_bytes * case.bytes_moved / case.bytes_written
+            figures[column] = build.hot.count() / thread_bytes
+            figures[f"{column} mufu"] = build.hot.slow_unit / thread_bytes
+            figures[f"{column} bytes/thread"] = thread_bytes
+    return figures
+
+
+def cpu(case: Case) -> Figures:
+    """Wall-clock microseconds under `jit` on the CPU, for `auto` and for plain JAX."""
+    with case.precision(), je.backend("auto"), jax.default_device(jax.devices("cpu")[0]):
+        arrays = list(map(jnp.array, case.draw()))
+        ours, xla = (jax.jit(case.bind(function)) for function in (case.ours, case.stock))
+        error = case.check(ours(*arrays), arrays)
+        return {"error": error} | _wall_clock(ours, xla, arrays)
+
+
+def host(case: Case) -> Figures:
+    """Microseconds per eager call on a tiny array, and seconds for the first call."""
+    static_names = [*case.sizes, *case.keywords]
+    # `jnp`'s functions are jitted. Several in `jax.nn` are not, and would be an easier peer.
+    ours, xla = map(case.bind, (case.ours, jax.jit(case.stock, static_argnames=static_names)))
+    with case.precision():
+        arrays = jax.block_until_ready(list(map(jnp.array, case.draw())))
+        figures = {}
+        for column, function in (("ours", ours), ("xla", xla)):
+            jax.clear_caches()
+            start = time.perf_counter()
+            jax.block_until_ready(function(*arrays))
+            figures[f"{column} first s"] = time.perf_counter() - start
+        figures["error"] = case.check(ours(*arrays), arrays)
+        return figures | _wall_clock(ours, xla, arrays)
+
+
+def _wall_clock(ours: Callable[..., Any], xla: Callable[..., Any], arrays: list[Any]) -> Figures:
+    seconds = measuring.seconds_per_call((ours, xla), *arrays)
+    return {"ours": seconds[0] * 1e6, "xla": seconds[1] * 1e6}

@@ -1,0 +1,144 @@
+"""Results as text: a table of the cases, a summary, and the difference between two runs."""
+
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+
+from benchmarks.results import BadFile, Results, Row
+
+# From here up, a GPU's time is set by its memory and not by the launch.
+LARGE = 16_000_000
+PEERS = ("xla", "torch", "compile")
+
+MEANING = {
+    "gpu": "Kernel times in microseconds, from CUPTI. 'compile' is torch.compile.",
+    "static": "Machine instructions per byte moved, on the usual path. These are NOT timings.",
+    "cpu": "Wall-clock microseconds under jit on the CPU: 'ours' is auto, 'xla' is plain JAX.",
+    "host": "Wall-clock microseconds per eager call, and seconds for the first call.",
+}
+_COLUMNS = {
+    "gpu": (
+        *(label for name in ("ours", *PEERS, "copy") for label in (name, f"{name} GB/s")),
+        "temporary bytes",
+    ),
+    "static": tuple(
+        f"{name}{figure}"
+        for figure in ("", " mufu", " bytes/thread", " kernels")
+        for name in ("ours", "xla")
+    ),
+    "cpu": ("ours", "xla", "ours GB/s", "xla GB/s"),
+    "host": ("ours", "xla", "ours first s", "xla first s"),
+}
+
+
+def describe(results: Results) -> str:
+    environment = ", ".join(f"{key} {value}" for key, value in results.environment.items())
+    measured = [row for row in results.rows.values() if not row.failure]
+    cases = [row for row in measured if row.group != "model"]
+    models = [row for row in measured if row.group == "model"]
+    parts = [
+        f"{environment}\n{MEANING[results.mode]}\n'error' is our largest, in ULP.",
+        _table(cases, (*_COLUMNS[results.mode], "error")),
+        *(_model_table(row) for row in models),
+        "\n".join(_summary(results.mode, cases)),
+        "\n".join(f"FAILED {r.id}: {r.failure}" for r in results.rows.values() if r.failure),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def compare(before: Results, after: Results) -> str:
+    if before.mode != after.mode:
+        raise BadFile(f"cannot compare {before.mode} results with {after.mode} results")
+    rows = []
+    for key, new in after.rows.items():
+        old = before.rows.get(key)
+        column = "drop-in microseconds" if new.group == "model" else "ours"
+        if old and (a := old.figures.get(column)) and (b := new.figures.get(column)):
+            rows.append(Row(key, 0, {"before": a, "after": b, "after/before": b / a}))
+    if not rows:
+        raise BadFile("the two files have no measured case in common")
+    rows.sort(key=lambda row: -row.figures["after/before"])
+    mean = statistics.geometric_mean(row.figures["after/before"] for row in rows)
+    lines = [MEANING[after.mode]]
+    for key in sorted(before.environment.keys() | after.environment.keys()):
+        if before.environment.get(key) != after.environment.get(key):
+            lines.append(f"{key}: {before.environment.get(key)} -> {after.environment.get(key)}")
+    lines += [_table(rows, ("before", "after", "after/before"))]
+    lines += [f"Geometric mean of after/before over {len(rows)} cases: {mean:.3f}"]
+    for label, one, other in (("before", before, after), ("after", after, before)):
+        if alone := len(one.rows.keys() - other.rows.keys()):
+            lines.append(f"Cases present only {label}: {alone}")
+        lines += [f"FAILED {label}: {row.id}" for row in one.rows.values() if row.failure]
+    return "\n".join(lines)
+
+
+def ratios(rows: Iterable[Row], column: str, others: Sequence[str]) -> dict[str, float]:
+    """`column` over the smallest of `others`, for the rows that have both."""
+    found = {}
+    for row in rows:
+        rivals = [row.figures[name] for name in others if row.figures.get(name)]
+        if rivals and row.figures.get(column):
+            found[row.id] = row.figures[column] / min(rivals)
+    return found
+
+
+def _summary(mode: str, rows: list[Row]) -> Iterator[str]:
+    if mode == "gpu":
+        large = [row for row in rows if row.bytes_moved >= LARGE]
+        small = [row for row in rows if row.bytes_moved < LARGE]
+        yield from _spread("16 MB or more, ours/copy", ratios(large, "ours", ["copy"]), 1 / 0.9)
+        yield from _spread("16 MB or more, ours/best peer", ratios(large, "ours", PEERS), 1.03)
+        yield from _spread("Under 16 MB, ours/xla", ratios(small, "ours", ["xla"]), 1.1)
+    else:
+        limit = {"static": 1.0, "cpu": 1.5, "host": 1.2}[mode]
+        yield from _spread("ours/xla", ratios(rows, "ours", ["xla"]), limit)
+    if first := [row.figures["ours first s"] for row in rows if "ours first s" in row.figures]:
+        yield f"First call: median {statistics.median(first):.2f} s, longest {max(first):.2f} s"
+    if mode in ("gpu", "static") and rows:
+        spent = [row.id for row in rows if row.figures.get("temporary bytes")]
+        yield f"Cases that use memory beyond their results: {', '.join(spent) or 'none'}"
+
+
+def _spread(title: str, values: dict[str, float], limit: float) -> Iterator[str]:
+    if values:
+        over = sorted((key for key in values if values[key] > limit), key=lambda key: -values[key])
+        mean = statistics.geometric_mean(values.values())
+        yield (
+            f"{title}: geometric mean {mean:.3f} over {len(values)} cases, "
+            f"{len(over)} above {limit:.2f}"
+        )
+        yield from (f"  {values[key]:5.2f}  {key}" for key in over)
+
+
+def _model_table(row: Row) -> str:
+    variants: dict[str, dict[str, float]] = {}
+    for key, value in row.figures.items():
+        variant, _, figure = key.partition(" ")
+        variants.setdefault(variant, {})[figure] = value
+    columns = dict.fromkeys(figure for figures in variants.values() for figure in figures)
+    return _table([Row(f"{row.id} {name}", 0, f) for name, f in variants.items()], columns)
+
+
+def _table(rows: Sequence[Row], columns: Iterable[str]) -> str:
+    if not rows:
+        return ""
+    grid = [["case", *(row.id for row in rows)]]
+    for column in columns:
+        values = [_figure(row, column) for row in rows]
+        if any(value is not None for value in values):
+            grid.append([column, *map(_number, values)])
+    widths = [max(map(len, cells)) for cells in grid]
+    return "\n".join(
+        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
+        for first, *rest in zip(*grid, strict=True)
+    )
+
+
+def _figure(row: Row, column: str) -> float | None:
+    value = row.figures.get(column.removesuffix(" GB/s"))
+    return row.bytes_moved / value / 1e3 if value and column.endswith(" GB/s") else value
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if value >= 100 or value == int(value) else f"{value:.2f}"

@@ -1,0 +1,93 @@
+"""Error and wall-clock time, as the demo and the benchmarks report them."""
+
+import functools
+import importlib.util
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+# The accuracy contract lets a result below this be zero.
+_NEGLIGIBLE = 2.0**-120
+_FLOAT64_EXPONENT = 0x7FF << 52
+
+
+def select_platform() -> None:
+    """Asks for the CPU when the CUDA plugin is installed with no NVIDIA driver to serve it.
+
+    JAX would fall back to the CPU too, but after logging a traceback. This is for programs, to call
+    before their first computation.
+    """
+    plugin = any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
+    driver = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
+    if plugin and not driver and not getattr(jax.config, "jax_platforms", None):
+        jax.config.update("jax_platforms", "cpu")
+
+
+def worst_error(
+    results: Any, reference: Callable[..., Any], *operands: Any, floor: float = 0.0
+) -> float:
+    """The largest distance of `results` from `reference` evaluated in float64, on the device.
+
+    The unit is the ULP of a float result, or one step of an integer. Below `floor` in magnitude the
+    unit stops shrinking, which suits results that come from a cancellation.
+    """
+    with jax.enable_x64():
+        return float(_worst_error(results, operands, reference, floor))
+
+
+@functools.partial(jax.jit, static_argnames=("reference", "floor"))
+def _worst_error(
+    results: Any, operands: Sequence[Array], reference: Callable[..., Any], floor: float
+) -> Array:
+    wide = [x.astype(jnp.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in operands]
+    pairs = zip(jax.tree.leaves(results), jax.tree.leaves(reference(*wide)), strict=True)
+    return jnp.stack([jnp.max(_errors(got, want, floor), initial=0) for got, want in pairs]).max()
+
+
+def _errors(got: Array, want: Array, floor: float) -> Array:
+    if got.shape != want.shape:
+        raise ValueError(f"The result has shape {got.shape}, and its reference {want.shape}.")
+    wide = got.astype(jnp.float64)
+    distance = jnp.abs(wide - want.astype(jnp.float64))
+    if not jnp.issubdtype(got.dtype, jnp.floating):
+        # Neighbouring 64-bit integers can be equal as floats.
+        return jnp.where(got == want, 0.0, jnp.maximum(distance, 1.0))
+    info = jnp.finfo(got.dtype)
+    magnitude = jnp.clip(jnp.abs(want), max(floor, float(info.tiny)), float(info.max))
+    exponent = lax.bitcast_convert_type(magnitude, jnp.int64) & _FLOAT64_EXPONENT
+    errors = distance / (lax.bitcast_convert_type(exponent, jnp.float64) * float(info.eps))
+    agree = (
+        (jnp.isnan(wide) & jnp.isnan(want))
+        | (jnp.isinf(wide) & (want * jnp.sign(wide) > float(info.max)))
+        | (jnp.maximum(jnp.abs(wide), jnp.abs(want)) < _NEGLIGIBLE)
+    )
+    return jnp.where(agree, 0.0, jnp.where(jnp.isnan(errors), jnp.inf, errors))
+
+
+def seconds_per_call(
+    functions: Sequence[Callable[..., Any]], *args: Any, seconds: float = 0.1, rounds: int = 7
+) -> list[float]:
+    """The median wall-clock time of each function, after a warm-up, spending `seconds` on each.
+
+    The functions take turns, so that a change in the machine's load reaches all of them.
+    """
+
+    def batch(function: Callable[..., Any], calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = function(*args)
+        jax.block_until_ready(result)
+        return (time.perf_counter() - start) / calls
+
+    for function in functions:
+        batch(function, 1)
+    calls = math.ceil(seconds / rounds / max(batch(function, 2) for function in functions))
+    samples = [[batch(function, calls) for function in functions] for _ in range(rounds)]
+    return [statistics.median(times) for times in zip(*samples, strict=True)]
