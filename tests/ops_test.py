@@ -1,0 +1,104 @@
+"""Every op against JAX on ordinary inputs, under `jit` and `vmap`.
+
+The default run gives each row one dtype. `--full` gives it every kernel dtype that JAX accepts.
+"""
+
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+import operands
+import ulps
+from absl.testing import absltest, parameterized
+from records import TABLE
+
+import jax_elemwise as je
+
+SHAPE = (3, 43)
+
+
+def dtypes_to_test(row):
+    if harness.FULL:
+        return [d for d in operands.KERNEL_DTYPES if operands.accepted(row, d)]
+    natural = operands.KINDS[row.operands.lstrip("b")[0]]
+    start = operands.seed(row) % len(natural)
+    return [next(d for d in natural[start:] + natural[:start] if operands.accepted(row, d))]
+
+
+def jax_has(row):
+    modules = (jnp, jax.nn, jax.lax, jax.scipy.special)
+    return any(getattr(module, row.name, None) is row.jax for module in modules)
+
+
+def reference(row, args, result_dtype):
+    """JAX's values, computed in float64 so that its rounding errors do not count."""
+    floats = jnp.issubdtype(result_dtype, jnp.floating)
+    wide = [
+        ulps.widen(x) if x.dtype in operands.FLOATS or (floats and letter in "fna") else x
+        for x, letter in zip(args, row.operands, strict=True)
+    ]
+    if jax_has(row):
+        return np.asarray(row.theirs(*wide))
+    with np.errstate(all="ignore"):
+        return np.asarray(row.value(*np.broadcast_arrays(*wide)))
+
+
+class OpsTest(parameterized.TestCase):
+    def assert_matches(self, row, got, args):
+        expected = jax.eval_shape(row.theirs, *args)
+        self.assertEqual((got.shape, got.dtype), (expected.shape, expected.dtype))
+        want = reference(row, args, got.dtype)
+        if got.dtype not in operands.FLOATS:
+            np.testing.assert_array_equal(got, want)
+            return
+        # JAX's float64 formulas lose digits in their tails, and the accuracy tests hold the bounds.
+        slack = 1e-12 * np.fmax(1, np.abs(want))
+        bound = 0.5 if row.exact else 1 if got.dtype.itemsize < 4 else row.ulp
+        close = (ulps.errors(got, want) <= bound) | (np.abs(ulps.widen(got) - want) <= slack)
+        self.assertTrue(close.all(), f"{np.asarray(got)[~close]} for {want[~close]}")
+
+    @parameterized.named_parameters((row.id, row) for row in TABLE)
+    @np.errstate(invalid="ignore")
+    def test_matches_jax_under_jit_and_vmap(self, row):
+        for dtype in dtypes_to_test(row):
+            args = operands.ordinary(
+                row, operands.dtypes_for(row, dtype), [SHAPE] * len(row.operands)
+            )
+            for backend in operands.BACKENDS:
+                with self.subTest(f"{dtype} {backend}"), jax.enable_x64():
+                    with operands.backend(backend):
+                        whole = jax.jit(row.ours)(*args)
+                        mapped = jax.vmap(row.ours)(*args)
+                    self.assert_matches(row, whole, args)
+                    self.assert_matches(row, mapped, args)
+
+    @parameterized.named_parameters(
+        (row.id, row)
+        for row in TABLE
+        if len(row.operands) > 1 and (harness.FULL or operands.seed(row) % 8 == 0)
+    )
+    @np.errstate(invalid="ignore")
+    def test_maps_some_operands_and_broadcasts_the_others(self, row):
+        dtypes = operands.dtypes_for(row, dtypes_to_test(row)[0])
+        first, *rest = operands.ordinary(
+            row, dtypes, [(5, 3, 7), (1, 7), (5, 1), ()][: len(dtypes)]
+        )
+        with jax.enable_x64():
+            with operands.backend(harness.KERNEL):
+                got = jax.vmap(row.ours, (1, *[None] * len(rest)))(first, *rest)
+            batch = (3, 5, 7)
+            args = [np.moveaxis(first, 1, 0), *(np.broadcast_to(x, batch) for x in rest)]
+            self.assert_matches(row, got, args)
+
+    def test_every_public_op_has_a_row(self):
+        tested = {getattr(je, row.name) for row in TABLE}
+        # These return two arrays, or depend on the dtype itself. Each has tests of its own.
+        tested |= {je.divmod, je.astype, je.nextafter}
+        ops = [name for name in je.__all__ if hasattr(jnp, name) or hasattr(jax.nn, name)]
+        self.assertEmpty(
+            [name for name in ops if getattr(je, name) not in tested and name != "glu"]
+        )
+
+
+if __name__ == "__main__":
+    absltest.main()
