@@ -1,5 +1,7 @@
 """Elementwise operations for JAX at the speed of a memory copy."""
 
+from jax_elemwise import nn as nn
+from jax_elemwise import numpy as numpy
 from jax_elemwise.backends import backend
 from jax_elemwise.ops.activations import (
     add_hard_swish,

@@ -38,7 +38,7 @@ def reference(row, args, result_dtype):
         for x, letter in zip(args, row.operands, strict=True)
     ]
     if jax_has(row):
-        return np.asarray(row.theirs(*wide))
+        return np.asarray(jax.jit(row.theirs)(*wide))
     with np.errstate(all="ignore"):
         return np.asarray(row.value(*np.broadcast_arrays(*wide)))
 
@@ -64,7 +64,8 @@ class OpsTest(parameterized.TestCase):
             args = operands.ordinary(
                 row, operands.dtypes_for(row, dtype), [SHAPE] * len(row.operands)
             )
-            for backend in operands.BACKENDS:
+            # The accuracy tests cover the XLA route on every run.
+            for backend in operands.BACKENDS if harness.FULL else [harness.KERNEL]:
                 with self.subTest(f"{dtype} {backend}"), jax.enable_x64():
                     with operands.backend(backend):
                         whole = jax.jit(row.ours)(*args)

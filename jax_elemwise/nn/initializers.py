@@ -1,0 +1,3 @@
+"""`jax.nn.initializers`, unchanged."""
+
+from jax.nn.initializers import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""`jax.numpy.fft`, unchanged."""
+
+from jax.numpy.fft import *  # noqa: F403
