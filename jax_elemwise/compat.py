@@ -137,3 +137,41 @@ def reference_type(*, written: bool) -> Any:
 
     ref_type: Any = plgpu.RefType
     return ref_type(write=written) if hasattr(ref_type, "write") else ref_type()
+
+
+def register_checkify_rule(primitive: core.Primitive, equivalent: Callable[..., Any]) -> None:
+    """Makes `checkify` report the errors of `equivalent(*operands, **params)` for a primitive."""
+    from jax._src import checkify
+
+    def rule(*args: Any, **params: Any) -> Any:
+        # From JAX 0.11 a context comes first.
+        start = next(i for i, x in enumerate(args) if isinstance(x, checkify.Error))
+        error, enabled, *operands = args[start:]
+        closed = jax.make_jaxpr(lambda *xs: equivalent(*xs, **params))(*operands)
+        check: Any = checkify.checkify_jaxpr
+        error, _ = check(*args[:start], closed, enabled, error, *operands)
+        return error, primitive.bind(*operands, **params)
+
+    checkify.error_checks[primitive] = rule
+
+
+def _inline_in_mosaic_gpu(module: Any, primitive: core.Primitive, function: Any) -> None:
+    for rules in module.mosaic_lowering_rules.values():
+        rules[primitive] = module._lower_fun(function)
+
+
+def _inline_in_mosaic_tpu(module: Any, primitive: core.Primitive, function: Any) -> None:
+    register = module.register_lowering_rule(primitive, kernel_types=[*module.tpu_core.CoreType])
+    register(module.lower_fun(function))
+
+
+def _inline_in_triton(module: Any, primitive: core.Primitive, function: Any) -> None:
+    module.register_lowering(primitive)(module.lower_fun(function, multiple_results=True))
+
+
+# Pallas's lowerings by module name, each with the way to make it inline a function for a primitive.
+PALLAS_LOWERINGS: dict[str, Callable[[Any, core.Primitive, Any], None]] = {
+    "jax._src.pallas.mosaic_gpu.lowering": _inline_in_mosaic_gpu,
+    "jax._src.pallas.mosaic.lowering": _inline_in_mosaic_tpu,
+    "jax._src.pallas.triton.lowering": _inline_in_triton,
+}

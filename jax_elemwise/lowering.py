@@ -1,9 +1,11 @@
 """Chooses a route once the platform is known, and lowers a computation along it."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from jax import Array
@@ -29,6 +31,8 @@ class Computation:
     the operands' shapes and dtypes, or raises `NotImplementedError` with the reason there is none.
     `per_shard` serves explicit sharding. From the types of the operands and results, it gives the
     operands' partition specs and the computation that turns their shards into the results' shards.
+    `around` is for a kernel that XLA must prepare or finish: it gets a function that launches the
+    kernel, and the operands, and returns the results.
     """
 
     name: str
@@ -37,6 +41,37 @@ class Computation:
     per_shard: Callable[[Sequence[Any], Sequence[Any]], tuple[list[Any], "Computation"]] | None = (
         None
     )
+    around: Callable[[Callable[..., list[Array]], Sequence[Array]], list[Array]] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """What a computation was lowered to: a kernel, or XLA for the given reason."""
+
+    name: str
+    kernel: spec.Kernel | None
+    reason: str = ""
+
+
+_routes: contextvars.ContextVar[list[Route] | None] = contextvars.ContextVar("routes", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Route]]:
+    """Collects the routes that this thread takes. A lowering that JAX has cached takes none."""
+    routes: list[Route] = []
+    token = _routes.set(routes)
+    try:
+        yield routes
+    finally:
+        _routes.reset(token)
+
+
+def _record(route: Route) -> None:
+    if route.kernel is None:
+        _log.debug("%s stays with XLA: %s", route.name, route.reason)
+    if (routes := _routes.get()) is not None:
+        routes.append(route)
 
 
 def whole_program(function: Callable[P, T], name: str) -> Callable[P, T]:
@@ -68,15 +103,20 @@ def lower(
     alone: bool,
 ) -> Any:
     """`alone` says that `auto` should prefer a kernel to XLA's fusion with the neighbours."""
-    if backend in ("pallas", "simulate") or (backend == "auto" and alone):
+    if backend == "xla":
+        reason = "the backend is 'xla'"
+    elif backend == "auto" and not alone:
+        reason = "inside jit, XLA fuses it with its neighbours"
+    else:
         try:
             rule = _kernel_rule(ctx, computation, backend)
-        except NotImplementedError as reason:
+        except NotImplementedError as obstacle:
+            reason = str(obstacle)
             if backend != "auto":
-                raise support.refusal(computation.name, backend, str(reason)) from None
-            _log.debug("%s stays with XLA: %s", computation.name, reason)
+                raise support.refusal(computation.name, backend, reason) from None
         else:
             return rule(*values)
+    _record(Route(computation.name, None, reason))
     return mlir.lower_fun(computation.inline)(ctx, *values)
 
 
@@ -109,11 +149,16 @@ def _kernel_rule(
     if reason := support.kernel_obstacle(kernel, capability):
         raise NotImplementedError(reason)
 
+    def launch(*arrays: Array) -> list[Array]:
+        return _launcher(backend)(kernel, [x.reshape(-1) for x in arrays])
+
     def call(*arrays: Array) -> list[Array]:
-        flat = _launcher(backend)(kernel, [x.reshape(-1) for x in arrays])
-        return [x.reshape(y.shape) for x, y in zip(flat, results, strict=True)]
+        if computation.around:
+            return computation.around(launch, arrays)
+        return [x.reshape(y.shape) for x, y in zip(launch(*arrays), results, strict=True)]
 
     def rule(*values: Any) -> Any:
+        _record(Route(computation.name, kernel))
         with compat.mosaic_architecture(capability):
             if split == "explicit":
                 return mlir.lower_fun(sharding.on_each_shard(call, specs, ctx.avals_out))(

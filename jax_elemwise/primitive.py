@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jax_elemwise import backends, compat, lowering, sharding
+from jax_elemwise import backends, compat, interop, lowering, sharding
 from jax_elemwise.backends import Backend
 from jax_elemwise.listing import Slot
 from jax_elemwise.pallas import spec
@@ -37,6 +37,16 @@ def inline(program: Program, *operands: Array) -> list[Array]:
     """What the primitive computes, as plain JAX operations."""
     avals = _result_types(*map(jax.typeof, operands), program=program)
     results = evaluate(program, *operands)
+    return [_expand(x, aval) for x, aval in zip(results, avals, strict=True)]
+
+
+def as_stock(program: Program, *operands: Array) -> list[Array]:
+    """As `inline`, but with JAX's own formula where there is one."""
+    if program.stock is None:
+        return inline(program, *operands)
+    avals = _result_types(*map(jax.typeof, operands), program=program)
+    with jax.numpy_dtype_promotion("standard"):
+        results = program.stock(*jnp.broadcast_arrays(*operands))
     return [_expand(x, aval) for x, aval in zip(results, avals, strict=True)]
 
 
@@ -203,3 +213,4 @@ ad.primitive_jvps[elementwise_p] = _jvp
 ad.primitive_transposes[elementwise_p] = _transpose
 compat.register_dce_rule(elementwise_p, _remove_dead_code)
 mlir.register_lowering(elementwise_p, _lower)
+interop.register(elementwise_p, lambda *xs, program, backend: as_stock(program, *xs))

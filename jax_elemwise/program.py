@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,10 +18,15 @@ from jax_elemwise import compat, hardware, listing
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """A jaxpr on scalars. Compared by identity: equal code may have unequal derivatives."""
+    """A jaxpr on scalars. Compared by identity: equal code may have unequal derivatives.
+
+    `stock` is the same function as JAX itself writes it, on arrays of one shape. It stands in where
+    another interpreter needs the primitives that it knows.
+    """
 
     name: str
     jaxpr: core.ClosedJaxpr
+    stock: Callable[..., Sequence[Array]] | None = None
     _derived: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
@@ -46,6 +53,9 @@ class Program:
             self._derived[key] = make()
         return self._derived[key]
 
+    def _derive(self, name: str, jaxpr: core.ClosedJaxpr, stock: Callable[..., Any]) -> "Program":
+        return Program(name, jaxpr, self.stock and functools.partial(stock, self.stock))
+
     def pruned(
         self, used_outputs: Sequence[bool], *, keep_inputs: bool = False
     ) -> tuple["Program", list[bool]]:
@@ -53,8 +63,17 @@ class Program:
 
         def make() -> tuple[Program, list[bool]]:
             jaxpr, used_inputs = compat.prune_jaxpr(self.jaxpr, used_outputs, keep_inputs)
-            unchanged = all(used_outputs) and all(used_inputs)
-            return self if unchanged else Program(self.name, jaxpr), used_inputs
+            if all(used_outputs) and all(used_inputs):
+                return self, used_inputs
+
+            def stock(whole: Callable[..., Any], *arrays: Array) -> list[Array]:
+                shape = arrays[0].shape if arrays else ()
+                unused = itertools.compress(self.inputs, (not flag for flag in used_inputs))
+                fillers = (compat.convert(jnp.ones(shape), x.dtype, x.weak_type) for x in unused)
+                results = whole(*_interleave(used_inputs, arrays, fillers))
+                return list(itertools.compress(results, used_outputs))
+
+            return self._derive(self.name, jaxpr, stock), used_inputs
 
         return self._memo(("pruned", *used_outputs, keep_inputs), make)
 
@@ -69,35 +88,65 @@ class Program:
                 both, nonzero = compat.jvp_jaxpr(self.jaxpr, list(perturbed), False)
                 used = [False] * len(nonzero) + [True] * sum(nonzero)
                 jaxpr, _ = compat.prune_jaxpr(both, used, keep_inputs=True)
-            return Program(f"{self.name}_jvp", jaxpr), list(nonzero)
+
+            def stock(whole: Callable[..., Any], *arrays: Array) -> list[Array]:
+                primals, tangents = arrays[: len(perturbed)], arrays[len(perturbed) :]
+                varied, fixed = _partition(perturbed, primals)
+                _, results = jax.jvp(_closed_over(whole, perturbed, fixed), varied, tangents)
+                return list(itertools.compress(results, nonzero))
+
+            return self._derive(f"{self.name}_jvp", jaxpr, stock), list(nonzero)
 
         return self._memo(("tangent", *perturbed), make)
 
     def transposed(self, linear: Sequence[bool]) -> "Program":
         """The map from the other inputs and all cotangents to the linear inputs' cotangents."""
-        fixed = [aval for aval, flag in zip(self.inputs, linear, strict=True) if not flag]
-        varied = [aval for aval, flag in zip(self.inputs, linear, strict=True) if flag]
+        varied, fixed = _partition(linear, self.inputs)
 
-        def backward(*scalars: Array) -> Sequence[Array]:
-            def forward(*tangents: Array) -> list[Array]:
-                sources = (iter(scalars), iter(tangents))
-                return self(*(next(sources[flag]) for flag in linear))
+        def backward(forward: Callable[..., Any], *arrays: Array) -> Sequence[Array]:
+            given, cotangents = arrays[: len(fixed)], list(arrays[len(fixed) :])
+            types = [
+                jax.typeof(cotangents[0]).update(dtype=x.dtype, weak_type=x.weak_type)
+                for x in varied
+            ]
+            return jax.linear_transpose(_closed_over(forward, linear, given), *types)(cotangents)
 
-            return jax.linear_transpose(forward, *varied)(list(scalars[len(fixed) :]))
+        def make() -> Program:
+            name = self.name.removesuffix("_jvp") + "_vjp"
+            traced = trace(name, functools.partial(backward, self), [*fixed, *self.outputs])
+            return self._derive(name, traced.jaxpr, backward)
 
-        name = self.name.removesuffix("_jvp") + "_vjp"
-        return self._memo(
-            ("transposed", *linear), lambda: trace(name, backward, [*fixed, *self.outputs])
-        )
+        return self._memo(("transposed", *linear), make)
 
 
-def trace(name: str, function: Callable[..., Any], like: Sequence[Any]) -> Program:
+def _partition(flags: Sequence[bool], items: Sequence[Any]) -> tuple[tuple[Any, ...], ...]:
+    pairs = list(zip(flags, items, strict=True))
+    return tuple(tuple(x for flag, x in pairs if flag == side) for side in (True, False))
+
+
+def _interleave(flags: Sequence[bool], flagged: Iterable[Any], others: Iterable[Any]) -> list[Any]:
+    sources = (iter(others), iter(flagged))
+    return [next(sources[flag]) for flag in flags]
+
+
+def _closed_over(
+    function: Callable[..., Any], varied: Sequence[bool], fixed: Sequence[Any]
+) -> Callable[..., list[Array]]:
+    return lambda *xs: list(function(*_interleave(varied, xs, fixed)))
+
+
+def trace(
+    name: str,
+    function: Callable[..., Any],
+    like: Sequence[Any],
+    stock: Callable[..., Sequence[Array]] | None = None,
+) -> Program:
     """Traces `function` on scalars with the dtypes and weak types of `like`."""
     scalars = [
         jax.ShapeDtypeStruct((), x.dtype, weak_type=getattr(x, "weak_type", False)) for x in like
     ]
     with _neutral_settings():
-        return Program(name, jax.make_jaxpr(lambda *xs: function(*xs))(*scalars))
+        return Program(name, jax.make_jaxpr(lambda *xs: function(*xs))(*scalars), stock)
 
 
 @contextlib.contextmanager

@@ -169,7 +169,8 @@ def _apply(
         pairs = zip(results, expected, strict=True)
         return [compat.convert(y, want.dtype, want.weak_type) for y, want in pairs]
 
-    return structure.unflatten(primitive.bind(program.trace(name, typed, avals), *arrays))
+    traced = program.trace(name, typed, avals, stock=lambda *xs: jax.tree.leaves(like(*xs)))
+    return structure.unflatten(primitive.bind(traced, *arrays))
 
 
 def operand(name: str, x: Any, position: int = 0) -> Any:

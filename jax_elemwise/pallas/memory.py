@@ -74,7 +74,7 @@ class Memory:
     ) -> None:
         self._operands = [(p, x.dtype) for p, x in zip(operands, kernel.operands, strict=True)]
         self._results = [(p, x.dtype) for p, x in zip(results, kernel.results, strict=True)]
-        self._inputs = section.program.inputs
+        self._inputs, self._outputs = section.program.inputs, section.program.outputs
         self._index_dtype = np.dtype(f"i{index_type.width // 8}")
         shifts = dict.fromkeys(s for v in (*section.reads, *section.writes) for s in v.shifts)
         self._shifts = {shift: self._evaluate(shift) for shift in shifts}
@@ -156,7 +156,7 @@ class Memory:
             assert stream.buffer is not None
             assert stream.pieces == 1
             elements = {
-                k: point[i]
+                k: convert(point[i], self._outputs[i].dtype, self._results[stream.buffer][1])
                 for i, offsets in stream.offsets
                 for k, point in zip(offsets, points, strict=True)
                 if i in point
