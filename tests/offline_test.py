@@ -103,6 +103,8 @@ class BuildTest(parameterized.TestCase):
         self.assertIn(f".target {architecture}", ptx)
         (result,) = simulator.run(kernel, [np.full(SIZE, 3, np.float32)], target)
         np.testing.assert_array_equal(result, 1.5)
+        # No generation may spoil the process for another.
+        self.assertIn(".target sm_90", offline.build(launching(kernel), X).ptx[0])
 
     def test_an_unknown_target_is_named(self):
         for attempt in (
@@ -200,26 +202,24 @@ class CacheTest(absltest.TestCase):
             results = threads.map(lambda k: simulator.run(k, [np.zeros(4, np.int32)])[0][0], adders)
             self.assertEqual(list(results), [1001, 1002, 1003])
 
-    def test_the_worker_outlives_an_error_and_is_replaced_after_an_abort(self):
-        description = toolchain.description("h100")
-        request = {
-            "call_target": "mosaic_gpu_v2",
-            "config": {"module": "?"},
-            "description": description,
-        }
-        with self.assertRaisesRegex(offline.CompileError, "Could not compile"):
-            compiler._compile(json.dumps(request), "h100")
-        self.assertTrue(compiler._workers["h100"].usable())
+    def test_the_worker_is_replaced_after_an_abort_and_outlives_an_error(self):
         # Code lowered for Hopper makes LLVM abort when it is compiled for Ampere.
         with (
             mock.patch.object(toolchain, "capability", return_value=(9, 0)),
             self.assertRaisesRegex(offline.CompileError, "(?s)ended with status.*LLVM ERROR"),
         ):
             offline.kernel_ptx(unary(halve, 4), "a100")
-        self.assertIn(".entry", offline.kernel_ptx(unary(halve, 4)))
-        # A parent that dies closes this pipe.
-        compiler._workers["h100"].process.stdin.close()
-        self.assertEqual(compiler._workers["h100"].process.wait(60), 0)
+        request = {
+            "call_target": "mosaic_gpu_v2",
+            "config": {"module": "?", "use_custom_barrier": False},
+            "description": toolchain.description("a100"),
+        }
+        with self.assertRaisesRegex(offline.CompileError, "Failed to parse"):
+            compiler._compile(json.dumps(request), "a100")
+        worker = compiler._workers["a100"]
+        self.assertTrue(worker.usable())
+        worker.process.stdin.close()  # As happens when its parent dies.
+        self.assertEqual(worker.process.wait(60), 0)
 
 
 class SimulatedKernelTest(parameterized.TestCase):

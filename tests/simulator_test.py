@@ -258,7 +258,7 @@ class FloatTest(ExactCase):
     @parameterized.parameters(("e4m3", ml_dtypes.float8_e4m3fn), ("e5m2", ml_dtypes.float8_e5m2))
     def test_float8_pairs_saturate_and_widen(self, name, dtype):
         largest = float(ml_dtypes.finfo(dtype).max)
-        x = np.append(hard_floats(FLOATS["f16"], 1), np.arange(-500, 500) / 2).astype(np.float32)
+        x = np.float32(as_floats(hard_floats(FLOATS["f16"], 1)[0]) + list(np.arange(-500, 500) / 2))
         pairs = instruction(f"cvt.rn.satfinite.{name}x2.f32", np.uint16, np.ones_like(x), x)
         expected = [exact_divide(v, 1.0, dtype, "rn") for v in as_floats(x.clip(-largest, largest))]
         self.assert_floats(pairs.view(dtype)[::2], expected, x)
@@ -299,6 +299,11 @@ class FloatTest(ExactCase):
         dtype = FLOATS[opcode.split(".")[-1]]
         actual = instruction(opcode, dtype, *(np.array([x], dtype) for x in operands))
         self.assert_floats(actual, [expected])
+
+    def test_mixed_precision_sums_are_computed_in_float32(self):
+        a, c = np.array([1 + 2**-7], FLOATS["bf16"]), np.float32([2**-20])
+        actual = instruction("fma.rn.f32.bf16", np.float32, a, a, c)
+        self.assert_floats(actual, [(1 + 2**-7) ** 2 + 2**-20])
 
     def test_computed_nans_are_canonical(self):
         x = np.array([-np.nan, np.inf], np.float32)

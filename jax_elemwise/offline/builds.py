@@ -79,7 +79,7 @@ def build(
     if meshes:
         default = jax.sharding.NamedSharding(meshes[0], jax.sharding.PartitionSpec())
     else:
-        default = jax.sharding.SingleDeviceSharding(toolchain.devices(target)[0])
+        default = jax.sharding.make_single_device_sharding(toolchain.devices(target)[0])
 
     def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
         aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)

@@ -108,6 +108,8 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith(dropped)} | {
         "JAX_PLATFORMS": "cpu",
         "MOSAIC_GPU_DUMP_PTX": "1",
+        # The `ptxas` that the cache's key names, and that later assembles the SASS.
+        "PATH": os.pathsep.join((os.path.dirname(toolchain.program("ptxas")), *os.get_exec_path())),
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         "XLA_FLAGS": " ".join(f for f in flags if f.startswith("--xla_gpu_cuda_data_dir")),
     }

@@ -18,7 +18,9 @@ def kernel_ptx(kernel: spec.Kernel, target: str = "h100") -> str:
     from jax_elemwise.pallas import launch
 
     operands = [jax.ShapeDtypeStruct((b.size,), b.dtype) for b in kernel.operands]
-    return function_ptx(lambda *arrays: launch.call(kernel, arrays), operands, target)
+    x64 = jax.enable_x64.value or any(b.dtype.itemsize == 8 for b in kernel.results)
+    with jax.enable_x64(x64):
+        return function_ptx(lambda *arrays: launch.call(kernel, arrays), operands, target)
 
 
 def function_ptx(
@@ -27,11 +29,12 @@ def function_ptx(
     """The PTX of the one Mosaic kernel that `fn` launches."""
     capability = toolchain.capability(target)
     toolchain.require_compiler()
+    x64 = jax.enable_x64.value or any(x.dtype.itemsize == 8 for x in operands)
 
     def lower() -> list[str]:
         # JAX caches a lowering by function, whatever the architecture, so the function is new.
         jitted = jax.jit(lambda *arrays: fn(*arrays))
-        with compat.mosaic_architecture(capability), jax.enable_x64(True):
+        with compat.mosaic_architecture(capability), jax.enable_x64(x64):
             lowered = jitted.trace(*operands).lower(lowering_platforms=("cuda",))
         calls = mosaic_calls.in_module(lowered.compiler_ir())
         return [str(op.attributes["mhlo.backend_config"]) for op in calls]

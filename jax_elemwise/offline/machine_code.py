@@ -15,7 +15,8 @@ _LINE = re.compile(
     r"(?P<opcode>[A-Z][\w.]*)(?P<operands>[^;]*);",
     re.M,
 )
-# I2FP, F2FP and F2IP are different instructions, which run on the ordinary arithmetic units.
+# `ptxas` waits on a scoreboard for each of these. It schedules I2FP, F2FP and F2IP at a fixed
+# latency, like ordinary arithmetic.
 _SLOW_UNIT = r"(MUFU|I2F|F2I|FRND|F2F|POPC|FLO|BREV)(\.|$)"
 
 

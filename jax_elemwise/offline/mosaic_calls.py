@@ -15,6 +15,7 @@ from jax.extend import xla
 from jax.extend.mlir import ir
 
 from jax_elemwise import compat
+from jax_elemwise.plugin import hook
 
 # Of equal length, so that one can replace the other inside a serialized proto.
 TARGET, _HIDDEN = "mosaic_gpu_v2", "mosaic_gpu_--"
@@ -48,13 +49,14 @@ def revealed(hlo: str) -> str:
 
 @contextlib.contextmanager
 def hidden(module: Any) -> Iterator[None]:
-    """Renames the calls of `module` for this thread's compile, and those that earlier passes add."""
+    """Renames the calls of `module` for this thread's compile, and any that a pass adds."""
     if not compat.HAS_GPU_PASSES:
         for op in in_module(module):
             op.attributes["call_target_name"] = ir.StringAttr.get(_HIDDEN, module.context)
         yield
         return
 
+    hook.obstacle()  # Passes run in the order of registration, and ours must come first.
     thread = threading.get_ident()
 
     def rename(proto: bytes) -> bytes | None:

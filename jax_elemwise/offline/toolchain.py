@@ -22,6 +22,11 @@ def capability(target: str) -> tuple[int, int]:
     return _CAPABILITIES[target]
 
 
+def target_with(wanted: tuple[int, int]) -> str:
+    """The name of the GPU that has this compute capability."""
+    return {value: name for name, value in _CAPABILITIES.items()}[wanted]
+
+
 def description(target: str) -> str:
     """What XLA would otherwise ask the device, as a text proto."""
     capability(target)

@@ -22,7 +22,7 @@ from jax.experimental import topologies
 def _sharding(description: str) -> jax.sharding.Sharding:
     jax.devices()  # Plugins are discovered along with the first backend.
     topology = topologies.get_topology_desc("", "cuda", target_config=description, topology="1x1x1")
-    return jax.sharding.SingleDeviceSharding(topology.devices[0])
+    return jax.sharding.make_single_device_sharding(topology.devices[0])
 
 
 def _compile(request: dict[str, Any], serial: int, printed: IO[bytes]) -> str:

@@ -1,5 +1,6 @@
 """Floating-point instructions whose results are fully specified."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -32,6 +33,8 @@ _CLASSES: dict[str, Callable[[Lanes], Lanes]] = {
 
 
 def semantics(op: Opcode) -> Semantics | None:
+    if op.name in ("add", "sub", "fma") and op.types in (("f32", "f16"), ("f32", "bf16")):
+        return _mixed_precision(op)
     if len(op.types) != 1 or op.types[0] not in FLOATS:
         return None
     sources = op.types * op.arity
@@ -47,6 +50,15 @@ def semantics(op: Opcode) -> Semantics | None:
     if op.name == "testp" and (kind := op.flag(list(_CLASSES))):
         return Semantics(_CLASSES[kind], sources)
     return None
+
+
+def _mixed_precision(op: Opcode) -> Semantics | None:
+    """From Blackwell on, every operand of a float32 sum but the last may have 16 bits."""
+    single = semantics(dataclasses.replace(op, types=("f32",)))
+    return single and Semantics(
+        lambda *xs: single.function(*(x.astype(np.float32) for x in xs)),
+        [op.types[1]] * (op.arity - 1) + ["f32"],
+    )
 
 
 def with_modifiers(function: Callable[..., Lanes], op: Opcode) -> Callable[..., Lanes]:

@@ -149,7 +149,7 @@ def _basic_blocks(
 def _find_lifetimes(blocks: dict[int, _Block], function: parse.Function) -> None:
     """Only live registers are carried through branches, and others are freed at once."""
     kept = frozenset((LANE, THREAD))
-    blocks[_RETURN] = _Block([], None, [], kept | set(function.returns))
+    blocks[_RETURN] = _Block([], None, [], live=kept | set(function.returns))
     stale = set(blocks) - {_RETURN}
     while stale:
         stale.remove(start := max(stale))

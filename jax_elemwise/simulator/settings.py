@@ -106,7 +106,7 @@ def record(launch: Launch) -> None:
 
 def _finish_pending_work() -> None:
     """JAX dispatches asynchronously, and a launch must see the settings it was called under."""
-    for array in jax.live_arrays("cpu"):
+    for array in jax.live_arrays():
         # A failure belongs to whoever reads that array, and is raised again there.
         with contextlib.suppress(RuntimeError, ValueError):
             array.block_until_ready()
