@@ -109,6 +109,7 @@ from jax_elemwise.ops.rounding import around, ceil, floor, nan_to_num, nextafter
 from jax_elemwise.ops.rounding_modes import RoundingMode
 from jax_elemwise.ops.scaling import deg2rad, degrees, ldexp, rad2deg, radians, sqrt
 from jax_elemwise.ops.selection import clip, cond_leq_mov, cond_lt_mov, masked_fill, where
+from jax_elemwise.plugin.installation import install, uninstall
 
 __all__ = [
     "RoundingMode",
@@ -162,6 +163,7 @@ __all__ = [
     "hard_swish",
     "hard_tanh",
     "heaviside",
+    "install",
     "invert",
     "isfinite",
     "isinf",
@@ -221,5 +223,6 @@ __all__ = [
     "swish",
     "true_divide",
     "trunc",
+    "uninstall",
     "where",
 ]

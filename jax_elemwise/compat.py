@@ -11,8 +11,11 @@ from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import dtypes as _dtypes
 from jax._src import mesh as _mesh
+from jax._src import util as _util
 from jax._src.interpreters import ad as _ad
+from jax._src.interpreters import batching as _batching
 from jax._src.lax import lax as _lax
+from jax._src.nn import functions as _nn
 from jax.extend import core
 from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
@@ -23,6 +26,9 @@ JAX_VERSION: tuple[int, ...] = jax.__version_info__[:3]
 OLDEST_CAPABILITY = (8, 0) if JAX_VERSION >= (0, 11) else (9, 0)
 
 jvp_jaxpr = _ad.jvp_jaxpr
+batch_jaxpr = _batching.batch_jaxpr2
+# Caches by a function's first argument for as long as that lives, and by JAX's settings.
+weak_cache: Any = _util.weakref_lru_cache
 
 # Before JAX 0.11 the CUDA plugin accepts no HLO passes written in Python.
 HAS_GPU_PASSES = JAX_VERSION >= (0, 11)
@@ -175,3 +181,37 @@ PALLAS_LOWERINGS: dict[str, Callable[[Any, core.Primitive, Any], None]] = {
     "jax._src.pallas.mosaic.lowering": _inline_in_mosaic_tpu,
     "jax._src.pallas.triton.lowering": _inline_in_triton,
 }
+
+
+def lowering_client(ctx: mlir.LoweringRuleContext) -> Any:
+    """The client that will compile the program, or `None` if it is exported for another."""
+    module = ctx.module_context
+    return None if module.lowering_parameters.for_export else module.backend
+
+
+def parse_hlo_module(serialized: bytes) -> Any:
+    """Raises if XLA cannot rebuild the module and its schedule."""
+    from jaxlib import _hlo
+
+    return _hlo.HloModule.from_serialized_hlo_module_proto(serialized)
+
+
+def intercept_compiles(around: Callable[[Any], Any], salt: Callable[[], str]) -> None:
+    """Runs every compile in the context `around(client)`, and adds `salt()` to its cache key."""
+    from jax._src import cache_key, compiler
+
+    compile_, earlier_salt = compiler.compile_or_get_cached, cache_key.custom_hook
+
+    def intercepted(backend: Any, *args: Any, **kwargs: Any) -> Any:
+        with around(backend):
+            return compile_(backend, *args, **kwargs)
+
+    compiler.compile_or_get_cached = intercepted
+    cache_key.custom_hook = lambda: earlier_salt() + salt()
+
+
+# `install` replaces the functions in `jax.nn` with ours, which are defined in terms of JAX's.
+stock_nn = _nn
+
+# From JAX 0.11, `inline=True` lowers a function apart from its caller and inlines it afterwards.
+INLINE_WHEN_TRACED: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)

@@ -14,6 +14,7 @@ from jax.interpreters import mlir
 from jax_elemwise import compat, sharding
 from jax_elemwise.backends import Backend
 from jax_elemwise.pallas import spec, support
+from jax_elemwise.plugin import hook
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -67,7 +68,7 @@ def recording() -> Iterator[list[Route]]:
         _routes.reset(token)
 
 
-def _record(route: Route) -> None:
+def record(route: Route) -> None:
     if route.kernel is None:
         _log.debug("%s stays with XLA: %s", route.name, route.reason)
     if (routes := _routes.get()) is not None:
@@ -116,8 +117,11 @@ def lower(
                 raise support.refusal(computation.name, backend, reason) from None
         else:
             return rule(*values)
-    _record(Route(computation.name, None, reason))
-    return mlir.lower_fun(computation.inline)(ctx, *values)
+    record(Route(computation.name, None, reason))
+    inline = computation.inline
+    if backend == "auto":
+        inline = hook.tagged(ctx, computation.name, inline)
+    return mlir.lower_fun(inline)(ctx, *values)
 
 
 def _kernel_rule(
@@ -158,7 +162,7 @@ def _kernel_rule(
         return [x.reshape(y.shape) for x, y in zip(launch(*arrays), results, strict=True)]
 
     def rule(*values: Any) -> Any:
-        _record(Route(computation.name, kernel))
+        record(Route(computation.name, kernel))
         with compat.mosaic_architecture(capability):
             if split == "explicit":
                 return mlir.lower_fun(sharding.on_each_shard(call, specs, ctx.avals_out))(

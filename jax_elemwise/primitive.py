@@ -17,6 +17,7 @@ from jax_elemwise import backends, compat, interop, lowering, sharding
 from jax_elemwise.backends import Backend
 from jax_elemwise.listing import Slot
 from jax_elemwise.pallas import spec
+from jax_elemwise.plugin import products
 from jax_elemwise.program import Program, evaluate
 
 # Operands are 0-d or of one rank, as for `lax.add`. Every result has their broadcast shape.
@@ -197,6 +198,10 @@ def describe(program: Program, *operands: Any) -> spec.Kernel:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, program: Program, backend: Backend) -> Any:
+    if backend == "auto" and products.may_fold(ctx, program, values[0]):
+        reason = "XLA can fold JAX's own form into the matrix product"
+        lowering.record(lowering.Route(program.name, None, reason))
+        return mlir.lower_fun(functools.partial(as_stock, program))(ctx, *values)
     computation: lowering.Computation = lowering.Computation(
         program.name,
         functools.partial(inline, program),
@@ -212,5 +217,6 @@ batching.primitive_batchers[elementwise_p] = _batch
 ad.primitive_jvps[elementwise_p] = _jvp
 ad.primitive_transposes[elementwise_p] = _transpose
 compat.register_dce_rule(elementwise_p, _remove_dead_code)
-mlir.register_lowering(elementwise_p, _lower)
+# A cached rule would not be shown where its operands come from.
+mlir.register_lowering(elementwise_p, _lower, cacheable=False)
 interop.register(elementwise_p, lambda *xs, program, backend: as_stock(program, *xs))

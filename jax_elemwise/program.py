@@ -14,6 +14,7 @@ from jax import Array
 from jax.extend import core
 
 from jax_elemwise import compat, hardware, listing
+from jax_elemwise.plugin import tags
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -173,8 +174,16 @@ def evaluate(program: Program, *arrays: Array) -> list[Array]:
             if step.primitive in hardware.PORTABLE or step.primitive.name in _EQUAL_SHAPES:
                 operands = list(jnp.broadcast_arrays(*operands))
             apply = hardware.PORTABLE.get(step.primitive, step.primitive.bind)
-            values[step.result] = apply(*compat.match_varying(*operands), **dict(step.params))
+            with tags.step(_role(step)):
+                values[step.result] = apply(*compat.match_varying(*operands), **dict(step.params))
     return [jnp.asarray(read(x), np.dtype(x.dtype)) for x in code.outputs]
+
+
+def _role(step: listing.Step) -> str | None:
+    """What the plugin pass needs to know of a step, and HLO cannot say."""
+    if step.primitive is hardware.native_p:
+        return str(dict(step.params)["native"].name)
+    return tags.RARE if step.primitive is hardware.rare_p else None
 
 
 # Elementwise `lax` primitives broadcast their operands, except these.

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_elemwise import hardware
+from jax_elemwise.compat import INLINE_WHEN_TRACED, stock_nn
 from jax_elemwise.formulas import algebraic, exponential_units, logistic
 from jax_elemwise.formulas import gelu as gelu_forms
 from jax_elemwise.ops.define import (
@@ -62,7 +63,7 @@ def relu(x: ArrayLike) -> Array:
     >>> je.relu(jnp.array([-2.0, 0.0, 3.0]))
     Array([0., 0., 3.], dtype=float32)
     """
-    return elementwise("relu", jax.nn.relu, x)
+    return elementwise("relu", stock_nn.relu, x)
 
 
 @op()
@@ -72,7 +73,7 @@ def relu6(x: ArrayLike) -> Array:
     >>> je.relu6(jnp.array([-2.0, 3.0, 8.0]))
     Array([0., 3., 6.], dtype=float32)
     """
-    return elementwise("relu6", jax.nn.relu6, x)
+    return elementwise("relu6", stock_nn.relu6, x)
 
 
 @op()
@@ -82,7 +83,7 @@ def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 1e-2) -> Array:
     >>> je.leaky_relu(jnp.array([-2.0, 3.0]), 0.25)
     Array([-0.5,  3. ], dtype=float32)
     """
-    return _with_options("leaky_relu", jax.nn.leaky_relu, x, negative_slope=negative_slope)
+    return _with_options("leaky_relu", stock_nn.leaky_relu, x, negative_slope=negative_slope)
 
 
 @op("axis")
@@ -122,7 +123,7 @@ def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     >>> je.elu(jnp.array([-jnp.inf, 0.0, 2.0]))
     Array([-1.,  0.,  2.], dtype=float32)
     """
-    return _with_parameter("elu", exponential_units.elu, x, alpha, jax.nn.elu)
+    return _with_parameter("elu", exponential_units.elu, x, alpha, stock_nn.elu)
 
 
 @op()
@@ -134,7 +135,7 @@ def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     """
     # With the default alpha it is elu, whose formula has no quotient.
     formula = exponential_units.elu if _is_literal(alpha) and alpha == 1 else exponential_units.celu
-    return _with_parameter("celu", formula, x, alpha, jax.nn.celu)
+    return _with_parameter("celu", formula, x, alpha, stock_nn.celu)
 
 
 @op()
@@ -144,10 +145,10 @@ def selu(x: ArrayLike) -> Array:
     >>> je.selu(jnp.array([-1.0, 1.0], jnp.float16))
     Array([-1.111,  1.051], dtype=float16)
     """
-    return floating("selu", exponential_units.selu, x, like=jax.nn.selu)
+    return floating("selu", exponential_units.selu, x, like=stock_nn.selu)
 
 
-@op("approximate")
+@op("approximate", inline=INLINE_WHEN_TRACED)  # so that lowering sees whether a product feeds it
 def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     """`x` times the normal distribution function at `x`, or by default its tanh approximation.
 
@@ -156,7 +157,7 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     >>> je.gelu(jnp.array([-3.0, 0.0, 1.0], jnp.float16), approximate=False)
     Array([-0.00405,  0.     ,  0.8413 ], dtype=float16)
     """
-    like = functools.partial(jax.nn.gelu, approximate=approximate)
+    like = functools.partial(stock_nn.gelu, approximate=approximate)
     if approximate:
         return floating("gelu_tanh", gelu_forms.tanh_form, x, like=like)
     return floating("gelu", gelu_forms.erf_form, x, like=like)
@@ -169,7 +170,7 @@ def sigmoid(x: ArrayLike) -> Array:
     >>> je.sigmoid(jnp.array([-11.5, 0.0, 2.0], jnp.float16))
     Array([1.01e-05, 5.00e-01, 8.81e-01], dtype=float16)
     """
-    return floating("sigmoid", logistic.sigmoid, x, like=jax.nn.sigmoid)
+    return floating("sigmoid", logistic.sigmoid, x, like=stock_nn.sigmoid)
 
 
 @op()
@@ -179,7 +180,7 @@ def log_sigmoid(x: ArrayLike) -> Array:
     >>> je.log_sigmoid(jnp.array([-200.0, 0.0], jnp.float16))
     Array([-200.   ,   -0.6934], dtype=float16)
     """
-    return floating("log_sigmoid", logistic.log_sigmoid, x, like=jax.nn.log_sigmoid)
+    return floating("log_sigmoid", logistic.log_sigmoid, x, like=stock_nn.log_sigmoid)
 
 
 @op()
@@ -189,7 +190,7 @@ def silu(x: ArrayLike) -> Array:
     >>> je.silu(jnp.array([-jnp.inf, 0.0, 1.0], jnp.float16))
     Array([-0.   ,  0.   ,  0.731], dtype=float16)
     """
-    return floating("silu", logistic.silu, x, like=jax.nn.silu)
+    return floating("silu", logistic.silu, x, like=stock_nn.silu)
 
 
 swish = silu
@@ -202,7 +203,7 @@ def mish(x: ArrayLike) -> Array:
     >>> je.mish(jnp.array([-1.0, 0.0, 1.0], jnp.float16))
     Array([-0.3035,  0.    ,  0.865 ], dtype=float16)
     """
-    return floating("mish", logistic.mish, x, like=jax.nn.mish)
+    return floating("mish", logistic.mish, x, like=stock_nn.mish)
 
 
 @op()
@@ -218,7 +219,7 @@ def softplus(x: ArrayLike, *, beta: ArrayLike = 1, threshold: ArrayLike | None =
     plain = _is_literal(beta) and beta == 1
 
     def like(x: Array, beta: Any, threshold: Any) -> Array:
-        y = jax.nn.softplus(x) if plain else jax.nn.softplus(beta * x) / beta
+        y = stock_nn.softplus(x) if plain else stock_nn.softplus(beta * x) / beta
         return y if threshold is None else jnp.where(beta * x > threshold, x, y)
 
     def formula(x: Array, beta: Any, threshold: Any) -> Array:
@@ -248,7 +249,7 @@ def soft_sign(x: ArrayLike) -> Array:
     >>> je.soft_sign(jnp.array([-jnp.inf, 1.0, 3.0]))
     Array([-1.  ,  0.5 ,  0.75], dtype=float32)
     """
-    return floating("soft_sign", algebraic.soft_sign, x, like=jax.nn.soft_sign)
+    return floating("soft_sign", algebraic.soft_sign, x, like=stock_nn.soft_sign)
 
 
 @op()
@@ -258,7 +259,7 @@ def squareplus(x: ArrayLike, b: ArrayLike = 4) -> Array:
     >>> je.squareplus(jnp.array([-1.5, 0.0, 1.5]))
     Array([0.5, 1. , 2. ], dtype=float32)
     """
-    return _with_parameter("squareplus", algebraic.squareplus, x, b, jax.nn.squareplus)
+    return _with_parameter("squareplus", algebraic.squareplus, x, b, stock_nn.squareplus)
 
 
 @op()
@@ -268,7 +269,7 @@ def hard_sigmoid(x: ArrayLike) -> Array:
     >>> je.hard_sigmoid(jnp.array([-4.0, 0.0, 4.0]))
     Array([0. , 0.5, 1. ], dtype=float32)
     """
-    return floating("hard_sigmoid", algebraic.hard_sigmoid, x, like=jax.nn.hard_sigmoid)
+    return floating("hard_sigmoid", algebraic.hard_sigmoid, x, like=stock_nn.hard_sigmoid)
 
 
 @op()
@@ -278,7 +279,7 @@ def hard_swish(x: ArrayLike) -> Array:
     >>> je.hard_swish(jnp.array([-1.5, 0.0, 4.0]))
     Array([-0.375,  0.   ,  4.   ], dtype=float32)
     """
-    return floating("hard_swish", algebraic.hard_swish, x, like=jax.nn.hard_swish)
+    return floating("hard_swish", algebraic.hard_swish, x, like=stock_nn.hard_swish)
 
 
 hard_silu = hard_swish
@@ -296,7 +297,7 @@ def hard_tanh(x: ArrayLike, *, min_val: ArrayLike = -1, max_val: ArrayLike = 1) 
 
     def formula(x: Array, min_val: Any, max_val: Any) -> Array:
         if _is_literal(min_val) and _is_literal(max_val) and (min_val, max_val) == (-1, 1):
-            return jax.nn.hard_tanh(x)
+            return stock_nn.hard_tanh(x)
         x = jnp.where(x < min_val, min_val, x)
         return jnp.where(x > max_val, max_val, x)
 
@@ -328,7 +329,7 @@ def add_relu(a: ArrayLike, b: ArrayLike) -> Array:
     >>> je.add_relu(jnp.array([-2.0, 1.0]), 0.5)
     Array([0. , 1.5], dtype=float32)
     """
-    return elementwise("add_relu", _of_sum(jax.nn.relu), a, b)
+    return elementwise("add_relu", _of_sum(stock_nn.relu), a, b)
 
 
 @op()
@@ -338,7 +339,7 @@ def add_sigmoid(a: ArrayLike, b: ArrayLike) -> Array:
     >>> je.add_sigmoid(jnp.array([-1.0, 99.0]), 1.0)
     Array([0.5, 1. ], dtype=float32)
     """
-    return floating("add_sigmoid", logistic.sigmoid_of_sum, a, b, like=_of_sum(jax.nn.sigmoid))
+    return floating("add_sigmoid", logistic.sigmoid_of_sum, a, b, like=_of_sum(stock_nn.sigmoid))
 
 
 @op()
@@ -358,5 +359,5 @@ def add_hard_swish(a: ArrayLike, b: ArrayLike) -> Array:
     >>> je.add_hard_swish(jnp.array([-2.5, 3.0]), 1.0)
     Array([-0.375,  4.   ], dtype=float32)
     """
-    like = _of_sum(jax.nn.hard_swish)
+    like = _of_sum(stock_nn.hard_swish)
     return floating("add_hard_swish", algebraic.hard_swish_of_sum, a, b, like=like)

@@ -20,12 +20,12 @@ T = TypeVar("T")
 Formula = Callable[..., Any]
 
 
-def op(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def op(*static: str, inline: Any = True) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Makes a public function: compiled like `jnp`'s, with the `static` arguments fixed."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         renamed = lowering.whole_program(function, function.__name__)
-        compiled: Any = jax.jit(renamed, static_argnames=static, inline=True)
+        compiled: Any = jax.jit(renamed, static_argnames=static, inline=inline)
         compiled.__name__ = function.__name__
         # As for a plain function, pickling stores the name and copying returns the object itself.
         compiled.__reduce_ex__ = lambda protocol: function.__qualname__
@@ -208,7 +208,8 @@ def integers_only(formula: Formula) -> Formula:
         common = promote(*operands)
         if not jnp.issubdtype(common[0].dtype, jnp.integer):
             raise TypeError(f"the operands must be integers, got {common[0].dtype}")
-        return formula(*broadcast(*common))
+        aval = jax.typeof(common[0])
+        return compat.convert(formula(*broadcast(*common)), aval.dtype, aval.weak_type)
 
     return checked
 

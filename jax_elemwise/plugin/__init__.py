@@ -1,0 +1,1 @@
+"""The XLA pass that replaces finished elementwise fusions with our kernels."""

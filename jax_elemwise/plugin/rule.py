@@ -1,0 +1,129 @@
+"""When a swap pays. Neither kernel can beat a copy, so ours must remove something XLA loses to."""
+
+import math
+from typing import NamedTuple
+
+from jax_elemwise import hardware
+from jax_elemwise.listing import Step
+from jax_elemwise.pallas import plan, spec
+from jax_elemwise.pallas.access import VECTOR_BYTES
+
+# Our launch costs about 0.4 µs more than XLA's, and the smallest gain is a fifth of a copy's time.
+MIN_BYTES = 8 << 20
+# A thread walks its column alone, and it takes this many to keep a GPU's memory busy.
+MIN_SUM_THREADS = 32768
+# What an H200 can execute while it moves one byte.
+_INSTRUCTIONS_PER_BYTE = 7
+_XLA_ELEMENTS_PER_THREAD = 4
+# These become a routine, which is no shorter in our kernel than in XLA's.
+_ROUTINE_INSTRUCTIONS = 16
+_ROUTINES = {
+    *("acos", "acosh", "asin", "asinh", "atan2", "atanh", "cbrt", "cos", "cosh", "div", "erf"),
+    *("exp", "expm1", "log", "log1p", "logistic", "pow", "rem", "rsqrt", "sin", "sinh", "sqrt"),
+    *("tan", "tanh"),
+}
+
+
+class Verdict(NamedTuple):
+    swap: bool
+    reason: str
+
+
+def too_small(nbytes: int) -> Verdict | None:
+    if nbytes < MIN_BYTES:
+        return Verdict(False, f"it moves under {MIN_BYTES >> 20} MiB, so the launch would dominate")
+    return None
+
+
+def verdict(kernel: spec.Kernel, ops: tuple[str, ...]) -> Verdict:
+    """`ops` names the ops of ours that the fusion holds."""
+    moved = traffic(kernel)
+    if small := too_small(moved):
+        return small
+    if reason := _access_obstacle(kernel) or _sum_obstacle(kernel, ops):
+        return Verdict(False, reason)
+    steps = [(s.size, step) for s in kernel.sections for step in s.program.listing("hot").steps]
+    routines = any(step.primitive.name in _ROUTINES for _, step in steps)
+    shortened = any(step.primitive is hardware.native_p for _, step in steps)
+    work = sum(size * _instructions(step) for size, step in steps)
+    if work > _INSTRUCTIONS_PER_BYTE * moved and (routines or not shortened):
+        return Verdict(False, "it is bound by arithmetic that our kernel would not shorten")
+    if shortened:
+        return Verdict(True, "our formula takes fewer instructions in a kernel")
+    if not any(_streamed(kernel, section.reads, section) for section in kernel.sections):
+        return Verdict(False, "it only fills memory")
+    width = _xla_access_bytes(kernel)
+    if width < VECTOR_BYTES:
+        return Verdict(True, f"XLA would move only {8 * width} bits at a time")
+    return Verdict(False, "XLA's kernel already moves 128 bits at a time")
+
+
+def traffic(kernel: spec.Kernel) -> int:
+    """The bytes that it reads and writes, counting no more of a buffer than there is."""
+    total = 0
+    for side, buffers in (("reads", kernel.operands), ("writes", kernel.results)):
+        touched = [0] * len(buffers)
+        for section in kernel.sections:
+            for view in set(getattr(section, side)):
+                if view.buffer is not None:
+                    touched[view.buffer] += _footprint(view, section)
+        total += sum(
+            min(n, b.size) * b.dtype.itemsize for n, b in zip(touched, buffers, strict=True)
+        )
+    return total
+
+
+def _footprint(view: spec.View, section: spec.Section) -> int:
+    return math.prod(n for n, stride in zip(section.shape, view.strides, strict=True) if stride)
+
+
+def _streamed(
+    kernel: spec.Kernel, views: tuple[spec.View, ...], section: spec.Section
+) -> list[int]:
+    """The buffers behind `views` that are not broadcast, and so do not come from the cache."""
+    return [
+        view.buffer
+        for view in views
+        if view.buffer is not None and 8 * _footprint(view, section) > section.size > 1
+    ]
+
+
+def _xla_access_bytes(kernel: spec.Kernel) -> int:
+    widths = [b.dtype.itemsize for b in kernel.results]
+    for section in kernel.sections:
+        widths += [
+            kernel.operands[i].dtype.itemsize for i in _streamed(kernel, section.reads, section)
+        ]
+    return max(widths) * math.gcd(_XLA_ELEMENTS_PER_THREAD, *(b.size for b in kernel.results))
+
+
+def _instructions(step: Step) -> int:
+    if step.primitive.name in _ROUTINES:
+        return _ROUTINE_INSTRUCTIONS
+    return 2 if step.result.dtype.itemsize == 8 else 1
+
+
+def _access_obstacle(kernel: spec.Kernel) -> str | None:
+    """Only whole vectors are known to reach the speed of a copy."""
+    chosen = plan.plan(kernel)
+    for part in chosen.parts:
+        if 16 * part.layout.blocks < chosen.blocks:
+            continue  # a remainder, or the edge of a padded array
+        if isinstance(part.layout, plan.Patches):
+            return "it transposes, which XLA does through shared memory"
+        large = _streamed(kernel, part.section.reads, part.section)
+        streams = [*part.tile.writes, *(x for x in part.tile.reads if x.buffer in large)]
+        if any(stream.kind in ("gather", "scalar") for stream in streams):
+            return "its accesses do not line up as vectors"
+    return None
+
+
+def _sum_obstacle(kernel: spec.Kernel, ops: tuple[str, ...]) -> str | None:
+    parts = [part for part in plan.plan(kernel).parts if part.section.summed]
+    if not parts:
+        return None
+    if not any(name.endswith("_vjp") for name in ops):
+        return "it holds a reduction, and not the gradient of one of our ops"
+    if sum(part.layout.blocks for part in parts) * plan.THREADS < MIN_SUM_THREADS:
+        return "its sums are too few to fill the GPU with one thread each"
+    return None

@@ -1,0 +1,61 @@
+"""Marks our ops in HLO with frontend attributes, so that the pass can find them after fusion.
+
+The attributes are part of the persistent cache's key. XLA may drop one or move it to a rewritten
+instruction, so a tag only ever chooses between translations that compute the same thing.
+"""
+
+import contextlib
+import contextvars
+import functools
+import hashlib
+import pathlib
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jax.experimental.xla_metadata import set_xla_metadata
+
+OP = "jax_elemwise_op"
+STEP = "jax_elemwise_step"
+RARE = "rare"
+
+_tagging = contextvars.ContextVar("tagging", default=False)
+
+
+class Tag(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+
+
+@functools.cache
+def version() -> str:
+    """A digest of the library's source, which changes whenever its kernels might."""
+    digest = hashlib.sha256()
+    for path in sorted(pathlib.Path(__file__).parent.parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+@contextlib.contextmanager
+def op(name: str, capability: tuple[int, int]) -> Iterator[None]:
+    """Tags what is traced inside as part of the op `name`, lowered for a GPU of `capability`."""
+    word = re.sub(r"\W", "_", name, flags=re.ASCII)
+    token = _tagging.set(True)
+    try:
+        with set_xla_metadata(**{OP: f"{word} {capability[0]}.{capability[1]} {version()}"}):
+            yield
+    finally:
+        _tagging.reset(token)
+
+
+def step(role: str | None) -> Any:
+    """Inside `op`, tags the portable form of a GPU instruction with its name, or a cold path."""
+    if role and _tagging.get():
+        return set_xla_metadata(**{STEP: role})
+    return contextlib.nullcontext()
+
+
+def parse(text: str) -> Tag | None:
+    """`None` for a tag that another version of the library wrote."""
+    found = re.fullmatch(rf"(\w*) (\d+)\.(\d+) {version()}", text)
+    return Tag(found[1], (int(found[2]), int(found[3]))) if found else None
