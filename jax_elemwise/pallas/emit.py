@@ -9,7 +9,6 @@ from jaxlib.mlir.dialects import arith, gpu
 from jax_elemwise.listing import Constant
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas.builder import Value
-from jax_elemwise.pallas.convert import convert
 from jax_elemwise.pallas.memory import Index, Memory
 from jax_elemwise.pallas.plan import THREADS, Part, Patches, Runs, plan
 from jax_elemwise.pallas.scalar import Emitter
@@ -130,6 +129,5 @@ def _sum_rows(part: Part, memory: Memory, corner: Corner, _count: int) -> None:
     totals: list[dict[int, Value]] = [{} for _ in range(tile.points)]
     sums = b.loop(first.value.type, section.shape[0], step, add_rows, zeros)
     for total, (k, i) in zip(sums, keys, strict=True):
-        stored = memory.result_dtype(section.writes[i].buffer or 0)
-        totals[k][i] = convert(total, code.outputs[i].dtype, stored)
+        totals[k][i] = total
     memory.store(tile, first, None, totals)

@@ -79,9 +79,6 @@ class Memory:
         shifts = dict.fromkeys(s for v in (*section.reads, *section.writes) for s in v.shifts)
         self._shifts = {shift: self._evaluate(shift) for shift in shifts}
 
-    def result_dtype(self, buffer: int) -> np.dtype:
-        return self._results[buffer][1]
-
     def _evaluate(self, shift: Shift) -> Index:
         inputs = {}
         for i, (view, aval) in enumerate(zip(shift.reads, shift.program.inputs, strict=True)):
