@@ -3,6 +3,7 @@
 from jax_elemwise import nn as nn
 from jax_elemwise import numpy as numpy
 from jax_elemwise.backends import backend
+from jax_elemwise.fusion.api import fuse
 from jax_elemwise.ops.activations import (
     add_hard_swish,
     add_relu,
@@ -85,6 +86,8 @@ from jax_elemwise.ops.division import (
     remainder,
     true_divide,
 )
+from jax_elemwise.ops.gated import gelu_and_mul, gelu_tanh_and_mul, glu, silu_and_mul
+from jax_elemwise.ops.generators import alibi, sinusoidal
 from jax_elemwise.ops.logic import (
     bitwise_and,
     bitwise_count,
@@ -120,6 +123,7 @@ __all__ = [
     "add_relu",
     "add_sigmoid",
     "add_tanh",
+    "alibi",
     "around",
     "astype",
     "backend",
@@ -155,7 +159,11 @@ __all__ = [
     "fmax",
     "fmin",
     "fmod",
+    "fuse",
     "gelu",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "glu",
     "greater",
     "greater_equal",
     "hard_sigmoid",
@@ -213,6 +221,8 @@ __all__ = [
     "sign",
     "signbit",
     "silu",
+    "silu_and_mul",
+    "sinusoidal",
     "soft_sign",
     "softplus",
     "sqrt",

@@ -146,17 +146,30 @@ def _equation(eqn: core.JaxprEqn, sources: list[Node]) -> Sequence[Node]:
     name, shape = eqn.primitive.name, shape_of(eqn.outvars[0]) if eqn.outvars else ()
     if jaxprs.is_elementwise(eqn):
         return _mapped(eqn, sources, shape)
-    if name in jaxprs.IDENTITIES:
+    if jaxprs.is_reshape(eqn):
         return sources
     if name in ("split", "unstack"):
         return _parts(eqn, sources[0])
     if name in jaxprs.VIEWS:
         return [_view(eqn, sources, shape)]
-    if name == "reduce_sum" and math.prod(shape) == math.prod(shape_of(eqn.invars[0])):
-        return sources
+    if name == "reduce_sum" and (layout := _short_sum(eqn)):
+        return [Summed(tuple(sources), layout)]
     if eqn.primitive is sums.partial_sum_p:
         return [Summed(tuple(sources), eqn.params["layout"])]
     return [Unsupported((), f"{name} is not elementwise")] * len(eqn.outvars)
+
+
+def _short_sum(eqn: core.JaxprEqn) -> sums.Layout | None:
+    """The layout of a sum along one axis that a single thread can walk."""
+    own = shape_of(eqn.invars[0])
+    axis, *others = (i for i in eqn.params["axes"] if own[i] != 1)
+    if (
+        others
+        or not 0 < own[axis] <= sums.LONGEST_RUN
+        or dtype_of(eqn.invars[0]) not in sums.DTYPES
+    ):
+        return None
+    return sums.Layout(math.prod(own[:axis]), own[axis], math.prod(own[axis + 1 :]), own[axis])
 
 
 def _mapped(eqn: core.JaxprEqn, sources: list[Node], shape: Shape) -> Sequence[Node]:
@@ -182,9 +195,9 @@ def _view(eqn: core.JaxprEqn, sources: list[Node], shape: Shape) -> Node:
     match name:
         case "broadcast_in_dim":
             return _broadcast(source, own, shape, params["broadcast_dimensions"])
-        case "reshape" | "squeeze" | "transpose":
-            order = params.get("permutation") or (name == "reshape" and params["dimensions"])
-            return _strided(source, [(own[i], strides[i]) for i in order]) if order else source
+        case "reshape" | "transpose":
+            order = params["permutation" if name == "transpose" else "dimensions"]
+            return _strided(source, [(own[i], strides[i]) for i in order])
         case "rev":
             signed = [-s if i in params["dimensions"] else s for i, s in enumerate(strides)]
             last = sum((own[i] - 1) * strides[i] for i in params["dimensions"])

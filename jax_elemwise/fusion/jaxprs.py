@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 T = TypeVar("T")
 
@@ -50,12 +51,41 @@ def is_elementwise(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name in ELEMENTWISE
 
 
+def is_reshape(eqn: core.JaxprEqn) -> bool:
+    """Whether the result holds the operand's elements in their order."""
+    name = eqn.primitive.name
+    if name == "reduce_sum":
+        return all(shape_of(eqn.invars[0])[axis] == 1 for axis in eqn.params["axes"])
+    if name == "reshape":
+        return eqn.params["dimensions"] is None
+    return name == "squeeze" or name in IDENTITIES
+
+
+def handles_keys(eqn: core.JaxprEqn) -> bool:
+    atoms: list[Any] = [*eqn.invars, *eqn.outvars]
+    dtypes = (x.aval.dtype for x in atoms if hasattr(x.aval, "dtype"))
+    return any(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) for dtype in dtypes)
+
+
 def shape_of(atom: Any) -> tuple[int, ...]:
     return tuple(atom.aval.shape)
 
 
 def dtype_of(atom: Any) -> np.dtype:
     return np.dtype(atom.aval.dtype)
+
+
+def typed(value: Any, aval: Any) -> Any:
+    """A jaxpr's constant in a form whose dtype depends on no setting."""
+    return value if isinstance(value, jax.Array) else np.asarray(value, aval.dtype)
+
+
+def bind(eqn: core.JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
+    """Applies an equation's primitive, with some parameters changed, to other operands."""
+    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
+    with source_info_util.user_context(eqn.source_info.traceback):
+        results = eqn.primitive.bind(*operands, **params)
+    return list(results) if eqn.primitive.multiple_results else [results]
 
 
 def interpret(

@@ -23,8 +23,8 @@ def describe(name: str, closed: core.ClosedJaxpr, *, aliases: Aliases = ()) -> s
     """The kernel whose operands and results are the jaxpr's, in order, flat and row-major.
 
     The jaxpr holds elementwise operations, views (see `jaxprs`) and calls, and its roundings are
-    kept. A result may also be a `sums.partial_sum`. For each `(operand, result)` in `aliases`, only
-    the elements that change are written.
+    kept. A result may also be a `sums.partial_sum`, or a float32 sum along one short axis. For each
+    `(operand, result)` in `aliases`, only the elements that change are written.
 
     Raises:
       NotImplementedError: with the reason why there is no such kernel. It is an

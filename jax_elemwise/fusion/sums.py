@@ -17,6 +17,8 @@ from jax.interpreters import mlir
 
 # Longer runs write less, but leave too few threads to fill a GPU at the sizes of a model's layers.
 _RUN = 32
+LONGEST_RUN = 256
+DTYPES = (jnp.float32, jnp.float64)
 # A sum along the last axis keeps this many neighbours apart, so that a warp's reads coalesce.
 _LANES = 256
 
@@ -92,7 +94,7 @@ def _on_xla(x: Array, *, layout: Layout) -> Array:
 
 
 def _result_type(x: Any, *, layout: Layout) -> Any:
-    if x.dtype not in (jnp.float32, jnp.float64) or x.size != layout.size:
+    if x.dtype not in DTYPES or x.size != layout.size:
         raise TypeError(f"cannot take partial sums of {x.str_short()} with {layout}")
     whole = x.sharding.update(spec=jax.P(None, None, None))
     return x.update(shape=layout.partial_shape, sharding=whole)

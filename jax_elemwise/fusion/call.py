@@ -1,0 +1,200 @@
+"""The primitive behind `fuse`: a call of an array-level jaxpr that lowers to one kernel.
+
+Each transformation makes another such jaxpr. The derivative recomputes what it needs from the
+operands, so that they are the only residuals.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jax_elemwise import compat, interop, lowering
+from jax_elemwise.backends import Backend
+from jax_elemwise.fusion import precision, shards, stages
+
+Aliases = tuple[tuple[int, int], ...]
+
+# `aliases` pairs operands with the results that may overwrite them. `single_op` marks one of the
+# library's own ops, which inside `jit` is left to fuse with its neighbours as the others are.
+fused_p = core.Primitive("fused")
+fused_p.multiple_results = True
+
+
+@compat.weak_cache
+def _eager(jaxpr: core.ClosedJaxpr, name: str) -> Any:
+    def call(*operands: Array, **params: Any) -> list[Array]:
+        return fused_p.bind(*operands, **params)
+
+    static = ("jaxpr", "name", "aliases", "backend", "single_op")
+    return jax.jit(lowering.whole_program(call, name), static_argnames=static)
+
+
+def _impl(*operands: Array, **params: Any) -> list[Array]:
+    with jax.disable_jit(False):
+        return _eager(params["jaxpr"], params["name"])(*operands, **params)
+
+
+def _bind_derived(jaxpr: core.ClosedJaxpr, operands: Sequence[Any], **params: Any) -> list[Array]:
+    """Binds a derivative without the operands that it ignores."""
+    if not jaxpr.out_avals:
+        return []
+    pruned, used = _pruned(jaxpr, (True,) * len(jaxpr.out_avals))
+    return fused_p.bind(*itertools.compress(operands, used), jaxpr=pruned, aliases=(), **params)
+
+
+@compat.weak_cache
+def _pruned(
+    jaxpr: core.ClosedJaxpr, results: tuple[bool, ...]
+) -> tuple[core.ClosedJaxpr, list[bool]]:
+    return compat.prune_jaxpr(jaxpr, results)
+
+
+@compat.weak_cache
+def _tangent(
+    jaxpr: core.ClosedJaxpr, perturbed: tuple[bool, ...]
+) -> tuple[core.ClosedJaxpr, list[bool]]:
+    both, nonzero = compat.jvp_jaxpr(jaxpr, list(perturbed), False)
+    used = [False] * len(nonzero) + [True] * sum(nonzero)
+    return compat.prune_jaxpr(both, used, keep_inputs=True)[0], list(nonzero)
+
+
+def _jvp(
+    primals: Sequence[Array],
+    tangents: Sequence[Any],
+    *,
+    jaxpr: core.ClosedJaxpr,
+    name: str,
+    aliases: Aliases,
+    **params: Any,
+) -> Any:
+    del aliases  # the derivative reads the operands again
+    results = fused_p.bind(*primals, jaxpr=jaxpr, name=name, aliases=(), **params)
+    perturbed = tuple(not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0 for t in tangents)
+    linear, nonzero = _tangent(jaxpr, perturbed)
+    operands = [*primals, *itertools.compress(tangents, perturbed)]
+    found = iter(_bind_derived(linear, operands, name=f"{name}_jvp", **params))
+    return results, [
+        next(found) if flag else ad.Zero(aval.to_tangent_aval())
+        for flag, aval in zip(nonzero, jaxpr.out_avals, strict=True)
+    ]
+
+
+@compat.weak_cache
+def _transposed(
+    jaxpr: core.ClosedJaxpr, linear: tuple[bool, ...], nonzero: tuple[bool, ...]
+) -> core.ClosedJaxpr:
+    """The map from the other operands and the nonzero cotangents to the linear ones' cotangents."""
+    forward = core.jaxpr_as_fun(compat.prune_jaxpr(jaxpr, nonzero, keep_inputs=True)[0])
+    fixed = [aval for aval, flag in zip(jaxpr.in_avals, linear, strict=True) if not flag]
+    cotangents = [aval.to_ct_aval() for aval in itertools.compress(jaxpr.out_avals, nonzero)]
+
+    def backward(*arrays: Array) -> Sequence[Array]:
+        def of_tangents(*tangents: Array) -> list[Array]:
+            sources = (iter(arrays), iter(tangents))
+            return forward(*(next(sources[flag]) for flag in linear))
+
+        transpose = jax.linear_transpose(of_tangents, *itertools.compress(jaxpr.in_avals, linear))
+        return transpose(list(arrays[len(fixed) :]))
+
+    return jax.make_jaxpr(backward)(*fixed, *cotangents)
+
+
+def _transpose(
+    cotangents: Sequence[Any],
+    *operands: Any,
+    jaxpr: core.ClosedJaxpr,
+    name: str,
+    aliases: Aliases,
+    **params: Any,
+) -> list[Any]:
+    del aliases
+    linear = tuple(map(ad.is_undefined_primal, operands))
+    nonzero = tuple(not isinstance(c, ad.Zero) for c in cotangents)
+    if not any(nonzero):
+        return [None] * len(operands)
+    given = [x for x in operands if not ad.is_undefined_primal(x)]
+    given += itertools.compress(cotangents, nonzero)
+    backward = _transposed(jaxpr, linear, nonzero)
+    found = iter(_bind_derived(backward, given, name=f"{name.removesuffix('_jvp')}_vjp", **params))
+    return [next(found) if flag else None for flag in linear]
+
+
+def _batch(
+    axis: Any,
+    operands: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    jaxpr: core.ClosedJaxpr,
+    aliases: Aliases,
+    **params: Any,
+) -> Any:
+    batched, result_axes = compat.batch_jaxpr(jaxpr, axis, tuple(axes))
+    kept = tuple((i, j) for i, j in aliases if axes[i] == result_axes[j])
+    return fused_p.bind(*operands, jaxpr=batched, aliases=kept, **params), result_axes
+
+
+def _remove_dead_code(
+    used_results: list[bool], eqn: core.JaxprEqn
+) -> tuple[list[bool], core.JaxprEqn | None]:
+    if not any(used_results):
+        return [False] * len(eqn.invars), None
+    if all(used_results):
+        return [True] * len(eqn.invars), eqn
+    jaxpr, used = _pruned(eqn.params["jaxpr"], tuple(used_results))
+    aliases = tuple(
+        (sum(used[:i]), sum(used_results[:j]))
+        for i, j in eqn.params["aliases"]
+        if used[i] and used_results[j]
+    )
+    return used, eqn.replace(
+        invars=list(itertools.compress(eqn.invars, used)),
+        outvars=list(itertools.compress(eqn.outvars, used_results)),
+        params={**eqn.params, "jaxpr": jaxpr, "aliases": aliases},
+    )
+
+
+def _with_ops(*operands: Array, jaxpr: core.ClosedJaxpr, **_: Any) -> list[Array]:
+    return precision.evaluate(jaxpr, operands, for_xla=False)
+
+
+@compat.weak_cache
+def _stages(jaxpr: core.ClosedJaxpr, name: str, aliases: Aliases) -> stages.Stages:
+    widened = jax.make_jaxpr(functools.partial(_with_ops, jaxpr=jaxpr))(*jaxpr.in_avals)
+    return stages.divide(name, shards.localized(widened), aliases)
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *values: Any,
+    jaxpr: core.ClosedJaxpr,
+    name: str,
+    aliases: Aliases,
+    backend: Backend,
+    single_op: bool,
+) -> Any:
+    staged: Callable[[], stages.Stages] = functools.cache(lambda: _stages(jaxpr, name, aliases))
+    computation: lowering.Computation = lowering.Computation(
+        name,
+        inline=lambda *operands: precision.evaluate(jaxpr, operands, for_xla=True),
+        describe=lambda *_: staged().kernel,
+        per_shard=lambda *_: ([x.sharding.spec for x in jaxpr.in_avals], computation),
+        around=lambda launch, operands: staged().run(launch, operands),
+    )
+    alone = not single_op or lowering.is_whole_program(ctx)
+    return lowering.lower(ctx, values, computation, backend, alone=alone)
+
+
+fused_p.def_abstract_eval(lambda *_, jaxpr, **params: jaxpr.out_avals)
+fused_p.def_impl(_impl)
+batching.fancy_primitive_batchers[fused_p] = _batch
+ad.primitive_jvps[fused_p] = _jvp
+ad.primitive_transposes[fused_p] = _transpose
+compat.register_dce_rule(fused_p, _remove_dead_code)
+mlir.register_lowering(fused_p, _lower)
+interop.register(fused_p, _with_ops)

@@ -1,0 +1,142 @@
+"""Evaluates a jaxpr with float32 in place of its narrower intermediates. Casts still round."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend import core
+
+from jax_elemwise import compat, hardware, primitive, program
+from jax_elemwise.fusion import jaxprs
+from jax_elemwise.fusion.jaxprs import dtype_of
+from jax_elemwise.program import Program
+
+_WIDE = np.dtype(np.float32)
+# These round nothing, so they run in the narrow dtype until an operand is an intermediate.
+_EXACT = {*jaxprs.VIEWS, *jaxprs.IDENTITIES, "select_n", "routed", "rare", "neg", "abs"}
+_ARITHMETIC = {*jaxprs.ELEMENTWISE, "reduce_sum", "psum", "psum_invariant"} - {
+    *("bitcast_convert_type", "native", "nextafter"),  # their meaning depends on the format
+}
+
+
+def is_narrow(dtype: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, jnp.floating) and dtype.itemsize < _WIDE.itemsize)
+
+
+def evaluate(closed: core.ClosedJaxpr, operands: Sequence[Any], *, for_xla: bool) -> list[Array]:
+    """The jaxpr's results, each rounded once, without calls.
+
+    `for_xla` expands our own ops too, and guards the casts against XLA's simplifier.
+    """
+    values = [_Value(x, aval.dtype) for x, aval in zip(operands, closed.in_avals, strict=True)]
+    with jax.numpy_dtype_promotion("standard"):
+        results = _interpret(closed, values, for_xla, in_program=False)
+        return [_converted(jnp.asarray(y.array, y.array.dtype), y.dtype) for y in results]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Value:
+    """A value of the type `dtype`. If that is narrow, `array` may hold it unrounded, in float32."""
+
+    array: Any
+    dtype: Any
+    is_cast: bool = False  # XLA would skip its rounding if it were widened again
+    is_sum: bool = False
+
+    def held(self) -> Any:
+        return _pinned(self.array) if self.is_cast else self.array
+
+    def rounded(self) -> Any:
+        return _converted(self.array, self.dtype)
+
+    def wide(self) -> Any:
+        return _converted(self.held(), _WIDE) if is_narrow(self.dtype) else self.array
+
+
+def _converted(x: Any, dtype: Any) -> Any:
+    return x if x.dtype == dtype else compat.convert(x, dtype)
+
+
+def _pinned(x: Array) -> Array:
+    """`x`, by a detour through its bits that XLA cannot remove, and that splits no fusion.
+
+    `lax.reduce_precision` would also do, but it flushes float16's subnormals.
+    """
+    if jnp.finfo(x.dtype).bits < 8:
+        return x
+    bits = lax.bitcast_convert_type(x, np.dtype(f"u{x.dtype.itemsize}"))
+    nan = np.array(np.nan, x.dtype).view(bits.dtype)
+    return lax.bitcast_convert_type(jnp.where(lax.ne(x, x), nan, bits), x.dtype)
+
+
+def _interpret(
+    closed: core.ClosedJaxpr, values: Sequence[_Value], for_xla: bool, in_program: bool
+) -> list[_Value]:
+    def apply(eqn: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
+        if in_program:
+            return _apply(eqn, operands, for_xla)
+        with eqn.ctx.manager:
+            return _apply(eqn, operands, for_xla)
+
+    def constant(value: Any, aval: Any) -> _Value:
+        return _Value(jaxprs.typed(value, aval), aval.dtype)
+
+    return jaxprs.interpret(closed, values, apply, constant)
+
+
+def _apply(eqn: core.JaxprEqn, operands: Sequence[_Value], for_xla: bool) -> list[_Value]:
+    name, dtypes = eqn.primitive.name, [y.aval.dtype for y in eqn.outvars]  # type: ignore[attr-defined]
+    if eqn.primitive is primitive.elementwise_p:
+        return _apply_program(eqn.params["program"], operands, for_xla)
+    if name in ("convert_element_type", "recast"):
+        return [_cast(eqn, operands[0], for_xla)]
+    if name in _EXACT and all(x.array.dtype == x.dtype for x in operands):
+        arrays = [x.held() for x in operands]
+    elif (name in _EXACT or name in _ARITHMETIC) and not eqn.params.get("out_dtype"):
+        arrays = [x.wide() for x in operands]
+    else:
+        arrays = [x.rounded() for x in operands]
+    pairs = zip(jaxprs.bind(eqn, arrays), dtypes, strict=True)
+    return [_Value(y, dtype, is_sum=name == "reduce_sum") for y, dtype in pairs]
+
+
+def _cast(eqn: core.JaxprEqn, x: _Value, for_xla: bool) -> _Value:
+    dtype = dtype_of(eqn.outvars[0])
+    # A sum comes from differentiating a broadcast, so the cast that ends it is not the user's.
+    skippable = eqn.primitive is hardware.recast_p or x.is_sum
+    if x.dtype == dtype:
+        return x
+    if skippable and is_narrow(dtype) and x.wide().dtype == _WIDE:
+        return _Value(x.wide(), dtype)
+    return _Value(_converted(x.held(), dtype), dtype, is_cast=for_xla and is_narrow(dtype))
+
+
+def _apply_program(code: Program, operands: Sequence[_Value], for_xla: bool) -> list[_Value]:
+    arrays = [x.held() for x in operands]
+    widened, casts = _widened(code, tuple(np.dtype(x.dtype) for x in arrays), for_xla)
+    results = primitive.inline(widened, *arrays) if for_xla else primitive.bind(widened, *arrays)
+    described = zip(results, code.outputs, casts, strict=True)
+    return [_Value(y, aval.dtype, is_cast) for y, aval, is_cast in described]
+
+
+@functools.lru_cache(maxsize=1024)
+def _widened(
+    code: Program, dtypes: tuple[np.dtype, ...], for_xla: bool
+) -> tuple[Program, list[bool]]:
+    """The program for operands held in `dtypes`, and which of its results are casts."""
+    casts = [False] * len(code.outputs)
+    if not any(is_narrow(aval.dtype) for aval in (*code.inputs, *code.outputs)):
+        return code, casts
+
+    def compute(*scalars: Array) -> list[Array]:
+        values = [_Value(x, aval.dtype) for x, aval in zip(scalars, code.inputs, strict=True)]
+        results = _interpret(code.jaxpr, values, for_xla, in_program=True)
+        casts[:] = [y.is_cast for y in results]
+        return [y.array for y in results]
+
+    return program.trace(code.name, compute, [jax.ShapeDtypeStruct((), d) for d in dtypes]), casts

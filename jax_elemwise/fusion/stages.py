@@ -1,0 +1,178 @@
+"""Divides a jaxpr into its kernel and the little that XLA does before and after it.
+
+Before: opening PRNG keys, and a device's place in the mesh. After: finishing the sums that give
+broadcast operands their gradients, and whatever follows from those.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend import core
+
+from jax_elemwise import compat
+from jax_elemwise.fusion import aliasing, jaxprs, sections, sums
+from jax_elemwise.fusion.jaxprs import shape_of
+from jax_elemwise.pallas import spec
+
+Values = dict[Any, Any]  # by variable
+
+
+@dataclasses.dataclass(frozen=True)
+class Stages:
+    """`kernel` maps the variables `operands` to `results`, then to the partial sums of `summed`."""
+
+    closed: core.ClosedJaxpr
+    kernel: spec.Kernel
+    operands: Sequence[Any]
+    results: Sequence[Any]
+    summed: Sequence[core.JaxprEqn]
+    shapes: Sequence[tuple[int, ...]]
+
+    def run(self, launch: Callable[..., list[Array]], arrays: Sequence[Array]) -> list[Array]:
+        jaxpr = self.closed.jaxpr
+        values = dict(zip(jaxpr.invars, arrays, strict=True))
+        values.update(zip(jaxpr.constvars, self.closed.consts, strict=True))
+        if self.kernel.sections:
+            flat = launch(*_evaluate(jaxpr, values, self.operands))
+            written = [x.reshape(shape) for x, shape in zip(flat, self.shapes, strict=True)]
+            values.update(zip(self.results, written, strict=False))
+            for eqn, partial in zip(self.summed, written[len(self.results) :], strict=True):
+                (values[eqn.outvars[0]],) = jaxprs.bind(eqn, [partial])
+        return _evaluate(jaxpr, values, jaxpr.outvars)
+
+
+def divide(name: str, closed: core.ClosedJaxpr, aliases: Sequence[tuple[int, int]]) -> Stages:
+    """The stages of a jaxpr without calls. An alias that would not be safe is left out."""
+    wanted, partial_sums = list(aliases), True
+    while True:
+        try:
+            return _divide(name, closed, wanted, partial_sums)
+        except _UnsafeAliasesError as error:
+            wanted = [pair for pair in wanted if pair not in error.args]
+        except NotImplementedError:
+            if not partial_sums or not any(map(_is_sum, closed.eqns)):
+                raise
+            partial_sums = False  # a run of terms may straddle a join: write every term instead
+
+
+class _UnsafeAliasesError(Exception):
+    """Its arguments are pairs of positions among the jaxpr's operands and results."""
+
+
+def _divide(
+    name: str, closed: core.ClosedJaxpr, aliases: Sequence[tuple[int, int]], partial_sums: bool
+) -> Stages:
+    jaxpr = closed.jaxpr
+    # Variables that differ only in shape are one buffer, which goes by its first name.
+    first: Values = {}
+    for eqn in filter(jaxprs.is_reshape, jaxpr.eqns):
+        if source := _variables(eqn.invars):
+            first[eqn.outvars[0]] = first.get(source[0], source[0])
+    outputs = [first.get(y, y) if isinstance(y, core.Var) else None for y in jaxpr.outvars]
+    in_place = {outputs[j]: (i, j) for i, j in reversed(aliases)}
+
+    def overwrites_its_operand(eqn: core.JaxprEqn) -> bool:
+        pair = in_place.get(eqn.outvars[0])
+        return pair is not None and any(
+            first.get(x, x) is jaxpr.invars[pair[0]] for x in _variables(eqn.invars[:1])
+        )
+
+    given = [*jaxpr.invars, *jaxpr.constvars]
+    given += [y for eqn in jaxpr.eqns if _comes_before(eqn) for y in eqn.outvars]
+    late: set[Any] = set()
+    summed, handed_over = [], []
+    for eqn in _needed(jaxpr, given, jaxpr.outvars):
+        if not late.isdisjoint(_variables(eqn.invars)):
+            late.update(eqn.outvars)
+        elif _is_sum(eqn) and partial_sums:
+            late.update(eqn.outvars)
+            summed.append(eqn)
+        elif _comes_after(eqn) and not overwrites_its_operand(eqn):
+            late.update(eqn.outvars)
+            handed_over += _variables(eqn.invars[1:2] or eqn.invars)
+    known = {*given, *late, None}
+    made = (first.get(y, y) for y in (*outputs, *handed_over))
+    results = [y for y in dict.fromkeys(made) if y not in known]
+    roots = [*results, *(eqn.invars[0] for eqn in summed)]
+    read = {*_variables(roots)}
+    read.update(x for eqn in _needed(jaxpr, given, roots) for x in _variables(eqn.invars))
+    overwritten = [jaxpr.invars[in_place[y][0]] for y in results if y in in_place]
+    operands = [x for x in given if x in read or x in overwritten]
+
+    def body(*arrays: Array) -> list[Array]:
+        found = _evaluate(jaxpr, dict(zip(operands, arrays, strict=True)), roots)
+        return [*found[: len(results)], *_partial_sums(summed, found[len(results) :])]
+
+    with compat.single_device():
+        traced = jax.make_jaxpr(body)(*(x.aval for x in operands))  # type: ignore[attr-defined]
+    pairs = {
+        (operands.index(jaxpr.invars[in_place[y][0]]), j): in_place[y]
+        for j, y in enumerate(results)
+        if y in in_place
+    }
+    try:
+        kernel = sections.describe(name, traced, aliases=list(pairs))
+    except aliasing.UnsafeAliasError as error:
+        raise _UnsafeAliasesError(*(pairs[pair] for pair in error.aliases)) from None
+    return Stages(closed, kernel, operands, results, summed, [y.shape for y in traced.out_avals])
+
+
+def _is_sum(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive.name == "reduce_sum" and not jaxprs.is_reshape(eqn)
+
+
+def _comes_before(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive.name == "axis_index" or jaxprs.handles_keys(eqn)
+
+
+def _comes_after(eqn: core.JaxprEqn) -> bool:
+    if eqn.primitive.name == "dynamic_update_slice":
+        whole, part, *_ = map(shape_of, eqn.invars)
+        starts = zip(eqn.invars[2:], whole, part, strict=True)
+        return any(isinstance(start, core.Var) and n != k for start, n, k in starts)
+    return eqn.primitive.name == "psum" or _is_sum(eqn)
+
+
+def _partial_sums(eqns: Sequence[core.JaxprEqn], terms: Sequence[Array]) -> list[Array]:
+    """Gives sums one layout where they can share it, and with it a pass over their operands."""
+    pairs = [(x, eqn.params["axes"]) for x, eqn in zip(terms, eqns, strict=True)]
+    summable = [(x.shape, axes) for x, axes in pairs if x.size and x.dtype in sums.DTYPES]
+    layouts = [sums.layout_for(*each) for each in summable]
+    layouts.sort(key=lambda layout: -sum(sums.suits(layout, *each) for each in summable))
+    return [
+        sums.partial_sum(x, axes, next(k for k in layouts if sums.suits(k, x.shape, axes)))
+        if (x.shape, axes) in summable and x.dtype in sums.DTYPES
+        else x
+        for x, axes in pairs
+    ]
+
+
+def _variables(atoms: Iterable[Any]) -> list[Any]:
+    return [x for x in atoms if isinstance(x, core.Var)]
+
+
+def _needed(jaxpr: core.Jaxpr, known: Iterable[Any], targets: Iterable[Any]) -> list[core.JaxprEqn]:
+    """The equations that lead from the known variables to the targets."""
+    have = set(known)
+    missing, found = set(_variables(targets)) - have, []
+    for eqn in reversed(jaxpr.eqns):
+        if not missing.isdisjoint(eqn.outvars):
+            missing.update(x for x in _variables(eqn.invars) if x not in have)
+            found.append(eqn)
+    return found[::-1]
+
+
+def _evaluate(jaxpr: core.Jaxpr, values: Values, targets: Sequence[Any]) -> list[Array]:
+    """Adds what the targets need to `values`."""
+
+    def read(atom: Any) -> Any:
+        return values[atom] if isinstance(atom, core.Var) else jaxprs.typed(atom.val, atom.aval)
+
+    for eqn in _needed(jaxpr, values, targets):
+        for y, value in zip(eqn.outvars, jaxprs.bind(eqn, [*map(read, eqn.invars)]), strict=True):
+            values.setdefault(y, value)
+    return [x if isinstance(x, Array) else jnp.asarray(x) for x in map(read, targets)]
