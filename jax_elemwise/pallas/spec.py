@@ -58,8 +58,7 @@ class Section:
     `summed` names writes, by position, that receive the sum over the first axis. They have stride
     0 on that axis, and are float32 or float64 until rounded to their buffer's dtype. One thread walks
     the axis in order, so the sum is deterministic and the axis should be short: tens of points,
-    leaving partial sums. A sum is
-    rounded once if its buffer holds a narrower float.
+    leaving partial sums.
     """
 
     shape: tuple[int, ...]
