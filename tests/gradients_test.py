@@ -91,9 +91,13 @@ def precise_partial(row, i, args, estimate):
     with mpmath.workprec(2400):
         for k in np.flatnonzero(np.isfinite(estimate)):
             point = [mpmath.mpf(float(x[k])) for x in args]
-            step = min(abs(point[i]), 1) / 2**120
+            step = mpmath.mpf(min(abs(point[i]) or 1, 1)) / 2**120
             above, below = (row.precise(*moved(point, i, point[i] + h)) for h in (step, -step))
             slope = (above - below) / (2 * step)
+            if abs(slope - want[k]) > 1e-3 * abs(slope):
+                one_sided = (above - row.precise(*point)) / step
+                if abs(one_sided - slope) > 1e-3 * abs(slope):
+                    continue  # a kink, where the convention holds
             want[k] = float(slope)
             residue[k] = float(slope - want[k]) if np.isfinite(want[k]) else 0
     return want, residue

@@ -80,6 +80,9 @@ def _fits(zero: Any) -> Iterator[tuple[str, str, dict[int, Fit]]]:
     def expm1(r: Any) -> Any:
         return (mp.expm1(r) - r) / r**2
 
+    def exp2m1(r: Any) -> Any:
+        return mp.powm1(2, r) / r
+
     def log1p(e: Any) -> Any:
         return (mp.log1p(e) - e) / e**2
 
@@ -103,6 +106,11 @@ def _fits(zero: Any) -> Iterator[tuple[str, str, dict[int, Fit]]]:
         "EXPM1",
         "expm1(r) = r + r^2 P(r) for |r| <= ln(2) / 2.",
         {bits: Fit(expm1, abs, (-0.347, 0.347), n) for bits, n in ((32, 4), (64, 10))},
+    )
+    yield (
+        "EXP2M1",
+        "2^r - 1 = r P(r) for |r| <= 1 / 2.",
+        {bits: Fit(exp2m1, abs, (-0.501, 0.501), n) for bits, n in ((32, 5), (64, 11))},
     )
     yield (
         "LOG1P",

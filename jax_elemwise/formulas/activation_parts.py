@@ -21,12 +21,12 @@ from jax_elemwise.formulas import activation_fits as fits
 from jax_elemwise.hardware import approx_exp2, approx_reciprocal, mad, routed
 
 LOG2E = math.log2(math.e)
-_LN2 = Fraction("0.693147180559945309417232121458176568")
+LN2 = Fraction("0.693147180559945309417232121458176568")
 
 # Exponentials are returned times HEADROOM, which the last step of a formula divides out. Without
 # it, x exp(x) would lose exp(x) to underflow while the product is still a normal number.
-_HEADROOM_BITS = 80
-HEADROOM = 2.0**_HEADROOM_BITS
+HEADROOM_BITS = 80
+HEADROOM = 2.0**HEADROOM_BITS
 # The short formulas divide x by theirs, which must not take a small x out of the normal range.
 _SHORT_HEADROOM_BITS = 6
 SHORT_HEADROOM = 2.0**_SHORT_HEADROOM_BITS
@@ -83,13 +83,31 @@ def product_minus(a: Array, b: Array, c: Array) -> Array:
     return routed(kernel=mad(a, b, -c), xla=by_halves)
 
 
-def square_pair(a: Array) -> tuple[Array, Array]:
-    """a^2 as the sum of a large and a small part."""
-    rounded, high = a * a, upper_half(a)
-    return (
-        routed(kernel=rounded, xla=high * high),
-        routed(kernel=mad(a, a, -rounded), xla=(a - high) * (a + high)),
-    )
+def leading(x: Array) -> Array:
+    """As much of x as `mad` multiplies exactly on each route."""
+    return routed(kernel=x, xla=upper_half(x))
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    """A value as `high + low`, to about 1.4 times the precision, and as one `rounded` number."""
+
+    rounded: Array
+    high: Array
+    low: Array
+
+
+def constant_times(constant: Fraction, x: Array) -> Pair:
+    high, low = split_constant(constant, precision(x) // 2)
+    rounded = x * float(constant)
+    rest = product_minus(x, jnp.full_like(x, high), leading(rounded))
+    return Pair(rounded, leading(rounded), mad(x, low, rest))
+
+
+def square_plus(x: Array, constant: Fraction) -> Pair:
+    high, low = split_constant(constant, precision(x) // 2)
+    rounded = mad(x, x, float(constant))
+    return Pair(rounded, leading(rounded), product_minus(x, x, leading(rounded) - high) + low)
 
 
 def sum_pair(a: Array, b: Array) -> tuple[Array, Array]:
@@ -127,23 +145,39 @@ class Exponential:
         return mad(self.scale, self.fraction, self.scale)
 
 
-def exponential(x: Array, low: Array | None = None, *, lift: Any = _HEADROOM_BITS) -> Exponential:
-    """`2^lift exp(x + low)`, where that is a normal number and |low| < 1.
+def _nearest_power(a: Array, b: Any, lift: Any) -> tuple[Array, Array]:
+    """The integer n nearest to a b, and 2^(n + lift), which must be a normal number.
 
-    With x + low = n ln(2) + r, it is 2^(n + lift) (1 + expm1(r)). Adding 1.5 * 2^mantissa rounds
-    to the integer n and leaves the biased exponent in the low bits, ready to be shifted into place.
+    Adding 1.5 * 2^mantissa rounds to an integer and leaves it in the low bits, from where a shift
+    makes it an exponent.
     """
-    info, word = jnp.finfo(x.dtype), np.dtype(f"i{x.dtype.itemsize}")
-    shift = 1.5 * 2.0**info.nmant + (info.maxexp - 1) + lift
-    shifted = mad(x if low is None else x + low, LOG2E, shift)
-    n = abs(shifted) - shift  # `abs` is free, and keeps XLA from cancelling the shift
-    ln2_high, ln2_low = split_constant(_LN2, info.nmant - info.nexp)
+    info, word = jnp.finfo(a.dtype), np.dtype(f"i{a.dtype.itemsize}")
+    offset = 1.5 * 2.0**info.nmant + (info.maxexp - 1) + lift
+    total = mad(a, b, offset)
+    exponent = lax.bitcast_convert_type(total, word) << word.type(info.nmant)
+    # `abs` is free, and keeps XLA from cancelling the offset.
+    return abs(total) - offset, lax.bitcast_convert_type(exponent, a.dtype)
+
+
+def exponential(x: Array, low: Array | None = None, *, lift: Any = HEADROOM_BITS) -> Exponential:
+    """`2^lift exp(x + low)` for |low| < 1, from x + low = n ln(2) + r."""
+    n, scale = _nearest_power(x if low is None else x + low, LOG2E, lift)
+    ln2_high, ln2_low = split_constant(LN2, precision(x) - 1 - int(jnp.finfo(x.dtype).nexp))
     r = mad(n, -ln2_high, x)
     r = mad(n, -ln2_low, r) if low is None else r + mad(n, -ln2_low, low)
-    exponent = lax.bitcast_convert_type(shifted, word) << word.type(info.nmant)
-    return Exponential(
-        lax.bitcast_convert_type(exponent, x.dtype), mad(r * r, horner(r, fits.EXPM1[bits(x)]), r)
-    )
+    return Exponential(scale, mad(r * r, horner(r, fits.EXPM1[bits(x)]), r))
+
+
+def power_of_two(u: Pair, w: Pair | Array) -> Exponential:
+    """`HEADROOM 2^(u w)`. The product is never rounded, as the power would magnify that error."""
+    rounded = w.rounded if isinstance(w, Pair) else w
+    n, scale = _nearest_power(u.rounded, rounded, HEADROOM_BITS)
+    if isinstance(w, Pair):
+        r = mad(u.high, w.low, mad(u.high, w.high, -n))
+    else:
+        r = product_minus(u.high, w, n)
+    r = mad(u.low, rounded, r)
+    return Exponential(scale, r * horner(r, fits.EXP2M1[bits(r)]))
 
 
 def short_exponential(x: Array, factor: Any = LOG2E) -> Array:

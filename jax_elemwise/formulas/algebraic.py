@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax_elemwise.formulas.activation_parts import (
     is_short,
     precision,
-    square_pair,
+    product_minus,
     sum_pair,
     upper_half,
 )
@@ -113,14 +113,10 @@ def _bounded(x: Array) -> Array:
 
 
 def _fast_tanh_curvature(x: Array, dtype: np.dtype) -> Array:
+    """2 w w', with w' = -8 x / (3 + x^2)^2."""
     inverse = 1 / (3 + x * x)
     x = jnp.clip(x, -jnp.finfo(x.dtype).max, jnp.finfo(x.dtype).max)
-    return (
-        (-16 / 3)
-        * (x * inverse)
-        * inverse
-        * ((3 - _bounded(x)) * (3 + _bounded(x)) / (3 + _bounded(x) ** 2))
-    )
+    return -16 * (4 * inverse - 1 / 3) * (x * inverse) * inverse
 
 
 @with_derivatives(_fast_tanh_curvature)
@@ -134,9 +130,8 @@ def _fast_tanh_slope(x: Array, dtype: np.dtype) -> Array:
     # Squaring would double five roundings. On a coarse grid, w has an exact residual and square.
     grid = 2.0 ** (precision(x) // 2 - 2)
     w = lax.round(w * grid, lax.RoundingMethod.TO_NEAREST_EVEN) / grid
-    square, square_low = square_pair(x)
-    high, weight = upper_half(square), mad(w, 3, 1)
-    residual = mad(-high, weight, 9 * (1 - w)) - ((square - high) + square_low) * weight
+    high, weight = upper_half(x * x), mad(w, 3, 1)
+    residual = mad(-high, weight, 9 * (1 - w)) - product_minus(x, x, high) * weight
     rest = residual / divisor
     return mad(w, w, rest * mad(w, 2, rest))
 

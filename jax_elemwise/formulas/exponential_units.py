@@ -8,6 +8,8 @@ from jax import Array
 
 from jax_elemwise.formulas import logistic
 from jax_elemwise.formulas.activation_parts import (
+    HEADROOM,
+    HEADROOM_BITS,
     LOG2E,
     bits,
     exponential,
@@ -29,13 +31,11 @@ _SERIES_BELOW = 2.0**-7
 
 
 def _times_exp(factor: Array, z: Array, low: Array | None, dtype: np.dtype) -> Array:
-    """`factor exp(z + low)` for z of either sign, with no overflow or underflow before the last step."""
-    lift = jnp.where(z > 0, -64, 64).astype(z.dtype)
-    drop = jnp.where(z > 0, 2.0**64, 2.0**-64).astype(z.dtype)
+    """`factor exp(z + low)` for z of either sign. Only the last step can leave the range."""
+    lift = jnp.where(z > 0, -HEADROOM_BITS, HEADROOM_BITS).astype(z.dtype)
+    drop = jnp.where(z > 0, HEADROOM, 1 / HEADROOM).astype(z.dtype)
     if is_short(dtype):
         return approx_exp2(mad(z, LOG2E, lift)) * factor * drop
-    if low is not None:
-        low = jnp.where(abs(z) < horizon(z), low, 0)
     return exponential(logistic.limited(z), low, lift=lift).value * factor * drop
 
 
@@ -51,7 +51,7 @@ def _exp_of_negative_part(factor: Array | float, x: Array, dtype: np.dtype) -> A
     """`factor exp(x)` for x <= 0."""
     if is_short(dtype):
         return approx_exp2(x * LOG2E) * factor
-    return exponential(jnp.maximum(x, -horizon(x)), lift=64).value * factor * 2.0**-64
+    return exponential(jnp.maximum(x, -horizon(x))).value * factor / HEADROOM
 
 
 def _elu_curvature(x: Array, alpha: Array, dtype: np.dtype) -> Array:
@@ -126,10 +126,11 @@ def celu(x: Array, alpha: Array, dtype: np.dtype) -> Array:
         root = approx_exp2(z * (LOG2E / 2))
         curved = mad(root * alpha, root, -alpha)
         return jnp.where(x > 0, x, jnp.where(abs(z) < _SERIES_BELOW, x * mad(z, 0.5, 1), curved))
-    unit = jnp.where(z > 40, 2.0**-64, 1).astype(x.dtype)
-    lift = jnp.where(z > 40, -64, 0).astype(x.dtype)
+    unit = jnp.where(z > 40, 1 / HEADROOM, 1).astype(x.dtype)
+    lift = jnp.where(z > 40, -HEADROOM_BITS, 0).astype(x.dtype)
     power = exponential(jnp.clip(z, -40, horizon(z)), low, lift=lift)
-    curved = alpha * mad(power.scale, power.fraction, power.scale - unit) / unit
+    grown = jnp.where(z > horizon(z), jnp.inf, mad(power.scale, power.fraction, power.scale - unit))
+    curved = alpha * grown * jnp.where(z > 40, HEADROOM, 1).astype(x.dtype)
     return jnp.where((x > 0) | (abs(z) < 2.0 ** -(precision(x) + 1)), x, curved)
 
 

@@ -15,21 +15,21 @@ from jax_elemwise.formulas import activation_fits as fits
 from jax_elemwise.formulas import logistic
 from jax_elemwise.formulas.activation_parts import (
     HEADROOM,
+    LN2,
     LOG2E,
     Exponential,
     bits,
-    exponential,
+    constant_times,
     horizon,
     horner,
     is_short,
     positive_part,
+    power_of_two,
     precision,
-    product_minus,
     quotient,
     short_exponential,
     split_constant,
-    square_pair,
-    upper_half,
+    square_plus,
 )
 from jax_elemwise.hardware import approx_exp2, approx_reciprocal, mad
 from jax_elemwise.ops.define import with_derivatives
@@ -40,12 +40,8 @@ def _normal_horizon(x: Array) -> float:
 
 
 def _gaussian_times(a: Array, fit: dict[int, tuple[float, ...]], constant: float) -> Exponential:
-    """`HEADROOM exp(-a^2 / 2) (1 + constant + v P(v - 1/2))`, with v = a / (a + KNEE).
-
-    The square is taken exactly, because the exponential magnifies its error up to 200 times.
-    """
-    high, low = square_pair(a)
-    power = exponential(high * -0.5, low * -0.5)
+    """`HEADROOM exp(-a^2 / 2) (1 + constant + v P(v - 1/2))`, with v = a / (a + KNEE)."""
+    power = power_of_two(constant_times(-1 / (2 * LN2), a), a)
     v = a * (approx_reciprocal(a + fits.KNEE) if bits(a) == 32 else 1 / (a + fits.KNEE))
     polynomial = horner(v - 0.5, fit[bits(a)])
     h = mad(v, polynomial, constant) if constant else v * polynomial
@@ -91,24 +87,9 @@ def _tanh_horizon(x: Array) -> float:
     return 11.1 if bits(x) == 32 else 21.7
 
 
-def _cubic_pair(a: Array, linear: Fraction, cubic: Fraction) -> tuple[Array, Array]:
-    """`linear a + cubic a^3` as a large and a small part, to about 1.4 times a's precision.
-
-    It is u w, with u = cubic a and w = a^2 + linear / cubic, each as a half-width number and a rest.
-    """
-    cubic_high, cubic_low = split_constant(cubic, precision(a) // 2)
-    ratio_high, ratio_low = split_constant(linear / cubic, precision(a) // 2)
-    u = upper_half(a * float(cubic))
-    u_low = mad(a, cubic_low, product_minus(a, jnp.full_like(a, cubic_high), u))
-    rounded = mad(a, a, float(linear / cubic))
-    w = upper_half(rounded)
-    w_low = product_minus(a, a, w - ratio_high) + ratio_low
-    return u * w, mad(u_low, rounded, u * w_low)
-
-
 def _tanh_decay(a: Array) -> Exponential:
-    z, z_low = _cubic_pair(a, _LINEAR, _CUBIC)
-    return exponential(-z, -z_low)
+    """Of -z, as _CUBIC a (a^2 + _LINEAR / _CUBIC)."""
+    return power_of_two(constant_times(-_CUBIC / LN2, a), square_plus(a, _LINEAR / _CUBIC))
 
 
 def _z_over_x(x: Array, factor: float = 1) -> Array:
@@ -129,7 +110,9 @@ def _tanh_slope(x: Array, dtype: np.dtype) -> Array:
     if is_short(dtype):
         w = a * mad(a * a, float(3 * _CUBIC), float(_LINEAR))
         return logistic.short_self_gated_slope(x, short_exponential(a, _z_over_x(a, -LOG2E)), w)
-    return logistic.self_gated_slope(x, _tanh_decay(a), *_cubic_pair(a, _LINEAR, 3 * _CUBIC))
+    u, v = constant_times(3 * _CUBIC, a), square_plus(a, _LINEAR / (3 * _CUBIC))
+    w_low = mad(u.low, v.rounded, u.high * v.low)
+    return logistic.self_gated_slope(x, _tanh_decay(a), mad(-u.high, v.high, 1), w_low)
 
 
 @with_derivatives(_tanh_slope)

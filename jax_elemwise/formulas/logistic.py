@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax_elemwise.formulas import activation_fits as fits
 from jax_elemwise.formulas.activation_parts import (
     HEADROOM,
+    HEADROOM_BITS,
     LOG2E,
     SHORT_HEADROOM,
     Exponential,
@@ -41,7 +42,7 @@ def _sigmoid(x: Array, low: Array | None, dtype: np.dtype) -> Array:
     if is_short(dtype):
         return approx_reciprocal(approx_exp2(x * -LOG2E) + 1)
     lifted = decay(x, low)[1].value
-    return quotient(jnp.where(x < 0, lifted, HEADROOM), 1, lifted / HEADROOM) / HEADROOM
+    return quotient(jnp.where(x < 0, lifted, HEADROOM), HEADROOM, lifted)
 
 
 def _over_square(factor: Array | None, power: Exponential) -> Array:
@@ -94,13 +95,15 @@ def sigmoid_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
 
 def self_gated(x: Array, a: Array, power: Exponential) -> Array:
     """`power` is the exponential of -z(a)."""
-    tail = quotient(power.times(a), 1, power.value / HEADROOM)
-    return mad(abs(tail), -1 / HEADROOM, positive_part(x))
+    tail = quotient(a * power.value, 1, power.value / HEADROOM)
+    return mad(tail, -1 / HEADROOM, positive_part(x))
 
 
-def self_gated_slope(x: Array, power: Exponential, w: Array, w_low: Array | None = None) -> Array:
+def self_gated_slope(
+    x: Array, power: Exponential, one_less_w: Array, w_low: Array | None = None
+) -> Array:
     e = power.value / HEADROOM
-    return mirrored_slope(x, _over_square((1 - w) + (e if w_low is None else e - w_low), power))
+    return mirrored_slope(x, _over_square(one_less_w + (e if w_low is None else e - w_low), power))
 
 
 def short_self_gated_slope(x: Array, lifted: Array, w: Array) -> Array:
@@ -122,7 +125,7 @@ def _silu_slope(x: Array, dtype: np.dtype) -> Array:
     a, power = decay(x)
     if is_short(dtype):
         return short_self_gated_slope(x, short_exponential(a, -LOG2E), a)
-    return self_gated_slope(x, power, a)
+    return self_gated_slope(x, power, 1 - a)
 
 
 @with_derivatives(_silu_slope)
@@ -135,7 +138,7 @@ def silu(x: Array, dtype: np.dtype) -> Array:
 
 
 def _log1p_terms(x: Array, dtype: np.dtype) -> tuple[Array, Array]:
-    """Two factors of log1p(exp(-|x|)). A polynomial is shorter than a logarithm that is exact at 1."""
+    """Two factors of log1p(e). The approximate logarithm's error near 1 is only absolute."""
     if is_short(dtype):
         e = approx_exp2(abs(x) * -LOG2E)
         return e, horner(e, (1, *fits.LOG1P[16]))
@@ -168,7 +171,7 @@ def _product_pair(x: Array, beta: Array, dtype: np.dtype) -> tuple[Array, Array 
 def _scaled_decay(x: Array, beta: Array, dtype: np.dtype) -> Array:
     """`HEADROOM exp(-|beta x|)`."""
     if is_short(dtype):
-        return approx_exp2(mad(abs(x * beta), -LOG2E, np.log2(HEADROOM)))
+        return approx_exp2(mad(abs(x * beta), -LOG2E, HEADROOM_BITS))
     return decay(*_product_pair(x, beta, dtype))[1].value
 
 
@@ -247,7 +250,8 @@ def mish(x: Array, dtype: np.dtype) -> Array:
         n = lifted * mad(lifted, 1 / SHORT_HEADROOM, 2)
         t = n * approx_reciprocal(mad(n, 1 / SHORT_HEADROOM, 2))
         return finite / SHORT_HEADROOM * t
-    # Half the headroom, for n is as large as exp(2 x).
-    lifted = exponential(finite, lift=64).value
-    n = mad(lifted, lifted * 2.0**-64, lifted + lifted)
-    return jnp.where(x > _MISH_LINEAR, x, finite * quotient(n, 2, n * 2.0**-64) * 2.0**-64)
+    # n reaches exp(2 x), which leaves float32 less headroom than usual.
+    lift = 32 + bits(x)
+    lifted, drop = exponential(finite, lift=lift).value, 2.0**-lift
+    n = mad(lifted, lifted * drop, lifted + lifted)
+    return jnp.where(x > _MISH_LINEAR, x, finite * quotient(n, 2, n * drop) * drop)

@@ -14,7 +14,6 @@ from scipy import special
 
 from records.record import Record
 
-expit = special.expit
 SELU_SCALE = "1.0507009873554804934193349852946"
 SELU_ALPHA = "1.6732632423543772848170429916717"
 
@@ -29,8 +28,14 @@ def finite(x):
     return np.clip(x, -1e4, 1e4)
 
 
-def times(x, gate):
-    return np.maximum(x, -1e4) * gate
+def expit(x):
+    """SciPy's gives up before the result has underflowed."""
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x)))
+
+
+def times(x, gate, log_gate):
+    """`x * gate`, also where only the gate underflows."""
+    return np.where(gate < 1e-300, -np.exp(np.log(abs(finite(x))) + log_gate), x * gate)
 
 
 def mp_sigmoid(x):
@@ -231,14 +236,14 @@ EXPONENTIAL_UNITS = [
 SMOOTH = [
     row(
         "gelu",
-        lambda x: times(x, special.ndtr(x)),
+        lambda x: times(x, special.ndtr(x), special.log_ndtr(x)),
         lambda x: special.ndtr(x) + finite(x) * np.exp(-x * x / 2) / np.sqrt(2 * np.pi),
         precise=lambda x: x * mp.ncdf(min(max(x, -100), 100)),
         kwargs={"approximate": False},
     ),
     row(
         "gelu",
-        lambda x: times(x, expit(gelu_argument(x))),
+        lambda x: times(x, expit(gelu_argument(x)), gelu_argument(x)),
         tanh_gelu_slope,
         precise=lambda x: x * mp_sigmoid(mp.sqrt(8 / mp.pi) * (x + mp.mpf("0.044715") * x**3)),
         variant="tanh",
@@ -248,11 +253,11 @@ SMOOTH = [
         precise=lambda x: -mp_softplus(-x)),
     row(
         "silu",
-        lambda x: times(x, expit(x)),
+        lambda x: times(x, expit(x), x),
         lambda x: expit(x) + finite(x) * sigmoid_slope(x),
         precise=lambda x: x * mp_sigmoid(x),
     ),
-    row("mish", lambda x: times(x, np.tanh(softplus(x))), mish_slope,
+    row("mish", lambda x: times(x, np.tanh(softplus(x)), x), mish_slope,
         precise=lambda x: x * mp.tanh(mp_softplus(min(x, 5000)))),
     row("softplus", softplus, expit, precise=mp_softplus),
     scaled_softplus(1.75, 7.0, "threshold"),
