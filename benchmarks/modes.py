@@ -3,6 +3,7 @@
 import functools
 import operator
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -25,12 +26,7 @@ def gpu(case: Case, backend: backends.Backend = "pallas") -> Figures:
     host = case.draw()
     figures = _time_jax(case, host, backend)
     if pytorch.device():
-        tensors = [
-            list(map(pytorch.tensor, host)) for _ in range(timing.rotation(case.bytes_moved))
-        ]
-        for column, function in pytorch.variants(case).items():
-            figures[f"{column} error"] = case.error(pytorch.arrays(function(*tensors[0])), host)
-            figures[column] = timing.kernel_microseconds(function, tensors, pytorch.wait)
+        figures |= _time_pytorch(case, host)
     read = case.bytes_moved - case.bytes_written
     streams = min(8, round(read / case.bytes_written))
     return figures | {"copy": _copy_microseconds(case.bytes_moved, streams, backend)}
@@ -49,6 +45,20 @@ def _time_jax(case: Case, host: list[np.ndarray], backend: backends.Backend) -> 
             "ours": timing.kernel_microseconds(ours, sets),
             "xla": timing.kernel_microseconds(xla, sets),
         }
+
+
+def _time_pytorch(case: Case, host: list[np.ndarray]) -> Figures:
+    figures = {}
+    sets = [list(map(pytorch.tensor, host)) for _ in range(timing.rotation(case.bytes_moved))]
+    for column, function in pytorch.variants(case).items():
+        try:
+            results = pytorch.arrays(function(*sets[0]))
+        except RuntimeError as error:  # torch.compile needs Triton and a C compiler.
+            warnings.warn(f"{case.id} has no {column!r} column: {error}", stacklevel=1)
+            continue
+        figures[f"{column} error"] = case.error(results, host)
+        figures[column] = timing.kernel_microseconds(function, sets, pytorch.wait)
+    return figures
 
 
 @functools.cache
