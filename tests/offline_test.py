@@ -227,6 +227,8 @@ class SimulatedKernelTest(parameterized.TestCase):
         kernel = unary(halve, SIZE)
         x = np.arange(0, 2 * SIZE, 2, dtype=np.uint32).view(np.float32)
         fn = jax.jit(lambda x: simulator.call(kernel, [x])[0])
+        # Let the callback start the simulator's thread, which then inherits XLA's mode.
+        simulator.launch._thread.cache_clear()
         with simulator.recording(sectors=True) as launches:
             y = fn(x)
         np.testing.assert_array_equal(np.asarray(y).view(np.uint32), np.arange(SIZE))

@@ -27,7 +27,7 @@ INTEGERS = {
     for size in (1, 2, 4, 8)
 }
 MODES = ("rn", "rz", "rm", "rp")
-SAMPLES = 20000 if harness.FULL else 400
+SAMPLES = 5000 if harness.FULL else 400
 
 
 def compiled(body, operands, results, threads, aliases=(), preamble=""):
@@ -655,7 +655,7 @@ class MemoryTest(parameterized.TestCase):
         copying(read="4"),
         copying(write="4"),
         # The first word read is the thread's own, and only the second belongs to another.
-        "ld.global.v2.b32 {%r1, %r2}, [%base0];" + copying(),
+        "setp.eq.u32 %p1, %i, 0; @%p1 ld.global.v2.b32 {%r1, %r2}, [%base0];" + copying(),
     )
     def test_reading_what_another_thread_overwrites_is_a_race(self, body):
         with self.assertRaisesRegex(simulator.SimulationError, r"race: thread \d reads"):

@@ -96,9 +96,11 @@ class _Worker:
             return
         self.process.kill()
         self.process.wait()
-        for stream in filter(None, (self.process.stdin, self.process.stdout, self.log)):
-            with contextlib.suppress(BrokenPipeError):
-                stream.close()
+        assert self.process.stdin and self.process.stdout
+        self.log.close()
+        self.process.stdout.close()
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.close()
 
 
 def _environment() -> dict[str, str]:

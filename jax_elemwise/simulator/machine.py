@@ -242,7 +242,7 @@ def _merge(groups: Sequence[Registers], live: frozenset[str]) -> Registers:
 
 def _run(routine: _Routine, context: Context, registers: Registers) -> Registers:
     waiting = {0: [registers]}
-    returned = []
+    returned: list[Registers] = []
     for _ in range(_MAX_BLOCK_VISITS):
         if not waiting:
             return _merge(returned, routine.blocks[_RETURN].live)
