@@ -15,7 +15,7 @@ from jax_elemwise.pallas import spec
 @functools.lru_cache(maxsize=1024)
 def kernel_ptx(kernel: spec.Kernel, target: str = "h100") -> str:
     """The PTX that `kernel` compiles to for the GPU called `target`."""
-    from jax_elemwise.pallas import launch
+    from jax_elemwise.pallas import launch  # Imports Mosaic, which is slow and sets variables.
 
     operands = [jax.ShapeDtypeStruct((b.size,), b.dtype) for b in kernel.operands]
     x64 = jax.enable_x64.value or any(b.dtype.itemsize == 8 for b in kernel.results)

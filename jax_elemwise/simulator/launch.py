@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jax_elemwise import offline
-from jax_elemwise.pallas import spec
+from jax_elemwise.pallas import plan, spec
 from jax_elemwise.simulator import machine, memory, settings
 from jax_elemwise.simulator.errors import SimulationError
 from jax_elemwise.simulator.semantics import Lanes
@@ -96,8 +96,6 @@ def run_compiled_blocks(
 
 
 def _compile(kernel: spec.Kernel, target: str = "h100") -> Compiled:
-    from jax_elemwise.pallas import plan
-
     ptx = offline.kernel_ptx(kernel, target)
     machine.load(ptx)  # An unknown instruction is reported here, and not from inside a callback.
     return Compiled(kernel, ptx, plan.plan(kernel).blocks, plan.THREADS)
