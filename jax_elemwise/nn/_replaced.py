@@ -21,11 +21,14 @@ from jax_elemwise.ops.activations import (
     squareplus,
     swish,
 )
+from jax_elemwise.ops.gated import glu
+from jax_elemwise.ops.trigonometry import tanh
 
 __all__ = [
     "celu",
     "elu",
     "gelu",
+    "glu",
     "hard_sigmoid",
     "hard_silu",
     "hard_swish",
@@ -42,4 +45,5 @@ __all__ = [
     "softplus",
     "squareplus",
     "swish",
+    "tanh",
 ]

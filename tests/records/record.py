@@ -24,6 +24,8 @@ class Record:
     # The bound in float32 and float64. Above 4, `why` gives the reason for the reference page.
     ulp: float = 4
     why: str = ""
+    # Where terms cancel, their size: the bound counts ULP of that if it exceeds the value.
+    scale: Callable | None = None
     # The value from mpmath numbers, for float64.
     precise: Callable | None = None
     # One partial derivative per operand, on float64 arrays; `None` where there is none.

@@ -1,0 +1,103 @@
+"""erf, erfc and their inverses."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise.formulas import transcendental_fits as fits
+from jax_elemwise.formulas.activation_parts import horizon, horner, is_short
+from jax_elemwise.formulas.exponentials import gaussian_times
+from jax_elemwise.formulas.significands import with_sign_of
+from jax_elemwise.formulas.transcendental_parts import approx_sqrt, ratio
+from jax_elemwise.hardware import approx_log2, mad, routed
+from jax_elemwise.ops.define import with_derivatives
+
+_SLOPE_AT_ZERO = 2 / math.sqrt(math.pi)
+
+
+@with_derivatives(lambda x, dtype: -2 * (x * _erf_slope(x, dtype=dtype)))
+def _erf_slope(x: Array, dtype: np.dtype) -> Array:
+    return gaussian_times(_SLOPE_AT_ZERO, x, dtype)
+
+
+@with_derivatives(_erf_slope)
+def erf(x: Array, dtype: np.dtype) -> Array:
+    if is_short(dtype):
+        saturated = with_sign_of(jnp.ones_like(x), x)
+        return jnp.where(abs(x) > 2.8, saturated, x * ratio(x * x, fits.ERF))
+    if dtype == np.float64:
+        return lax.erf(x)
+    near = mad(x, horner(x * x, fits.ERF_NEAR), x)
+    far = 1 - lax.exp(horner(jnp.minimum(abs(x), 4) - 1, fits.ERF_FAR))
+    return routed(kernel=lax.erf(x), xla=with_sign_of(jnp.where(abs(x) < 1, near, far), x))
+
+
+def _erfcx(x: Array, dtype: np.dtype) -> Array:
+    """erfc(a) exp(a²) for a = |x|, as far out as erfc(a) is not zero. It is close to 1 / (1 + 2a)."""
+    a = jnp.minimum(abs(x), horizon(x) ** 0.5)
+    if is_short(dtype):
+        return ratio(a, fits.ERFCX)
+    t = a / (a + 3)
+    correction = t * horner(mad(t, 2, -1), fits.ERFCX_CORRECTION[x.dtype.itemsize])
+    # The divisor's rounding error is exact, and joins the correction.
+    divisor = mad(a, 2, 1)
+    inverse = 1 / divisor
+    lost = mad(a, 2, 1 - abs(divisor))  # `abs` is free, and keeps XLA from cancelling the 1
+    return mad(inverse, mad(-lost, inverse, correction), inverse)
+
+
+@with_derivatives(lambda x, dtype: -_erf_slope(x, dtype=dtype))
+def erfc(x: Array, dtype: np.dtype) -> Array:
+    tail = gaussian_times(_erfcx(x, dtype), x, dtype)
+    return jnp.where(x < 0, 2 - tail, tail)
+
+
+def _inverse(x: Array, below: Array, above: Array, dtype: np.dtype) -> Array:
+    """erfinv(x), given 1 - x and 1 + x, which keep their digits in the tails.
+
+    The ratio to x is smooth in w = -log(1 - x²), and tends to sqrt(w).
+    """
+    if is_short(dtype):
+        # The factor keeps a subnormal operand out of the logarithm.
+        s = approx_sqrt(32 - approx_log2(below * (above * 2.0**24)))
+        return x * jnp.where(s == np.inf, s, ratio(s, fits.ERFINV))
+    size = x.dtype.itemsize
+    w = -lax.log(below * above)
+    s = lax.sqrt(w)
+    (far_centre, far_end), tail_centre = {4: ((3, 4), 7), 8: ((4, 6.1), 17)}[size]
+    offset = jnp.where(
+        s < far_end,
+        horner(s - far_centre, fits.ERFINV_FAR[size]),
+        horner(jnp.minimum(s, 1.65 * tail_centre) - tail_centre, fits.ERFINV_TAIL[size]),
+    )
+    return x * jnp.where(w < 4, mad(w, 0.25, horner(w - 2, fits.ERFINV_NEAR[size])), s + offset)
+
+
+def _inverse_slope(y: Array, tail: Array, dtype: np.dtype) -> Array:
+    """1 / erf'(y), given erfc(|y|). Computing exp(y²) would magnify the error of y."""
+    return _erfcx(y, dtype) * (1 / _SLOPE_AT_ZERO) / tail
+
+
+@with_derivatives(lambda x, dtype: 2 * erfinv(x, dtype=dtype) * _erfinv_slope(x, dtype=dtype) ** 2)
+def _erfinv_slope(x: Array, dtype: np.dtype) -> Array:
+    return _inverse_slope(erfinv(x, dtype=dtype), 1 - abs(x), dtype)
+
+
+@with_derivatives(_erfinv_slope)
+def erfinv(x: Array, dtype: np.dtype) -> Array:
+    portable = _inverse(x, 1 - x, 1 + x, dtype)
+    return routed(kernel=lax.erf_inv(x), xla=portable) if dtype == np.float32 else portable
+
+
+@with_derivatives(
+    lambda x, dtype: 2 * erfcinv(x, dtype=dtype) * _erfcinv_slope(x, dtype=dtype) ** 2
+)
+def _erfcinv_slope(x: Array, dtype: np.dtype) -> Array:
+    return -_inverse_slope(erfcinv(x, dtype=dtype), jnp.minimum(x, 2 - x), dtype)
+
+
+@with_derivatives(_erfcinv_slope)
+def erfcinv(x: Array, dtype: np.dtype) -> Array:
+    return _inverse(1 - x, x, 2 - x, dtype)

@@ -1,0 +1,113 @@
+"""The hyperbolic functions and their inverses."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise.formulas import transcendental_fits as fits
+from jax_elemwise.formulas.activation_parts import horner, is_short
+from jax_elemwise.formulas.exponentials import exp
+from jax_elemwise.formulas.logarithms import log2_near_one
+from jax_elemwise.formulas.significands import with_sign_of
+from jax_elemwise.formulas.transcendental_parts import (
+    LN2,
+    LOG2E,
+    approx_sqrt,
+    odd_series,
+    ratio,
+)
+from jax_elemwise.hardware import Native, approx_exp2, approx_log2, approx_reciprocal, mad, routed
+from jax_elemwise.ops.define import with_derivatives
+
+_APPROX_TANH = Native("tanh.approx.f32", lax.tanh)
+
+
+def _halves(x: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """exp(|x|) / 2 and exp(-|x|) / 2. The first is finite a little beyond where exp overflows."""
+    if is_short(dtype):
+        growing = approx_exp2(mad(abs(x), LOG2E, -1))
+        return growing, approx_reciprocal(growing) * 0.25
+    large = abs(x) > 64
+    power = lax.exp(jnp.where(large, abs(x) - 1, abs(x)))
+    return power * jnp.where(large, jnp.full_like(x, math.e / 2), 0.5), 0.5 / power
+
+
+@with_derivatives(lambda x, dtype: cosh(x, dtype=dtype))
+def sinh(x: Array, dtype: np.dtype) -> Array:
+    growing, decaying = _halves(x, dtype)
+    if is_short(dtype):
+        series = x * mad(x * x, 1 / 6, 1)
+        return jnp.where(abs(x) < 1 / 8, series, with_sign_of(growing - decaying, x))
+    size = jnp.where(abs(x) < 1, odd_series(x, fits.SINH_TAIL), growing - decaying)
+    return routed(kernel=lax.sinh(x), xla=with_sign_of(size, x))
+
+
+@with_derivatives(sinh)
+def cosh(x: Array, dtype: np.dtype) -> Array:
+    growing, decaying = _halves(x, dtype)
+    total = jnp.maximum(growing + decaying, 1)
+    return total if is_short(dtype) else routed(kernel=lax.cosh(x), xla=total)
+
+
+@with_derivatives(lambda x, dtype: -2 * tanh(x, dtype=dtype) * _sech_squared(x, dtype=dtype))
+def _sech_squared(x: Array, dtype: np.dtype) -> Array:
+    """4e / (1 + e)² with e = exp(-2|x|). Unlike 1 - tanh², it is accurate in the tails."""
+    e = exp(-2 * abs(x), dtype=dtype)
+    quarter = horner(e, (1 / 4, 1 / 2, 1 / 4))
+    return e * approx_reciprocal(quarter) if is_short(dtype) else e / quarter
+
+
+@with_derivatives(_sech_squared)
+def tanh(x: Array, dtype: np.dtype) -> Array:
+    if is_short(dtype):
+        # The hardware's tanh is promised only to 2^-11, which is too loose for float16.
+        saturated = with_sign_of(jnp.ones_like(x), x)
+        return jnp.where(abs(x) > 5, saturated, x * ratio(x * x, fits.TANH))
+    far = 1 - 2 / (lax.exp(2 * abs(x)) + 1)
+    size = jnp.where(abs(x) < 0.625, odd_series(x, fits.TANH_TAIL), far)
+    return routed(kernel=lax.tanh(x), xla=with_sign_of(size, x))
+
+
+@with_derivatives(_sech_squared)
+def approximate_tanh(x: Array, dtype: np.dtype) -> Array:
+    return _APPROX_TANH(x)
+
+
+def _inverse_root(x: Array, square: Array) -> Array:
+    """1 / sqrt(square), where that is x² ± 1 and may have overflowed."""
+    huge = abs(x) > 2.0**30
+    return 1 / jnp.where(huge, abs(x), lax.sqrt(jnp.where(huge, 1, square)))
+
+
+def _log2_of_sum(a: Array, b: Array) -> Array:
+    """log2(a + b), even if the sum would overflow."""
+    # XLA would factor out two equal halves.
+    return approx_log2(mad(a, 0.5, -(b * -0.5))) + 1
+
+
+@with_derivatives(lambda x, dtype: _inverse_root(x, mad(x, x, 1)))
+def arcsinh(x: Array, dtype: np.dtype) -> Array:
+    if not is_short(dtype):
+        return lax.asinh(x)
+    root = jnp.minimum(approx_sqrt(mad(x, x, 1)), abs(x) + 1)  # the bound replaces an overflow
+    far = with_sign_of(_log2_of_sum(abs(x), root) * LN2, x)
+    return jnp.where(abs(x) < 1 / 8, x * mad(x * x, -1 / 6, 1), far)
+
+
+@with_derivatives(lambda x, dtype: _inverse_root(x, (x - 1) * (x + 1)))
+def arccosh(x: Array, dtype: np.dtype) -> Array:
+    if not is_short(dtype):
+        return lax.acosh(x)
+    # The bound replaces an overflow, and makes the sum negative where x <= -1.
+    root = jnp.minimum(approx_sqrt((x - 1) * (x + 1)), x)
+    return log2_near_one((x - 1) + root, _log2_of_sum(x, root)) * LN2
+
+
+@with_derivatives(lambda x, dtype: 1 / ((1 - x) * (1 + x)))
+def arctanh(x: Array, dtype: np.dtype) -> Array:
+    if not is_short(dtype):
+        return lax.atanh(x)
+    far = (approx_log2(1 + x) - approx_log2(1 - x)) * (LN2 / 2)
+    return jnp.where(abs(x) < 1 / 8, x * horner(x * x, (1, 1 / 3, 1 / 5)), far)

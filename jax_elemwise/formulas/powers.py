@@ -1,0 +1,185 @@
+"""Roots, powers and the hypotenuse."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise.formulas.activation_parts import is_short
+from jax_elemwise.formulas.logarithms import log, short_log2
+from jax_elemwise.formulas.significands import with_sign_of
+from jax_elemwise.formulas.transcendental_parts import (
+    approx_sqrt,
+    full_range_log2,
+    full_range_rsqrt,
+)
+from jax_elemwise.hardware import Native, approx_exp2, mad, routed
+from jax_elemwise.ops.define import with_derivatives
+
+_FLUSHING_RSQRT = Native(
+    "rsqrt.approx.ftz.f32", lambda x: lax.rsqrt(jnp.where(abs(x) < 2.0**-126, x * 0, x))
+)
+
+
+@with_derivatives(lambda x, **static: -0.5 * rsqrt(x, **static) / x)
+def rsqrt(x: Array, dtype: np.dtype, flush: bool = False) -> Array:
+    if flush:
+        return _FLUSHING_RSQRT(x)
+    return full_range_rsqrt(x) if x.dtype == np.float32 else lax.rsqrt(x)
+
+
+def _cbrt_slope(x: Array, dtype: np.dtype) -> Array:
+    # Dividing by x, and not by the root's square, counts the root's error only once.
+    ends = (x == 0) | jnp.isinf(x)
+    return jnp.where(ends, 1 / 3, cbrt(x, dtype=dtype) * (1 / 3)) / jnp.where(ends, abs(x), x)
+
+
+@with_derivatives(_cbrt_slope)
+def cbrt(x: Array, dtype: np.dtype) -> Array:
+    if is_short(dtype):
+        return with_sign_of(approx_exp2(full_range_log2(abs(x)) * (1 / 3)), x)
+    return lax.cbrt(x)
+
+
+def scaled_squares(x: Array, y: Array) -> tuple[Array, Array, Array]:
+    """(sx)² + (sy)², the power of two s that keeps it in range, and 1 / s."""
+    top, larger = jnp.finfo(x.dtype).maxexp, jnp.maximum(abs(x), abs(y))
+    limit, factor = 2.0 ** int(0.4 * top), 2.0 ** int(0.7 * top)
+
+    def by_size(large: float, small: float) -> Array:
+        one = jnp.ones_like(x)
+        return jnp.where(larger > limit, large, jnp.where(larger < 1 / limit, small, one))
+
+    scale = by_size(1 / factor, factor)
+    x, y = x * scale, y * scale
+    return mad(x, x, y * y), scale, by_size(factor, 1 / factor)
+
+
+def _cosine(x: Array, y: Array, dtype: np.dtype) -> Array:
+    """x / hypot(x, y). At the origin it is 1/2 for both operands, as in JAX."""
+    squares, scale, _ = scaled_squares(x, y)
+    # Scaling x down could underflow, so in that case the quotient is scaled.
+    cosine = x * jnp.maximum(scale, 1) / lax.sqrt(squares) * jnp.minimum(scale, 1)
+    return jnp.where(squares == 0, 0.5, cosine)
+
+
+@with_derivatives(_cosine, lambda x, y, dtype: _cosine(y, x, dtype))
+def hypot(x: Array, y: Array, dtype: np.dtype) -> Array:
+    squares, _, unscale = scaled_squares(x, y)
+    root = approx_sqrt(squares) if is_short(dtype) else lax.sqrt(squares)
+    return jnp.where(jnp.isinf(x) | jnp.isinf(y), np.inf, root * unscale)
+
+
+def _signed(size: Array, x: Array, y: Array) -> Array:
+    """x^y from |x|^y."""
+    # The distance to an even number: 1 for an odd y, and NaN for an infinite one.
+    distance = abs(mad(jnp.rint(y * 0.5), -2, y))
+    fractional = (distance != 0) & (distance != 1) & (abs(y) != np.inf)
+    undefined = fractional & (x < 0) & (x > -np.inf)
+    return jnp.where(undefined, np.nan, jnp.where(distance == 1, with_sign_of(size, x), size))
+
+
+def _short_exponent(x: Array, y: Array) -> Array:
+    """log2(|x|^y). It stays under 128, so the logarithm's relative error is what matters."""
+    bits = short_log2(abs(x))
+    return jnp.where((bits == 0) | (y == 0), 0, y * bits)
+
+
+def _lowered(x: Array, y: Array) -> tuple[Array, Array]:
+    """An exponent e and a divisor d with x^(y - 1) = x^e / d, and no rounding in e."""
+    exact = (y >= 0.5) & (y < 2.0 ** jnp.finfo(y.dtype).nmant)
+    ends = (x == 0) | jnp.isinf(x)
+    return jnp.where(exact | (ends & (y != 0)), y - 1, y), jnp.where(exact | ends, 1, x)
+
+
+def _base_slope(x: Array, y: Array, dtype: np.dtype) -> Array:
+    exponent, divisor = _lowered(x, y)
+    return _power_times(y, x, exponent, dtype=dtype) / divisor
+
+
+def _log_of_base(x: Array, dtype: np.dtype) -> Array:
+    """log(x), but 0 at 0, where x^y does not change with a positive y."""
+    return log(jnp.where(x == 0, 1, x), dtype=dtype)
+
+
+def _exponent_slope(x: Array, y: Array, dtype: np.dtype) -> Array:
+    return _log_of_base(x, dtype) * power(x, y, dtype=dtype)
+
+
+@with_derivatives(_base_slope, _exponent_slope)
+def power(x: Array, y: Array, dtype: np.dtype) -> Array:
+    return _signed(approx_exp2(_short_exponent(x, y)), x, y) if is_short(dtype) else lax.pow(x, y)
+
+
+def _power_times(factor: Array, x: Array, y: Array, dtype: np.dtype) -> Array:
+    return factor * power(x, y, dtype=dtype)
+
+
+def _scaled_base_slope(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
+    exponent, divisor = _lowered(x, beta)
+    # Divide whichever factor keeps the partial result in range.
+    return scaled_power(x, alpha, exponent, dtype=dtype) / divisor * beta
+
+
+@with_derivatives(
+    _scaled_base_slope,
+    lambda x, alpha, beta, dtype: power(x, beta, dtype=dtype),
+    lambda x, alpha, beta, dtype: (
+        _log_of_base(x, dtype) * scaled_power(x, alpha, beta, dtype=dtype)
+    ),
+)
+def scaled_power(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
+    """alpha x^beta. A power out of range is applied in halves, in case alpha brings it back."""
+    if is_short(dtype):
+        bits = _short_exponent(x, beta)
+        size = bits + full_range_log2(abs(alpha))
+        # A zero or infinite alpha decides the result, unless the power is exactly the opposite.
+        decided = ((alpha == 0) | jnp.isinf(alpha)) & jnp.isfinite(x) & jnp.isfinite(beta)
+        size = jnp.where(decided & (x != 0), abs(alpha), approx_exp2(size))
+        return _signed(size, x, beta) * with_sign_of(jnp.ones_like(x), alpha)
+    halved = (abs(beta * lax.log(abs(x))) > 0.68 * jnp.finfo(x.dtype).maxexp) & (abs(beta) > 0.5)
+    part = lax.pow(abs(x), jnp.where(halved, beta * 0.5, beta))
+    decided = ((alpha == 0) | jnp.isinf(alpha)) & jnp.isfinite(x) & jnp.isfinite(beta) & (x != 0)
+    part = jnp.where(decided, 1, part)
+    return alpha * _signed(part, x, beta) * jnp.where(halved, part, 1)
+
+
+def _integer_exponent_slope(x: Array, n: Array, dtype: np.dtype) -> Array:
+    # Flipping the sign of x^|n| stands in for n - 1, which could wrap.
+    wraps = (n == 0) | (n == jnp.iinfo(n.dtype).min)
+    below = integer_power(x, jnp.where(wraps, n, n - 1), dtype=dtype)
+    return n.astype(x.dtype) * below / jnp.where(wraps & (n != 0), x, 1)
+
+
+@with_derivatives(_integer_exponent_slope, None)
+def integer_power(x: Array, n: Array, dtype: np.dtype) -> Array:
+    """x^n for a float x and an integer n, which need not fit in the float."""
+    spare = max(8 * n.dtype.itemsize - int(jnp.finfo(x.dtype).nmant) - 1, 0)
+    y = n.astype(x.dtype)
+    if is_short(dtype):
+        size = approx_exp2(_short_exponent(x, y))
+    elif not spare:
+        size = lax.pow(abs(x), y)
+    else:
+        # The low bits of so large an n matter only where x is within 2^-16 of 1, and linearly.
+        huge = abs(y) >= 2.0 ** (jnp.finfo(x.dtype).nmant + 1)
+        low = jnp.where(huge, n & (2 ** min(spare, 11) - 1), 0)
+        size = lax.pow(abs(x), (n - low).astype(x.dtype))
+        nudge = low.astype(x.dtype) * jnp.clip(abs(x) - 1, -(2.0**-16), 2.0**-16)
+        size = jnp.where(huge, size * (1 + mad(nudge * 0.5, nudge, nudge)), size)
+    return jnp.where(n & 1 == 1, with_sign_of(size, x), size)
+
+
+def wrapping_power(x: Array, n: Array) -> Array:
+    """x^n for integers of one dtype, modulo 2^bits. A negative n gives the truncated quotient.
+
+    After k squarings an even x is 0 if 2^k >= bits, and an odd one is 1 + e with e a multiple of
+    2^(k + 2). Once e² wraps to 0, (1 + e)^m = 1 + m e covers the rest of the exponent.
+    """
+    squarings = max(4 * x.dtype.itemsize - 2, 3)
+    result, square = jnp.ones_like(x), x
+    for bit in range(squarings):
+        result = jnp.where(n & (1 << bit) != 0, result * square, result)
+        square = square * square
+    rest = n >> squarings
+    result = result * jnp.where((square == 0) & (rest != 0), 0, 1 + rest * (square - 1))
+    return jnp.where((n < 0) & (abs(x) != 1), 0, result)

@@ -1,0 +1,132 @@
+"""The circular functions and their inverses."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise.formulas import transcendental_fits as fits
+from jax_elemwise.formulas.activation_parts import horner, is_short
+from jax_elemwise.formulas.powers import scaled_squares
+from jax_elemwise.formulas.significands import bits_of, with_sign_of
+from jax_elemwise.formulas.transcendental_parts import approx_sqrt, odd_series
+from jax_elemwise.hardware import approx_reciprocal, mad, rare, routed
+from jax_elemwise.ops.define import with_derivatives
+
+# Three float32 values that add up to π within 2^-70. All are positive, which keeps the sign of -0.
+_PI_PARTS = tuple(map(float.fromhex, ("0x1.921fb4p+1", "0x1.4442d0p-23", "0x1.846988p-47")))
+# Adding it rounds to an integer, and leaves that integer's parity in the lowest bit.
+_ROUNDER = 1.5 * 2**23
+# Up to here the rounded quotient by π is close enough for the fits. It covers all of float16.
+_REDUCIBLE = 2.0**18
+
+
+def _minus_multiple_of_pi(x: Array, count: Array, unit: float = 1) -> Array:
+    for part in _PI_PARTS:
+        x = mad(count, -part * unit, x)
+    return x
+
+
+def _short_sine(r: Array, shifted: Array) -> Array:
+    """sin(r + nπ) for |r| < 1.6, given n + `_ROUNDER`. The fit may not overshoot 1."""
+    sine = jnp.clip(r * horner(r * r, fits.SIN), -1, 1)
+    return lax.bitcast_convert_type(bits_of(sine) ^ (bits_of(shifted) << 31), np.float32)
+
+
+def _within_reach(x: Array, short: Array, general: Callable[[Array], Array]) -> Array:
+    """The short formula in a kernel. XLA would compute both, and may not fuse the reduction."""
+    return routed(kernel=rare(abs(x) > _REDUCIBLE, cold=general(x), hot=short), xla=general(x))
+
+
+@with_derivatives(lambda x, dtype: cos(x, dtype=dtype))
+def sin(x: Array, dtype: np.dtype) -> Array:
+    if not is_short(dtype):
+        return lax.sin(x)
+    shifted = mad(x, 1 / math.pi, _ROUNDER)
+    r = _minus_multiple_of_pi(x, shifted - _ROUNDER)
+    return _within_reach(x, _short_sine(r, shifted), lax.sin)
+
+
+@with_derivatives(lambda x, dtype: -sin(x, dtype=dtype))
+def cos(x: Array, dtype: np.dtype) -> Array:
+    if not is_short(dtype):
+        return lax.cos(x)
+    # cos(r + (n - 1/2)π) = sin(r + nπ)
+    shifted = mad(x, 1 / math.pi, 0.5) + _ROUNDER
+    r = _minus_multiple_of_pi(x, (shifted - _ROUNDER) - 0.5)
+    return _within_reach(x, _short_sine(r, shifted), lax.cos)
+
+
+def _tan_slope(x: Array, dtype: np.dtype) -> Array:
+    tangent = tan(x, dtype=dtype)
+    return mad(tangent, tangent, 1)
+
+
+@with_derivatives(_tan_slope)
+def tan(x: Array, dtype: np.dtype) -> Array:
+    if not is_short(dtype):
+        return lax.tan(x)
+    # tan(r + nπ/2) is tan(r) for an even n, and -1 / tan(r) for an odd one.
+    shifted = mad(x, 2 / math.pi, _ROUNDER)
+    r = _minus_multiple_of_pi(x, shifted - _ROUNDER, unit=0.5)
+    tangent = r * horner(r * r, fits.TAN)
+    short = jnp.where(bits_of(shifted) & 1 == 0, tangent, approx_reciprocal(-tangent))
+    return _within_reach(x, short, lax.tan)
+
+
+def _arcsin_slope(x: Array, dtype: np.dtype) -> Array:
+    return 1 / lax.sqrt((1 - x) * (1 + x))
+
+
+def _short_arccos_of_size(x: Array) -> Array:
+    return approx_sqrt(1 - abs(x)) * horner(abs(x), fits.ARCCOS)
+
+
+@with_derivatives(_arcsin_slope)
+def arcsin(x: Array, dtype: np.dtype) -> Array:
+    if not is_short(dtype):
+        return lax.asin(x)
+    far = with_sign_of(math.pi / 2 - _short_arccos_of_size(x), x)
+    return jnp.where(abs(x) < 1 / 8, x * mad(x * x, 1 / 6, 1), far)
+
+
+@with_derivatives(lambda x, dtype: -_arcsin_slope(x, dtype))
+def arccos(x: Array, dtype: np.dtype) -> Array:
+    if not is_short(dtype):
+        return lax.acos(x)
+    angle = _short_arccos_of_size(x)
+    return jnp.where(x < 0, math.pi - angle, angle)
+
+
+@with_derivatives(lambda x, dtype: 1 / mad(x, x, 1))
+def arctan(x: Array, dtype: np.dtype) -> Array:
+    # arctan(a) = π/2 - arctan(1 / a)
+    a = abs(x)
+    if is_short(dtype):
+        t = jnp.minimum(a, approx_reciprocal(a))
+        angle = t * horner(t * t, fits.ARCTAN)
+        return with_sign_of(jnp.where(a > 1, math.pi / 2 - angle, angle), x)
+    angle = odd_series(jnp.minimum(a, 1 / a), fits.ARCTAN_TAIL)
+    portable = with_sign_of(jnp.where(a > 1, math.pi / 2 - angle, angle), x)
+    return routed(kernel=lax.atan(x), xla=portable)
+
+
+def _over_squares(x: Array, y: Array) -> Array:
+    """x / (x² + y²)"""
+    squares, scale, _ = scaled_squares(x, y)
+    return x * scale / squares * scale
+
+
+@with_derivatives(lambda y, x, dtype: _over_squares(x, y), lambda y, x, dtype: -_over_squares(y, x))
+def arctan2(y: Array, x: Array, dtype: np.dtype) -> Array:
+    if not is_short(dtype):
+        return lax.atan2(y, x)
+    larger = jnp.maximum(abs(x), abs(y))
+    t = jnp.minimum(abs(x), abs(y)) * approx_reciprocal(larger)
+    angle = t * horner(t * t, fits.ARCTAN)
+    angle = jnp.where(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    angle = with_sign_of(jnp.where(x < 0, math.pi - angle, angle), y)
+    extreme = (larger < 2.0**-126) | (larger > 2.0**126)  # the reciprocal would be flushed
+    return routed(kernel=rare(extreme, cold=lax.atan2(y, x), hot=angle), xla=lax.atan2(y, x))

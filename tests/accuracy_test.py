@@ -1,0 +1,78 @@
+"""Every op's values against exact ones, in every float type, on the kernels and on XLA.
+
+The default run takes every unary op through all 16-bit inputs on both. Of the other cases it takes
+a rotation; `--full` takes them all, with more samples.
+"""
+
+import accuracy
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+import operands
+import ulps
+from absl.testing import absltest, parameterized
+from records import TABLE
+
+import jax_elemwise as je
+
+HALVES = tuple(map(np.dtype, ulps.HALVES))
+WIDE = (np.dtype(np.float32), np.dtype(np.float64))
+ROWS = [row for row in TABLE if row.operands.lstrip("b")[0] in "fna"]
+UNARY = [row for row in ROWS if len(row.operands) == 1]
+OTHERS = [row for row in ROWS if len(row.operands) > 1]
+
+
+def each(rows):
+    return parameterized.named_parameters((row.id, row) for row in rows)
+
+
+def rotated(row, choices, salt=0):
+    return choices if harness.FULL else [choices[(operands.seed(row) >> salt) % len(choices)]]
+
+
+def backends(row, one_in, salt):
+    """A kernel is slower to compile, so the default run tries only some."""
+    chosen = harness.FULL or (operands.seed(row) >> salt) % one_in == 0
+    return operands.BACKENDS if chosen else ["xla"]
+
+
+def reference(row, dtype):
+    count = 16384 if harness.FULL else 1024
+    if dtype == np.float64 and row.precise or len(row.operands) > 2 or row.exact:
+        count //= 32 if dtype == np.float64 else 4
+    return accuracy.Reference(row, dtype, accuracy.samples(row, dtype, count))
+
+
+class AccuracyTest(parameterized.TestCase):
+    def check(self, row, dtypes, backends):
+        for dtype in dtypes:
+            if operands.accepted(row, dtype):
+                exact = reference(row, dtype)
+                for backend in backends:
+                    with self.subTest(f"{dtype} {backend}"), jax.enable_x64(dtype == np.float64):
+                        self.assert_within_bound(exact, backend)
+
+    def assert_within_bound(self, exact, backend, function=None):
+        worst = exact.worst_on(backend, function)
+        self.assertLessEqual(worst.error, exact.bound, worst.where)
+
+    @each(UNARY)
+    def test_unary_op_on_all_16_bit_inputs(self, row):
+        self.check(row, HALVES, operands.BACKENDS)
+
+    @each(OTHERS)
+    def test_other_op_on_dense_and_special_16_bit_inputs(self, row):
+        self.check(row, rotated(row, HALVES), backends(row, 4 if row.exact else 1, salt=2))
+
+    @each(row for row in ROWS if harness.FULL or operands.seed(row) // 16 % 3 == 0)
+    def test_float8(self, row):
+        self.check(row, rotated(row, operands.FLOAT8), backends(row, 4, salt=8))
+
+    @each(ROWS)
+    def test_float32_and_float64_across_the_exponent_range(self, row):
+        self.check(row, rotated(row, WIDE, salt=1), backends(row, 6, salt=10))
+
+
+if __name__ == "__main__":
+    absltest.main()
