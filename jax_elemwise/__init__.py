@@ -3,6 +3,7 @@
 from jax_elemwise import nn as nn
 from jax_elemwise import numpy as numpy
 from jax_elemwise.backends import backend
+from jax_elemwise.explanation import explain
 from jax_elemwise.fusion.api import fuse
 from jax_elemwise.ops.activations import (
     add_hard_swish,
@@ -215,6 +216,7 @@ __all__ = [
     "euclidean_mod",
     "exp",
     "exp2",
+    "explain",
     "expm1",
     "fabs",
     "fast_tanh",

@@ -126,7 +126,7 @@ def apply(
 
 
 def _prepared(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    """The jaxpr with its constants as operands, and no calls but those with their own derivative."""
+    """The jaxpr with its constants as operands, and no calls but those with a derivative rule."""
     casts: dict[int, Any] = {}
 
     def rebind(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:

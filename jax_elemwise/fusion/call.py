@@ -40,12 +40,17 @@ def _impl(*operands: Array, **params: Any) -> list[Array]:
         return _eager(params["jaxpr"], params["name"])(*operands, **params)
 
 
-def _bind_derived(jaxpr: core.ClosedJaxpr, operands: Sequence[Any], **params: Any) -> list[Array]:
-    """Binds a derivative without the operands that it ignores."""
-    if not jaxpr.out_avals:
-        return []
-    pruned, used = _pruned(jaxpr, (True,) * len(jaxpr.out_avals))
-    return fused_p.bind(*itertools.compress(operands, used), jaxpr=pruned, aliases=(), **params)
+def _bind_derived(jaxpr: core.ClosedJaxpr, operands: Sequence[Any], **params: Any) -> list[Any]:
+    """Binds a derivative without the operands it ignores or the results it only copies."""
+    given = dict(zip(jaxpr.jaxpr.invars, operands, strict=True))
+    results = [given.get(y) if isinstance(y, core.Var) else None for y in jaxpr.jaxpr.outvars]
+    computed = tuple(y is None for y in results)
+    if not any(computed):
+        return results
+    pruned, used = _pruned(jaxpr, computed)
+    needed = itertools.compress(operands, used)
+    found = iter(fused_p.bind(*needed, jaxpr=pruned, aliases=(), **params))
+    return [next(found) if y is None else y for y in results]
 
 
 @compat.weak_cache
