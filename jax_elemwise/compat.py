@@ -62,6 +62,13 @@ def user_dtype(dtype: Any, name: str) -> np.dtype:
     return _dtypes.check_and_canonicalize_user_dtype(dtype, name)
 
 
+def as_primitive(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Marks what an eager rule compiles, so that `debug_nans` reports it and looks no deeper."""
+    marked: Any = function
+    marked._apply_primitive, marked.__qualname__ = True, name
+    return function
+
+
 def match_varying(*arrays: Any) -> Sequence[Any]:
     """Casts operands inside `shard_map` to the same varying axes, as `lax` functions do."""
     return _core.auto_insert_reshard(*arrays)

@@ -3,15 +3,15 @@
 import json
 import pathlib
 
-import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
-import operands
-import ulps
 from absl.testing import absltest, parameterized
 
+import harness
 import jax_elemwise as je
+import operands
+import ulps
 
 CASES = json.loads(pathlib.Path(__file__).with_name("edge_cases.json").read_text())
 

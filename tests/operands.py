@@ -3,11 +3,11 @@
 import contextlib
 import zlib
 
-import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+import harness
 import jax_elemwise as je
 from jax_elemwise import simulator
 

@@ -3,16 +3,16 @@
 The default run gives each row one dtype. `--full` gives it every kernel dtype that JAX accepts.
 """
 
-import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
+from absl.testing import absltest, parameterized
+
+import harness
+import jax_elemwise as je
 import operands
 import ulps
-from absl.testing import absltest, parameterized
 from records import TABLE
-
-import jax_elemwise as je
 
 SHAPE = (3, 43)
 

@@ -1,7 +1,7 @@
 """Rounding a float to a number of decimal places, as Python's `round` does for the stored value.
 
 `rint(x * 10**d) / 10**d` rounds three times, and sends 2.675 (stored as 2.67499...) to 2.68. Here
-each decision is taken on a residual that is summed from exact partial products.
+each decision is taken on an exact residual.
 """
 
 import math
@@ -12,10 +12,41 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas import significands
+from jax_elemwise.hardware import mad, routed
 
 
 def rounded(x: Array, decimals: int) -> Array:
     """The float nearest to x rounded to `decimals` places, ties to even. `decimals` is not zero."""
+    general = _by_partial_products(x, decimals)
+    if abs(decimals) * math.log2(5) > jnp.finfo(x.dtype).nmant:
+        return general
+    return routed(kernel=_by_fused_products(x, decimals), xla=general)
+
+
+def _by_fused_products(x: Array, decimals: int) -> Array:
+    """For a kernel, and a power of ten that the float type holds exactly."""
+    power, size = 10.0 ** abs(decimals), lax.abs(x)
+    whole = 2.0 ** jnp.finfo(x.dtype).nmant  # floats from here on have no fraction
+
+    def divided(n: Array) -> Array:
+        # One step of Newton's method gives the correctly rounded quotient (Markstein).
+        estimate = n * (1 / power)
+        return mad(mad(estimate, -power, n), 1 / power, estimate)
+
+    if decimals > 0:
+        scaled = size * power
+        result = divided(jnp.where(scaled < whole, mad(size, power, whole) - whole, scaled))
+    else:
+        scaled = divided(size)
+        count = _nearest(scaled)
+        # The division may have rounded onto a tie that the exact quotient misses.
+        rest = mad(count, -power, size)
+        step = significands.with_sign_of(jnp.ones_like(x), rest)
+        result = jnp.where(lax.abs(rest) > power / 2, count + step, count) * power
+    return jnp.where(scaled < 2 * whole, significands.with_sign_of(result, x), x)
+
+
+def _by_partial_products(x: Array, decimals: int) -> Array:
     info = jnp.finfo(x.dtype)
     size = lax.abs(x)
     if -decimals > math.log10(info.max):

@@ -16,7 +16,7 @@ def rounded_high_product(a: Array, b: Array) -> Array:
         wide = np.int32 if signed else np.uint32
         product = (a.astype(wide) * b.astype(wide) + (1 << (digits - 1))) >> digits
         return jnp.minimum(product, info.max).astype(a.dtype)
-    high, low = _HIGH_PRODUCT[a.dtype](a, b), a * b
+    high, low = HIGH_PRODUCT[a.dtype](a, b), a * b
     top = lax.shift_right_logical(low, jnp.asarray(digits - 1, a.dtype))
     if not signed:
         return high + top
@@ -33,7 +33,7 @@ def _high_product(a: Array, b: Array) -> Array:
     return a_high * b_high + (first >> half) + (second >> half)
 
 
-_HIGH_PRODUCT = {
+HIGH_PRODUCT = {
     np.dtype(f"{kind}{size}"): hardware.Native(f"mul.hi.{letter}{8 * size}", _high_product)
     for kind, letter in ("is", "uu")
     for size in (4, 8)
@@ -44,13 +44,20 @@ def rounded_shift(x: Array, shift: Array, dtype: np.dtype) -> Array:
     """`x / 2**shift`, ties away from zero, clamped to `dtype`. A negative shift counts as huge."""
     own, target = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
     size = max(x.dtype.itemsize, 4)
-    wide, unsigned = x.astype(f"{x.dtype.kind}{size}"), np.dtype(f"u{size}")
-    count = jnp.where(shift < 0, own.bits + 1, jnp.minimum(shift, own.bits + 1)).astype(unsigned)
-    magnitude = jnp.abs(wide).astype(unsigned)
-    # The last bit shifted out rounds. A count of zero wraps to a shift that leaves nothing.
-    magnitude = (magnitude >> count) + ((magnitude >> (count - 1)) & 1)
-    result = jnp.where(wide < 0, -magnitude, magnitude).astype(wide.dtype)
-    low, high = (
-        np.asarray(n, wide.dtype) for n in (max(own.min, target.min), min(own.max, target.max))
-    )
-    return jnp.clip(result, low, high).astype(dtype)
+    wide, unsigned = x.astype(f"i{size}" if own.min else f"u{size}"), np.dtype(f"u{size}")
+    count = shift.astype(f"u{max(shift.dtype.itemsize, 4)}")
+    count = jnp.minimum(count, own.bits + 1).astype(unsigned)
+    if own.bits <= 16:
+        # There is room to double x, which makes a half exact even for a count of zero.
+        wide, count = x.astype(np.int32), count.astype(np.int32)
+        result = (2 * wide + (1 << count) + (wide >> 31)) >> (count + 1)
+    else:
+        magnitude = jnp.abs(wide).astype(unsigned)
+        # The last bit shifted out rounds. A count of zero wraps to a shift that leaves nothing.
+        magnitude = (magnitude >> count) + ((magnitude >> (count - 1)) & 1)
+        result = jnp.where(wide < 0, -magnitude, magnitude).astype(wide.dtype)
+    if target.min > own.min:
+        result = jnp.maximum(result, np.asarray(target.min, result.dtype))
+    if target.max < own.max:
+        result = jnp.minimum(result, np.asarray(target.max, result.dtype))
+    return result.astype(dtype)

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise import hardware
-from jax_elemwise.formulas import significands
+from jax_elemwise.formulas import fixed_point, significands
 from jax_elemwise.formulas.significands import bits_of, with_sign_of
 
 # "euclid" rounds so that the remainder is never negative.
@@ -16,20 +16,19 @@ Direction = Literal["down", "up", "zero", "euclid"]
 
 def integer_quotient(x: Array, y: Array, direction: Direction) -> Array:
     """`x / y` rounded in `direction`, wrapping on overflow. Unspecified for a zero divisor."""
-    general = _by_truncation(x, y, direction)
+    xla = _from_truncated(lax.div(x, y), x, y, direction)
     if x.dtype.itemsize > 2:
-        return general
-    return hardware.routed(kernel=_by_reciprocal(x, y, direction), xla=general)
+        kernel = _from_truncated(_by_multiplier(x, y), x, y, direction)
+        return hardware.routed(kernel=kernel, xla=xla)
+    return hardware.routed(kernel=_by_reciprocal(x, y, direction), xla=xla)
 
 
 def integer_remainder(x: Array, y: Array, direction: Direction) -> Array:
     """What `integer_quotient` leaves, and zero for a zero divisor."""
-    y = jnp.where(y == 0, 1, y)
-    return x - integer_quotient(x, y, direction) * y
+    return jnp.where(y == 0, 0, x - integer_quotient(x, y, direction) * y)
 
 
-def _by_truncation(x: Array, y: Array, direction: Direction) -> Array:
-    quotient = lax.div(x, y)
+def _from_truncated(quotient: Array, x: Array, y: Array, direction: Direction) -> Array:
     # The GPU has no divider, so a second division for the remainder would double the work.
     rest = x - quotient * y
     if direction == "zero":
@@ -42,13 +41,30 @@ def _by_truncation(x: Array, y: Array, direction: Direction) -> Array:
     return quotient + ((rest != 0) & ~negative)
 
 
+def _by_multiplier(x: Array, y: Array) -> Array:
+    """The truncated quotient, by a division that only the divisor enters, so a scalar pays once.
+
+    With m = floor((2^n - 1) / |y|), the high half of m |x| is the quotient or one less.
+    """
+    unsigned = np.dtype(f"u{x.dtype.itemsize}")
+    numerator, divisor = (jnp.abs(v).astype(unsigned) for v in (x, y))
+    multiplier = lax.div(~jnp.zeros_like(divisor), divisor)
+    estimate = fixed_point.HIGH_PRODUCT[unsigned](numerator, multiplier)
+    size = (estimate + (numerator - estimate * divisor >= divisor)).astype(x.dtype)
+    return jnp.where((x ^ y) < 0, -size, size)
+
+
 def _by_reciprocal(x: Array, y: Array, direction: Direction) -> Array:
     """For up to 16 bits: two float instructions per element, once the divisor is prepared.
 
     x/y is a multiple of 1/|y|, so its floor is the integer nearest to x/y - (1 - 1/|y|) / 2, with a
     margin of 1/(2|y|). The arithmetic errs by under 2^-21 |x/y|, a sixteenth of that margin.
     """
-    numerator, divisor = (v.astype(np.int32).astype(np.float32) for v in (x, y))
+    # Converting small integers shares the reciprocal's slow unit, which has room for only one.
+    numerator = x.astype(np.float32)
+    rounder = np.float32(_rounder(numerator))
+    divisor = lax.bitcast_convert_type(y.astype(np.int32) + rounder.view(np.int32), np.float32)
+    divisor = divisor - rounder
     reciprocal = hardware.approx_reciprocal(divisor)
     toward_floor = hardware.mad(lax.abs(reciprocal), 0.5, -0.5)
     offset = {
@@ -57,7 +73,7 @@ def _by_reciprocal(x: Array, y: Array, direction: Direction) -> Array:
         "euclid": _times_sign(toward_floor, divisor),
         "zero": _times_sign(_times_sign(toward_floor, divisor), numerator),
     }[direction]
-    shifted = hardware.mad(numerator, reciprocal, offset) + _rounder(reciprocal)
+    shifted = hardware.mad(numerator, reciprocal, offset) + rounder
     return bits_of(shifted).astype(x.dtype)
 
 
@@ -82,8 +98,13 @@ def float_remainder(x: Array, y: Array) -> Array:
     """`x - y * floor(x / y)`, rounded once, with the sign of y."""
     unusual, _, rest = _small_quotient(x, y)
     truncated = lax.rem(x, y)
-    wraps = (truncated != 0) & ((truncated < 0) != (y < 0))
-    general = jnp.where(wraps, truncated + y, truncated)
+    size = bits_of(truncated) & jnp.iinfo(significands.integer_type(x.dtype)).max
+    wraps = (size != 0) & ((bits_of(x) ^ bits_of(y)) < 0)
+    # A CPU would take a subnormal `truncated` for zero. Its bits, scaled up, say what it is.
+    info = jnp.finfo(x.dtype)
+    lifted = (lax.abs(y) * 2.0**info.nmant - size.astype(x.dtype) * info.tiny) * 2.0**-info.nmant
+    faint = (size < 1 << info.nmant) & (lax.abs(y) < 1)
+    general = jnp.where(wraps, jnp.where(faint, lifted, truncated + y), truncated)
     kernel = hardware.rare(unusual, cold=general, hot=rest)
     return with_sign_of(hardware.routed(kernel=kernel, xla=general), y)
 

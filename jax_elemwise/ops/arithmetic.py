@@ -1,10 +1,11 @@
 """Sums, products, signs and extremes."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_elemwise.ops.define import Ufunc, elementwise, is_float, op
+from jax_elemwise.ops.define import Ufunc, elementwise, is_float, op, with_derivatives
 
 
 @Ufunc
@@ -97,9 +98,13 @@ def sign(x: ArrayLike, /) -> Array:
     return elementwise("sign", _sign, x, like=jnp.sign)
 
 
+@with_derivatives(None)
 def _sign(x: Array) -> Array:
-    # XLA's sign of -0 is -0, and NumPy's is +0.
-    return jnp.where(x == 0, 0, lax.sign(x)) if is_float(x) else lax.sign(x)
+    if not is_float(x):
+        return lax.sign(x)
+    # XLA's own sign of -0 is -0, and NumPy's is +0.
+    one = jnp.ones_like(x)
+    return jnp.where(x > 0, one, jnp.where(x < 0, -np.ones((), x.dtype), jnp.where(x == 0, 0, x)))
 
 
 @op()

@@ -51,7 +51,16 @@ def reciprocal(x: ArrayLike, /) -> Array:
       >>> je.reciprocal(jnp.array([2, -4]))
       Array([ 0.5 , -0.25], dtype=float32)
     """
-    return promoted("reciprocal", lambda x: _divide(jnp.ones_like(x), x), x, like=jnp.reciprocal)
+    return promoted("reciprocal", _reciprocal, x, like=jnp.reciprocal)
+
+
+@with_tangents(lambda tangent, x: _along_divisor(tangent, jnp.ones_like(x), x))
+def _reciprocal(x: Array) -> Array:
+    if x.dtype.itemsize > 1:
+        return 1 / x
+    # No float8's reciprocal comes within the approximation's error of a tie.
+    approximate = hardware.recast(hardware.approx_reciprocal(widen(x)), x.dtype)
+    return hardware.routed(kernel=approximate, xla=1 / x)
 
 
 @op()

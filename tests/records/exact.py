@@ -166,7 +166,7 @@ def jax_shift_to(x, shift, dtype):
 def jax_masked_fill(x, mask, value):
     if jnp.result_type(mask) != np.bool_:
         raise TypeError("not a mask")
-    return jnp.where(mask, jnp.full_like(x, 0) + jnp.zeros_like(x, shape=jnp.shape(value)), x)
+    return jnp.where(mask, jnp.zeros_like(x, shape=jnp.shape(value)), x)
 
 
 def operand(position):

@@ -1,0 +1,156 @@
+"""Every op follows JAX's conventions: result types, errors and promotion settings.
+
+The default run samples the dtypes. `--full` tries every pair.
+"""
+
+import itertools
+import random
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import harness
+import jax_elemwise as je
+import operands
+from records import TABLE
+from records.record import Record
+
+ROWS = (
+    *TABLE,
+    Record("divmod", jnp.divmod, np.divmod, "nn"),
+    Record("nextafter", jnp.nextafter, np.nextafter, "ff"),
+)
+BINARY = [row for row in ROWS if len(row.operands) > 1 and row.name != "prelu"]
+# These also take a Python integer beside any integer type, which `lax` refuses.
+MORE_LENIENT = ("shift_right_logical", "shift_right_arithmetic")
+
+
+def strong(dtype, shape=(2,)):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def kinds_of_operand():
+    dtypes = (*operands.KERNEL_DTYPES, np.complex64, jnp.int4)
+    canonical = dict.fromkeys(map(jax.dtypes.canonicalize_dtype, dtypes))
+    weak = (jax.dtypes.canonicalize_dtype(t) for t in (int, float, complex))
+    return [*map(strong, canonical), *(jax.ShapeDtypeStruct((), t, weak_type=True) for t in weak)]
+
+
+def signatures(row, samples):
+    """Each pair of operand types, in each position. Masks stay boolean."""
+    kinds = kinds_of_operand()
+    values = len(row.operands.replace("b", ""))
+    pairs = itertools.product(kinds, repeat=min(values, 2))
+    patterns = [(0, 1, 1, 0), (0, 0, 1, 1), (0, 1, 0, 1)][: 3 if values > 2 else 1]
+    choices = [[pair[i] for i in pattern[:values]] for pair in pairs for pattern in patterns]
+    if not harness.FULL:
+        choices = random.Random(operands.seed(row)).sample(choices, samples)
+    for choice in map(iter, choices):
+        yield [strong(bool) if letter == "b" else next(choice) for letter in row.operands]
+
+
+def outcome(function, args):
+    """The results' types, or the type of the error."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", np.exceptions.ComplexWarning)
+            results = jax.eval_shape(function, *args)
+    except Exception as error:
+        return type(error)
+    return [(y.shape, y.dtype, y.weak_type) for y in jax.tree.leaves(results)]
+
+
+def natural(row, shapes):
+    dtype = operands.KINDS[row.operands.lstrip("b")[0]][2]
+    return list(map(strong, operands.dtypes_for(row, dtype), shapes))
+
+
+def python_scalars(row):
+    dtypes = {"b": bool, "i": np.int32}
+    return [
+        jax.ShapeDtypeStruct((), dtypes.get(letter, np.float32), weak_type=letter != "b")
+        for letter in row.operands
+    ]
+
+
+class ConventionsTest(parameterized.TestCase):
+    def assert_same_outcomes(self, row, all_args):
+        ours, theirs = row.ours, row.theirs
+        differences = []
+        for args in all_args:
+            got, want = outcome(ours, args), outcome(theirs, args)
+            lenient = row.name in MORE_LENIENT and any(x.weak_type for x in args)
+            if got != want and not (lenient and want is TypeError):
+                types = [f"{'~' * x.weak_type}{x.dtype}{list(x.shape)}" for x in args]
+                differences.append(f"{types}: {got}, where JAX has {want}")
+        self.assertFalse(differences[:8], f"{len(differences)} signatures differ")
+
+    @parameterized.named_parameters((row.id, row) for row in ROWS)
+    def test_result_types_and_errors_equal_jax(self, row):
+        with jax.enable_x64():
+            self.assert_same_outcomes(row, signatures(row, 3))
+        self.assert_same_outcomes(row, [python_scalars(row), *signatures(row, 1)])
+
+    @parameterized.named_parameters((row.id, row) for row in ROWS)
+    def test_strict_promotion_accepts_what_jax_accepts(self, row):
+        with jax.numpy_dtype_promotion("strict"):
+            same = natural(row, [(2,)] * len(row.operands))
+            self.assert_same_outcomes(row, [same, *signatures(row, 1)])
+
+    @parameterized.named_parameters((row.id, row) for row in BINARY)
+    def test_shapes_that_do_not_broadcast_raise_jax_error_and_name_the_op(self, row):
+        for other in ((4, 3), (3,)):
+            args = natural(row, [(2, 5), *[other] * (len(row.operands) - 1)])
+            expected = outcome(row.theirs, args)
+            if row.name in MORE_LENIENT and len(other) == 1:
+                expected = outcome(jnp.right_shift, args)
+            with self.assertRaisesRegex(expected, rf"{row.name}\(.*\[2, 5\].*{other[0]}.*\)"):
+                jax.eval_shape(row.ours, *args)
+
+    @parameterized.named_parameters((row.id, row) for row in BINARY)
+    def test_rank_promotion_can_be_forbidden(self, row):
+        args = natural(row, [(2, 3), *[(3,)] * (len(row.operands) - 1)])
+        with jax.numpy_rank_promotion("raise"):
+            if row.name in MORE_LENIENT:
+                self.assertIs(outcome(row.ours, args), ValueError)
+            else:
+                self.assert_same_outcomes(row, [args])
+
+    @parameterized.named_parameters((row.id, row) for row in ROWS)
+    def test_a_list_is_refused_by_name_and_position(self, row):
+        args = [[1, 2], *(np.ones((), x.dtype) for x in natural(row, [()] * len(row.operands))[1:])]
+        with self.assertRaisesRegex(TypeError, rf"{row.name}\w* requires .*list.* at position 0"):
+            row.ours(*args)
+
+    def test_wrong_dtypes_are_named_with_the_op(self):
+        with self.assertRaisesRegex(TypeError, r"bitwise_and\(float32\[2\], int32\[\]\)"):
+            je.bitwise_and(jnp.ones(2), 1)
+        with self.assertRaisesRegex(TypeError, r"negative\(bool\[1\]\)"):
+            je.negative(jnp.array([True]))
+        with self.assertRaisesRegex(TypeError, "masked_fill.*mask must be boolean, got float32"):
+            je.masked_fill(jnp.ones(2), jnp.ones(2), True)
+        with self.assertRaisesRegex(TypeError, "rmulh.*must be integers, got float32"):
+            je.rmulh(1.0, 2)
+        with self.assertRaisesRegex(TypeError, "round_shr_saturate.*dtype is float16"):
+            je.round_shr_saturate(1, 2, jnp.float16)
+
+    def test_an_unknown_backend_is_named(self):
+        with self.assertRaisesRegex(ValueError, "'cuda'.*auto, pallas, xla, simulate"):
+            je.backend("cuda")
+
+    def test_astype_types_equal_jax(self):
+        with jax.enable_x64():
+            kinds = kinds_of_operand()
+            pairs = list(itertools.product(kinds, [None, float, int, *(x.dtype for x in kinds)]))
+            for x, dtype in pairs if harness.FULL else random.Random(0).sample(pairs, 30):
+                with self.subTest(f"{x} {dtype}"), warnings.catch_warnings():
+                    warnings.simplefilter("ignore", DeprecationWarning)
+                    got, want = (outcome(lambda x: m.astype(x, dtype), [x]) for m in (je, jnp))
+                    self.assertEqual(got, want)
+
+
+if __name__ == "__main__":
+    absltest.main()
