@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,6 @@ from jax._src import util as _util
 from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import batching as _batching
 from jax._src.lax import lax as _lax
-from jax._src.nn import functions as _nn
 from jax.extend import core
 from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
@@ -203,22 +203,29 @@ def parse_hlo_module(serialized: bytes) -> Any:
     return _hlo.HloModule.from_serialized_hlo_module_proto(serialized)
 
 
-def intercept_compiles(around: Callable[[Any], Any], salt: Callable[[], str]) -> None:
-    """Runs every compile in the context `around(client)`, and adds `salt()` to its cache key."""
+def intercept_compiles(around: Callable[[Any], Any], salt: Callable[[], str | None]) -> None:
+    """Runs every compile in the context `around(client)`, and adds `salt()` to its cache key.
+
+    With a salt of `None`, the persistent cache is neither read nor written.
+    """
     from jax._src import cache_key, compiler
 
     compile_, earlier_salt = compiler.compile_or_get_cached, cache_key.custom_hook
+    key_of = compiler._get_cache_key
 
     def intercepted(backend: Any, *args: Any, **kwargs: Any) -> Any:
         with around(backend):
             return compile_(backend, *args, **kwargs)
 
     compiler.compile_or_get_cached = intercepted
-    cache_key.custom_hook = lambda: earlier_salt() + salt()
+    cache_key.custom_hook = lambda: earlier_salt() + (salt() or "")
+    compiler._get_cache_key = lambda *args, **kwargs: (
+        None if salt() is None else key_of(*args, **kwargs)
+    )
 
 
 # `install` replaces the functions in `jax.nn` with ours, which are defined in terms of JAX's.
-stock_nn = _nn
+stock_nn = types.SimpleNamespace(**vars(jax.nn))
 
 # From JAX 0.11, `inline=True` lowers a function apart from its caller and inlines it afterwards.
 INLINE_WHEN_TRACED: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)

@@ -5,7 +5,6 @@ import contextvars
 import functools
 import logging
 import threading
-import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
@@ -140,8 +139,8 @@ def _around_compile(client: Any) -> Iterator[None]:
         yield
 
 
-def _cache_salt() -> str:
+def _cache_salt() -> str | None:
     """The persistent cache's key ignores passes, and only our own ops carry tags."""
     if _observed.get():
-        return uuid.uuid4().hex
+        return None
     return f"jax_elemwise {tags.version()}" if _takes_everything() else ""
