@@ -45,6 +45,11 @@ def horizon(x: Array) -> float:
     return 115.0 if bits(x) == 32 else 760.0
 
 
+def limited(x: Array) -> Array:
+    """x, kept finite for a product with a factor that decays like exp(-|x|)."""
+    return jnp.clip(x, -horizon(x), horizon(x))
+
+
 def horner(x: Array, coefficients: Sequence[float]) -> Array:
     """The polynomial with two or more `coefficients`, the constant first."""
     result: Any = coefficients[-1]
@@ -183,6 +188,21 @@ def power_of_two(u: Pair, w: Pair | Array) -> Exponential:
 def short_exponential(x: Array, factor: Any = LOG2E) -> Array:
     """`SHORT_HEADROOM 2^(factor x)`, which by default is an `exp`."""
     return approx_exp2(mad(x, factor, _SHORT_HEADROOM_BITS))
+
+
+def far_exponential(x: Array, low: Array | None, dtype: np.dtype) -> tuple[Array, Array]:
+    """`exp(x + low)` as a number near the middle of the range, and a power of two to scale it by.
+
+    The caller's parameter multiplies the first, so it can make up for an overflow or underflow.
+    Past the horizon the second is zero or infinity.
+    """
+    far, positive = abs(x) > 56, x > 0
+    lift = jnp.where(far, jnp.where(positive, -HEADROOM_BITS, HEADROOM_BITS), 0).astype(x.dtype)
+    drop = jnp.where(far, jnp.where(positive, HEADROOM, 1 / HEADROOM), 1).astype(x.dtype)
+    drop = jnp.where(abs(x) < horizon(x), drop, jnp.where(positive, jnp.inf, 0).astype(x.dtype))
+    if is_short(dtype):
+        return approx_exp2(mad(limited(x), LOG2E, lift)), drop
+    return exponential(limited(x), low, lift=lift).value, drop
 
 
 def decay(x: Array, low: Array | None = None) -> tuple[Array, Exponential]:

@@ -13,9 +13,11 @@ from jax_elemwise.formulas.activation_parts import (
     LOG2E,
     bits,
     exponential,
+    far_exponential,
     horizon,
     horner,
     is_short,
+    limited,
     precision,
     product_minus,
     quotient,
@@ -32,11 +34,8 @@ _SERIES_BELOW = 2.0**-7
 
 def _times_exp(factor: Array, z: Array, low: Array | None, dtype: np.dtype) -> Array:
     """`factor exp(z + low)` for z of either sign. Only the last step can leave the range."""
-    lift = jnp.where(z > 0, -HEADROOM_BITS, HEADROOM_BITS).astype(z.dtype)
-    drop = jnp.where(z > 0, HEADROOM, 1 / HEADROOM).astype(z.dtype)
-    if is_short(dtype):
-        return approx_exp2(mad(z, LOG2E, lift)) * factor * drop
-    return exponential(logistic.limited(z), low, lift=lift).value * factor * drop
+    value, drop = far_exponential(z, low, dtype)
+    return value * factor * drop
 
 
 def _expm1_below_zero(x: Array, low: Array | None, dtype: np.dtype) -> Array:
@@ -47,13 +46,6 @@ def _expm1_below_zero(x: Array, low: Array | None, dtype: np.dtype) -> Array:
     return jnp.where(x == 0, x, mad(power.scale, power.fraction, power.scale - 1))
 
 
-def _exp_of_negative_part(factor: Array | float, x: Array, dtype: np.dtype) -> Array:
-    """`factor exp(x)` for x <= 0."""
-    if is_short(dtype):
-        return approx_exp2(x * LOG2E) * factor
-    return exponential(jnp.maximum(x, -horizon(x))).value * factor / HEADROOM
-
-
 def _elu_curvature(x: Array, alpha: Array, dtype: np.dtype) -> Array:
     return jnp.where(x > 0, 0, _elu_slope(x, alpha, dtype=dtype))
 
@@ -62,7 +54,7 @@ def _elu_curvature(x: Array, alpha: Array, dtype: np.dtype) -> Array:
     _elu_curvature, lambda x, alpha, dtype: _elu_curvature(x, jnp.ones_like(x), dtype)
 )
 def _elu_slope(x: Array, alpha: Array, dtype: np.dtype) -> Array:
-    return jnp.where(x > 0, 1, _exp_of_negative_part(alpha, x, dtype))
+    return jnp.where(x > 0, 1, _times_exp(alpha, jnp.minimum(x, 0), None, dtype))
 
 
 def _elu_alpha_slope(x: Array, alpha: Array, dtype: np.dtype) -> Array:
@@ -97,7 +89,7 @@ def _celu_curvature(x: Array, alpha: Array, dtype: np.dtype) -> Array:
 
 
 def _celu_mixed_curvature(x: Array, alpha: Array, dtype: np.dtype) -> Array:
-    return -logistic.limited(x / alpha) * _celu_curvature(x, alpha, dtype)
+    return -limited(x / alpha) * _celu_curvature(x, alpha, dtype)
 
 
 @with_derivatives(_celu_curvature, _celu_mixed_curvature)
@@ -107,14 +99,15 @@ def _celu_slope(x: Array, alpha: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(
     _celu_mixed_curvature,
-    lambda x, alpha, dtype: -logistic.limited(x / alpha) * _celu_mixed_curvature(x, alpha, dtype),
+    lambda x, alpha, dtype: -limited(x / alpha) * _celu_mixed_curvature(x, alpha, dtype),
 )
 def _celu_alpha_slope(x: Array, alpha: Array, dtype: np.dtype) -> Array:
     """(1 - z) exp(z) - 1 with z = x / alpha. That cancels for a small z, which takes its series."""
     z, low = _ratio_pair(x, alpha, dtype)
-    terms = [-(k + 1) / math.factorial(k + 2) for k in range(14 if bits(x) == 32 else 22)]
-    direct = _times_exp(1 - logistic.limited(z), z, low, dtype) - 1
-    return jnp.where(x > 0, 0, jnp.where(abs(z) < 1.25, z * z * horner(z, terms), direct))
+    terms = [-(k + 1) / math.factorial(k + 2) for k in range(15 if bits(x) == 32 else 24)]
+    direct = _times_exp((1 - limited(z)) - (0 if low is None else low), z, low, dtype) - 1
+    square = z * z if low is None else mad(z, z, 2 * z * low)
+    return jnp.where(x > 0, 0, jnp.where(abs(z) < 1.35, square * horner(z, terms), direct))
 
 
 @with_derivatives(_celu_slope, _celu_alpha_slope)

@@ -12,16 +12,17 @@ from jax import Array, lax
 from jax_elemwise.formulas import activation_fits as fits
 from jax_elemwise.formulas.activation_parts import (
     HEADROOM,
-    HEADROOM_BITS,
     LOG2E,
     SHORT_HEADROOM,
     Exponential,
     bits,
     decay,
     exponential,
+    far_exponential,
     horizon,
     horner,
     is_short,
+    limited,
     positive_part,
     product_minus,
     quotient,
@@ -31,11 +32,6 @@ from jax_elemwise.formulas.activation_parts import (
 )
 from jax_elemwise.hardware import approx_exp2, approx_reciprocal, mad
 from jax_elemwise.ops.define import with_derivatives
-
-
-def limited(x: Array) -> Array:
-    """x, kept finite for a product with a factor that decays like exp(-|x|)."""
-    return jnp.clip(x, -horizon(x), horizon(x))
 
 
 def _sigmoid(x: Array, low: Array | None, dtype: np.dtype) -> Array:
@@ -137,24 +133,24 @@ def silu(x: Array, dtype: np.dtype) -> Array:
     return self_gated(x, *decay(x))
 
 
-def _log1p_terms(x: Array, dtype: np.dtype) -> tuple[Array, Array]:
-    """Two factors of log1p(e). The approximate logarithm's error near 1 is only absolute."""
+def _log1p(scaled: Array, e: Array, dtype: np.dtype) -> Array:
+    """log1p(e) on [0, 1], times the power of two `scaled / e`.
+
+    It is a polynomial because the approximate logarithm's error near 1 is only absolute.
+    """
     if is_short(dtype):
-        e = approx_exp2(abs(x) * -LOG2E)
-        return e, horner(e, (1, *fits.LOG1P[16]))
-    return _lifted_log1p(decay(x)[1].value, bits(x)), jnp.full_like(x, 1 / HEADROOM)
-
-
-def _lifted_log1p(lifted: Array, result_bits: int) -> Array:
-    """`HEADROOM log1p(e)`, from `HEADROOM e`."""
-    e = lifted / HEADROOM
-    return mad(lifted, e * horner(e, fits.LOG1P[result_bits]), lifted)
+        return scaled * horner(e, (1, *fits.LOG1P[16]))
+    return mad(scaled, e * horner(e, fits.LOG1P[bits(e)]), scaled)
 
 
 @with_derivatives(sigmoid)
 def softplus(x: Array, dtype: np.dtype) -> Array:
     """max(x, 0) + log1p(e)."""
-    return mad(*_log1p_terms(x, dtype), jnp.maximum(x, 0))
+    if is_short(dtype):
+        e = approx_exp2(abs(x) * -LOG2E)
+        return mad(e, horner(e, (1, *fits.LOG1P[16])), jnp.maximum(x, 0))
+    lifted = decay(x)[1].value
+    return mad(_log1p(lifted, lifted / HEADROOM, dtype), 1 / HEADROOM, jnp.maximum(x, 0))
 
 
 def log_sigmoid(x: Array, dtype: np.dtype) -> Array:
@@ -168,11 +164,12 @@ def _product_pair(x: Array, beta: Array, dtype: np.dtype) -> tuple[Array, Array 
     return high, jnp.where(jnp.isfinite(high), product_minus(x, beta, high), 0)
 
 
-def _scaled_decay(x: Array, beta: Array, dtype: np.dtype) -> Array:
-    """`HEADROOM exp(-|beta x|)`."""
-    if is_short(dtype):
-        return approx_exp2(mad(abs(x * beta), -LOG2E, HEADROOM_BITS))
-    return decay(*_product_pair(x, beta, dtype))[1].value
+def _scaled_decay(x: Array, beta: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """The far exponential of -|beta x|."""
+    z, low = _product_pair(x, beta, dtype)
+    if low is not None:
+        low = jnp.where(abs(z) < horizon(z), jnp.where(z < 0, low, -low), 0)
+    return far_exponential(-abs(z), low, dtype)
 
 
 @with_derivatives(
@@ -192,20 +189,22 @@ def _scaled_softplus_slope(x: Array, beta: Array, dtype: np.dtype) -> Array:
 )
 def _beta_slope(x: Array, beta: Array, dtype: np.dtype) -> Array:
     """-(a sigmoid(-a) + log1p(e)) / beta^2 with a = |beta x|, in which nothing cancels."""
-    lifted = _scaled_decay(x, beta, dtype)
-    a = abs(limited(beta * x))
-    entropy = mad(a, quotient(lifted, 1, lifted / HEADROOM), _lifted_log1p(lifted, bits(x)))
-    return -entropy / (beta * beta) / HEADROOM
+    scaled, drop = _scaled_decay(x, beta, dtype)
+    e = scaled * drop
+    total = mad(abs(limited(beta * x)), quotient(scaled, 1, e), _log1p(scaled, e, dtype))
+    return -total / (beta * beta) * drop
 
 
 @with_derivatives(_scaled_softplus_slope, _beta_slope)
 def scaled_softplus(x: Array, beta: Array, dtype: np.dtype) -> Array:
     """log1p(exp(beta x)) / beta."""
-    lifted = _scaled_decay(x, beta, dtype)
     linear = jnp.where(x * beta > 0, x, -0.0)
     if is_short(dtype):
-        return mad(_lifted_log1p(lifted, 16) / HEADROOM, approx_reciprocal(beta), linear)
-    return _lifted_log1p(lifted, bits(x)) / HEADROOM / beta + linear
+        # This much headroom covers a beta down to 2^-36.
+        scaled = approx_exp2(mad(abs(x * beta), -LOG2E, 30))
+        return mad(_log1p(scaled, scaled * 2.0**-30, dtype), 2.0**-30 / beta, linear)
+    scaled, drop = _scaled_decay(x, beta, dtype)
+    return mad(_log1p(scaled, scaled * drop, dtype) / beta, drop, linear)
 
 
 # mish is x t, with t = tanh(softplus(x)) = n / (n + 2) and n = exp(x) (exp(x) + 2).

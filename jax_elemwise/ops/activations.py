@@ -167,8 +167,8 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
 def sigmoid(x: ArrayLike) -> Array:
     """`1 / (1 + exp(-x))`.
 
-    >>> je.sigmoid(jnp.array([-11.5, 0.0, 2.0], jnp.float16))
-    Array([1.01e-05, 5.00e-01, 8.81e-01], dtype=float16)
+    >>> je.sigmoid(jnp.array([-jnp.inf, 0.0, 1.0], jnp.float16))
+    Array([0.   , 0.5  , 0.731], dtype=float16)
     """
     return floating("sigmoid", logistic.sigmoid, x, like=stock_nn.sigmoid)
 
@@ -309,7 +309,7 @@ def fast_tanh(x: ArrayLike) -> Array:
     """`x (27 + x**2) / (27 + 9 x**2)`, which is within 0.024 of `tanh` on [-3, 3] and unbounded.
 
     >>> je.fast_tanh(jnp.array([0.0, 1.0, 3.0], jnp.float16))
-    Array([0.    , 0.778 , 1.    ], dtype=float16)
+    Array([0.   , 0.778, 1.   ], dtype=float16)
     """
 
     def like(x: Array) -> Array:

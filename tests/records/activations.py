@@ -4,7 +4,7 @@ The references avoid cancellation, so that float64 serves in the tails too. Para
 that every float type holds exactly.
 """
 
-import functools
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import mpmath as mp
 import numpy as np
 from scipy import special
 
+import jax_elemwise as je
 from records.record import Record
 
 SELU_SCALE = "1.0507009873554804934193349852946"
@@ -155,14 +156,13 @@ def relu(x):
 
 
 def of_sum(name, theirs, value, slope, precise=None, **fields):
-    precise = precise and functools.partial(lambda f, a, b: f(mp.fadd(a, b, exact=True)), precise)
     return row(
         name,
         value,
         slope,
         slope,
         theirs=lambda a, b: theirs(jnp.add(a, b)),
-        precise=precise,
+        precise=precise and (lambda a, b: precise(mp.fadd(a, b, exact=True))),
         **fields,
     )
 
@@ -304,3 +304,90 @@ OF_SUMS = [
 ]  # fmt: skip
 
 ROWS = [*RECTIFIERS, *EXPONENTIAL_UNITS, *SMOOTH, *ALGEBRAIC, *OF_SUMS]
+
+
+class SoftplusOfBeta(Record):
+    @property
+    def ours(self):
+        return lambda x, beta: je.softplus(x, beta=beta)
+
+
+def celu_alpha_slope(x, alpha):
+    z = np.clip(np.minimum(x, 0) / alpha, -1e4, 1e4)
+    return np.where(
+        abs(z) < 1e-3, -z * z * (1 / 2 + z / 3 + z * z / 8), np.expm1(z) - z * np.exp(z)
+    )
+
+
+def softplus_beta_slope(x, beta):
+    a = abs(finite(beta * x))
+    return -(a * expit(-a) + softplus(-a)) / beta / beta
+
+
+def squareplus_of_b(x, b):
+    larger = np.hypot(x, np.sqrt(b)) / 2 + abs(x) / 2
+    return np.where(x < 0, b / 4 / larger, larger)
+
+
+def mp_squareplus_of_b(x, b):
+    larger = (mp.sqrt(x * x + b) + abs(x)) / 2
+    return b / 4 / larger if x < 0 else larger
+
+
+def in_range(record):
+    """The bounds are promised for parameters of a size between 2^-16 and 2^16."""
+
+    def value(x, parameter):
+        return np.where(abs(np.log2(abs(parameter))) <= 16, record.value(x, parameter), np.nan)
+
+    return dataclasses.replace(record, value=value)
+
+
+# The parameter as a second operand. These stay out of the table, which pairs all special values.
+WITH_PARAMETER = [
+    row(
+        "leaky_relu",
+        lambda x, slope: np.where(x >= 0, x, slope * x),
+        lambda x, slope: np.where(x >= 0, 1, slope),
+        lambda x, slope: np.where(x >= 0, 0, x),
+        variant="of_slope",
+        exact=True,
+        kinks=(0.0,),
+    ),
+    row(
+        "elu",
+        lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
+        lambda x, alpha: np.where(x > 0, 1, alpha * np.exp(x)),
+        lambda x, alpha: np.where(x > 0, 0, np.expm1(x)),
+        precise=lambda x, alpha: x if x > 0 else alpha * mp.expm1(max(x, -5000)),
+        variant="of_alpha",
+        kinks=(0.0,),
+    ),
+    row(
+        "celu",
+        lambda x, a: np.where((x > 0) | (abs(x / a) < 1e-300), x, a * np.expm1(x / a)),
+        lambda x, alpha: np.where(x > 0, 1, np.exp(x / alpha)),
+        celu_alpha_slope,
+        precise=lambda x, a: x if x > 0 else a * mp.expm1(min(max(x / a, -5000), 5000)),
+        variant="of_alpha",
+    ),
+    row(
+        "squareplus",
+        squareplus_of_b,
+        lambda x, b: squareplus_of_b(x, b) / np.hypot(x, np.sqrt(b)),
+        lambda x, b: 0.25 / np.hypot(x, np.sqrt(b)),
+        precise=mp_squareplus_of_b,
+        variant="of_b",
+        domain=(-1.0, 7.0),
+    ),
+    SoftplusOfBeta(
+        "softplus",
+        lambda x, beta: jax.nn.softplus(beta * x) / beta,
+        lambda x, beta: np.where(beta * x > 0, x, -0.0) + softplus(-abs(beta * x)) / beta,
+        "ff",
+        precise=lambda x, beta: mp_softplus(beta * x) / beta,
+        partials=(lambda x, beta: expit(beta * x), softplus_beta_slope),
+        variant="of_beta",
+    ),
+]
+PARAMETRIC = [record if record.exact else in_range(record) for record in WITH_PARAMETER]
