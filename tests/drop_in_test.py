@@ -99,10 +99,15 @@ class NamespacesTest(parameterized.TestCase):
         with self.assertRaisesRegex(AttributeError, "no_such_name"):
             _ = je.numpy.no_such_name
 
-    def test_aliases_are_the_same_function(self):
+    def test_aliases_trace_to_their_function_and_are_named_as_in_jax(self):
+        rows = {row.name: row for row in TABLE}
         for name, aliases in ALIASES.items():
+            args = arguments(rows[name])
             for alias in aliases:
-                self.assertIs(getattr(je, alias), getattr(je, name), alias)
+                got, want = (str(jax.make_jaxpr(getattr(je, n))(*args)) for n in (alias, name))
+                self.assertEqual(got, want)
+        for name in SHARED:
+            self.assertEqual(getattr(je, name).__name__, theirs(name).__name__)
 
     def test_signatures_equal_jax_apart_from_added_keywords(self):
         for name in SHARED:

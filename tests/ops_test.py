@@ -3,6 +3,8 @@
 The default run gives each row one dtype. `--full` gives it every kernel dtype that JAX accepts.
 """
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -92,13 +94,11 @@ class OpsTest(parameterized.TestCase):
             self.assert_matches(row, got, args)
 
     def test_every_public_op_has_a_row(self):
-        tested = {getattr(je, row.name) for row in TABLE}
-        # These return two arrays, or depend on the dtype itself. Each has tests of its own.
-        tested |= {je.divmod, je.astype, je.nextafter}
+        tested = {inspect.unwrap(getattr(je, row.name)) for row in TABLE}
+        # These return two arrays, depend on the dtype, or split an axis. Each has tests of its own.
+        tested |= set(map(inspect.unwrap, (je.divmod, je.astype, je.nextafter, je.glu)))
         ops = [name for name in je.__all__ if hasattr(jnp, name) or hasattr(jax.nn, name)]
-        self.assertEmpty(
-            [name for name in ops if getattr(je, name) not in tested and name != "glu"]
-        )
+        self.assertEmpty([name for name in ops if inspect.unwrap(getattr(je, name)) not in tested])
 
 
 if __name__ == "__main__":

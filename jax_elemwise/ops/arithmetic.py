@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_elemwise.ops.define import Ufunc, elementwise, is_float, op, with_derivatives
+from jax_elemwise.ops.define import Ufunc, alias, elementwise, is_float, op, with_derivatives
 
 
 @Ufunc
@@ -184,4 +184,4 @@ def heaviside(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return elementwise("heaviside", jnp.heaviside, x1, x2)
 
 
-absolute = abs
+absolute = alias("absolute", abs)

@@ -26,12 +26,25 @@ def op(*static: str, inline: Any = True) -> Callable[[Callable[P, T]], Callable[
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         renamed = lowering.whole_program(function, function.__name__)
         compiled: Any = jax.jit(renamed, static_argnames=static, inline=inline)
-        compiled.__name__ = function.__name__
+        compiled.__name__, compiled._definition = function.__name__, (function, static)
         # As for a plain function, pickling stores the name and copying returns the object itself.
         compiled.__reduce_ex__ = lambda protocol: function.__qualname__
         return cast(Callable[P, T], compiled)
 
     return decorate
+
+
+def alias(name: str, original: Callable[P, T]) -> Callable[P, T]:
+    """`original` under another name. As in `jnp`, it is a function of its own."""
+    function, static = getattr(original, "_definition", (original, None))
+
+    @functools.wraps(function)
+    def renamed(*args: P.args, **kwargs: P.kwargs) -> T:
+        return function(*args, **kwargs)
+
+    renamed.__name__ = renamed.__qualname__ = name
+    renamed.__doc__ = f"Another name for `{original.__name__}`."
+    return renamed if static is None else op(*static)(renamed)
 
 
 class Ufunc(jnp.ufunc, Generic[P]):

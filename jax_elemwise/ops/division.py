@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jax_elemwise import hardware
 from jax_elemwise.formulas import quotients
 from jax_elemwise.ops.define import (
+    alias,
     integers_only,
     is_float,
     op,
@@ -195,5 +196,5 @@ def _float_fmod(x: Array, y: Array) -> Array:
     return hardware.recast(quotients.float_fmod(widen(x), widen(y)), x.dtype)
 
 
-true_divide = divide
-mod = remainder
+true_divide = alias("true_divide", divide)
+mod = alias("mod", remainder)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_elemwise.ops.define import Formula, Ufunc, broadcast, elementwise, op, promote
+from jax_elemwise.ops.define import Formula, Ufunc, alias, broadcast, elementwise, op, promote
 
 
 @Ufunc
@@ -174,7 +174,7 @@ def bitwise_count(x: ArrayLike, /) -> Array:
     return elementwise("bitwise_count", jnp.bitwise_count, x)
 
 
-invert = bitwise_not
-bitwise_invert = bitwise_not
-bitwise_left_shift = left_shift
-bitwise_right_shift = right_shift
+invert = alias("invert", bitwise_not)
+bitwise_invert = alias("bitwise_invert", bitwise_not)
+bitwise_left_shift = alias("bitwise_left_shift", left_shift)
+bitwise_right_shift = alias("bitwise_right_shift", right_shift)

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jax_elemwise import hardware
 from jax_elemwise.formulas import decimals as decimal_places
 from jax_elemwise.ops.define import (
+    alias,
     as_array,
     elementwise,
     floating,
@@ -142,4 +143,4 @@ def nan_to_num(
     return elementwise("nan_to_num", like, x, *given.values())
 
 
-around = round
+around = alias("around", round)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jax_elemwise import hardware
 from jax_elemwise.formulas import significands, square_roots
 from jax_elemwise.ops.define import (
+    alias,
     elementwise,
     floating,
     op,
@@ -107,5 +108,5 @@ def rad2deg(x: ArrayLike, /) -> Array:
     return floating("rad2deg", lambda x, dtype: x * (180 / math.pi), x, like=jnp.rad2deg)
 
 
-radians = deg2rad
-degrees = rad2deg
+radians = alias("radians", deg2rad)
+degrees = alias("degrees", rad2deg)
