@@ -29,11 +29,26 @@ def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _two_product(a: Array, b: Array) -> tuple[Array, Array]:
-    """The rounded product and its error, which is exact unless it underflows (Dekker)."""
+    """The rounded product and its error, which is exact unless it underflows."""
     product = _opaque(a * b)
-    (a_high, a_low), (b_high, b_low) = significands.halves(a), significands.halves(b)
-    error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    # A CPU flushes subnormals, so the factors move toward each other and a small product moves up.
+    unit = 2.0 ** (jnp.finfo(a.dtype).nmant + 1)
+    faint, ordered = lax.abs(product) < 1, lax.abs(a) < lax.abs(b)
+    up, down = (jnp.where(faint, s, 1).astype(a.dtype) for s in (unit**2, unit**-2))
+    smaller, larger = jnp.where(ordered, a, b), jnp.where(ordered, b, a)
+    error = _product_error(smaller * (unit * up), larger * (1 / unit), product * up) * down
     return product, routed(kernel=mad(a, b, -product), xla=error)
+
+
+def _product_error(a: Array, b: Array, product: Array) -> Array:
+    """Dekker's sum of partial products, each of them exact."""
+    (a_high, a_low), (b_high, b_low) = significands.halves(a), significands.halves(b)
+    return a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+
+
+def _corrected(value: Array, error: Array) -> Array:
+    """Adding an error of zero could change the sign of a zero value."""
+    return jnp.where(error == 0, value, value + error)
 
 
 def _odd_sum(a: Array, b: Array) -> Array:
@@ -60,9 +75,9 @@ def _emulated_fma(a: Array, b: Array, c: Array, *, to_odd: bool) -> Array:
     # Far below the product, c only breaks ties. Far above it, c is the result.
     gap = ec - ea - eb
     addend = mc * significands.power_of_two(jnp.clip(gap, -digits - 2, 2 * digits + 2), a.dtype)
-    product, product_error = _two_product(ma, mb)
+    product = _opaque(ma * mb)
     high, low = _two_sum(addend, product)
-    low = _odd_sum(low, product_error)
+    low = _odd_sum(low, _product_error(ma, mb, product))
     total = significands.scale(_odd_sum(high, low) if to_odd else high + low, ea + eb)
     total = jnp.where((gap > 2 * digits + 2) & (mc != 0), c, total)
     # A product of finite factors cannot cancel an infinite c, even if it overflows.
@@ -78,18 +93,13 @@ def _signed_parts(x: Array) -> tuple[Array, Array]:
 
 def affine(x: Array, alpha: Array, beta: Array, *, dtype: np.dtype) -> Array:
     """`alpha * x + beta`. On XLA it is within 1 ULP, at a fraction of the cost of `fused`."""
-    plain = alpha * x + beta
     # Halving keeps a product in range that beta would bring back into it.
     half = jnp.where(jnp.isinf(alpha * x) & (lax.abs(beta) > 1), 0.5, 1).astype(x.dtype)
     product, error = _two_product(alpha * half, x)
-    careful = ((product + beta * half) + error) * jnp.where(half == 1, half, 2)
-    special = jnp.where(jnp.isinf(beta) & jnp.isfinite(x) & jnp.isfinite(alpha), beta, plain)
-    return routed(kernel=mad(alpha, x, beta), xla=_unless_special(careful, special))
-
-
-def _unless_special(careful: Array, plain: Array) -> Array:
-    """Error terms turn infinities into NaN and lose a zero's sign. The plain formula has both."""
-    return jnp.where(jnp.isnan(careful) | ((careful == 0) & (plain == 0)), plain, careful)
+    careful = _corrected(product + beta * half, error) * jnp.where(half == 1, half, 2)
+    # Error terms turn infinities into NaN.
+    special = jnp.where(jnp.isinf(beta), _infinite_part(alpha, x), alpha * x) + beta
+    return routed(kernel=mad(alpha, x, beta), xla=jnp.where(jnp.isnan(careful), special, careful))
 
 
 def two_products(a: Array, b: Array, c: Array, d: Array, *, dtype: np.dtype) -> Array:
@@ -97,9 +107,7 @@ def two_products(a: Array, b: Array, c: Array, d: Array, *, dtype: np.dtype) -> 
 
     def compensated(a: Array, b: Array, c: Array, d: Array) -> Array:
         (left, left_error), (right, right_error) = _two_product(a, b), _two_product(c, d)
-        # Adding errors that are zero would lose the sign of a zero sum.
-        errors = left_error + right_error
-        return jnp.where(errors == 0, left + right, (left + right) + errors)
+        return _corrected(left + right, left_error + right_error)
 
     hot = compensated(a, b, c, d)
     # Products that overflow may still cancel. A factor too small to scale is negligible.
@@ -121,8 +129,10 @@ def interpolated(start: Array, end: Array, weight: Array, *, dtype: np.dtype) ->
     def compensated(start: Array, end: Array) -> Array:
         span, span_error = _two_sum(end, -start)
         product, product_error = _two_product(weight, span)
-        first = routed(kernel=mad(weight, span, start), xla=(product + start) + product_error)
-        return mad(weight, span_error, first)
+        first = routed(
+            kernel=mad(weight, span, start), xla=_corrected(product + start, product_error)
+        )
+        return jnp.where(span_error == 0, first, mad(weight, span_error, first))
 
     hot = compensated(start, end)
     # The span or its product may overflow although the result does not.

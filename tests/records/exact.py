@@ -64,7 +64,7 @@ def on_fractions(function, plain=None):
     def value(*operands):
         operands = np.broadcast_arrays(*operands)
         if all(map(is_integer, operands)):
-            return (plain or function)(*operands)
+            return function(*operands)
         result = np.array((plain or function)(*operands), np.float64)
         for i in map(tuple, np.argwhere(np.all(np.isfinite(operands), axis=0))):
             exact = function(*(Fraction(float(x[i])) for x in operands))
@@ -137,10 +137,23 @@ def shift_to_int8(x, shift, info):
 def lerp(start, end, weight):
     def plain(s, e, w):
         ends = np.isfinite(s) & np.isfinite(e)
-        return np.where(ends, s + w * (e - s), (1 - w) * s + w * e)
+        return np.where(ends, s + w * (e - s), two_products(1 - w, s, w, e))
 
     between = on_fractions(lambda s, e, w: s + w * (e - s), plain)(start, end, weight)
     return np.where(weight == 0, start, np.where(weight == 1, end, between))
+
+
+def two_products(a, b, c, d):
+    return without_overflow(lambda a, b, c, d: a * b + c * d)(a, b, c, d)
+
+
+def mul_add(*operands):
+    """Where both products underflow, the zero has the sign of their rounded sum."""
+    value = on_fractions(lambda a, b, c, d: a * b + c * d, two_products)(*operands)
+    if is_integer(value):
+        return value
+    plain = two_products(*operands)
+    return np.where((value == 0) & (plain == 0), plain, value)
 
 
 def promoting(expression):
@@ -323,12 +336,22 @@ SELECTION = [
 ]
 
 
+def without_overflow(sum_of_products):
+    """Beside an infinite operand, only the signs of the finite ones matter."""
+
+    def plain(*operands):
+        finite = np.all(np.isfinite(operands), axis=0)
+        return sum_of_products(*(np.where(finite | np.isinf(x), x, np.sign(x)) for x in operands))
+
+    return plain
+
+
 def compound(name, expression, *partials, **fields):
     return row(
         name,
         "n" * len(partials),
         *partials,
-        value=fields.pop("value", on_fractions(expression)),
+        value=fields.pop("value", on_fractions(expression, without_overflow(expression))),
         jax=promoting(expression),
         precise=expression,
         **fields,
@@ -338,7 +361,13 @@ def compound(name, expression, *partials, **fields):
 COMPOUND = [
     compound("fma", lambda a, b, c: a * b + c, operand(1), operand(0), ONE, exact=False, ulp=1),
     compound("linear", lambda x, a, b: a * x + b, operand(1), operand(0), ONE, exact=False),
-    compound("mul_add", lambda a, b, c, d: a * b + c * d, *map(operand, (1, 0, 3, 2)), exact=False),
+    compound(
+        "mul_add",
+        lambda a, b, c, d: a * b + c * d,
+        *map(operand, (1, 0, 3, 2)),
+        value=mul_add,
+        exact=False,
+    ),
     compound(
         "lerp",
         lambda s, e, w: s + w * (e - s),
