@@ -1,0 +1,5 @@
+"""Whole models, stock against drop-in against `install`. Run it as `python -m benchmarks.models`."""
+
+from benchmarks.models.measurement import NAMES, measure
+
+__all__ = ["NAMES", "measure"]

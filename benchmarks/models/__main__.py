@@ -1,0 +1,80 @@
+"""Prints the model benchmark. On a GPU it fails if a speed target is missed."""
+
+import argparse
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax
+
+from benchmarks.models import NAMES, measure
+from jax_elemwise import measuring
+
+Results = Mapping[str, Mapping[str, float]]
+
+# The least speed-up over stock that each must show. No other may be over 2% slower.
+TARGETS = {"gelu_mlp-forward": 1.3, "gelu_mlp-training": 1.15, "mish_mlp-forward": 1.45}
+_NO_SLOWER = 1 / 1.02
+_HEADER = f"{'model':19}{'variant':9}{'kernels':>8}{'temp MiB':>10}{'peak MiB':>10}{'ours':>6}"
+
+
+def speedup(results: Results, variant: str) -> float:
+    return results["stock"]["microseconds"] / results[variant]["microseconds"]
+
+
+def rows(name: str, results: Results) -> Iterator[str]:
+    for variant, x in results.items():
+        row = f"{name:19}{variant:9}{x['kernels']:8}{x['temporary_bytes'] / 2**20:10.1f}"
+        row += f"{x['peak_bytes'] / 2**20:10.1f}{x['share']:6.0%}{x['translatable']:14.0%}"
+        if "microseconds" in x:
+            row += f"{x['microseconds']:11.1f}{speedup(results, variant):10.2f}"
+        yield row
+
+
+def misses(name: str, results: Results) -> Iterator[str]:
+    wanted = TARGETS.get(name, _NO_SLOWER)
+    for variant in ("drop-in", "install"):
+        if (found := speedup(results, variant)) < wanted:
+            yield f"{name}, {variant}: {found:.2f} times stock's speed, short of {wanted:.2f}"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="MODEL", help=f"any of {', '.join(NAMES)}")
+    parser.add_argument(
+        "--target",
+        default="h100",
+        choices=("a100", "h100", "b200"),
+        help="the GPU to compile for when there is none",
+    )
+    parser.add_argument("--no-triton", action="store_true", help="leave all products to cuBLAS")
+    parser.add_argument("--small", action="store_true", help="toy sizes, to check the set-up")
+    args = parser.parse_args(argv)
+    if unknown := [name for name in args.names if name not in NAMES]:
+        parser.error(f"unknown model {unknown[0]!r}; choose from {', '.join(NAMES)}")
+
+    measuring.select_platform()
+    timed = jax.default_backend() == "gpu"
+    if timed:
+        print(
+            f"Wall-clock time of a step on {jax.devices()[0].device_kind}, JAX {jax.__version__}."
+        )
+    else:
+        print(
+            f"No GPU: compiled for {args.target} with JAX {jax.__version__}. These are not timings."
+        )
+    print(f"{_HEADER}{'translatable':>14}" + f"{'µs':>11}{'speed-up':>10}" * timed)
+    options = {"xla_gpu_enable_triton_gemm": False} if args.no_triton else {}
+    missed: list[str] = []
+    for name in args.names or NAMES:
+        results = measure(
+            name, timed=timed, target=args.target, small=args.small, compiler_options=options
+        )
+        print(*rows(name, results), sep="\n", flush=True)
+        if timed and not args.small:
+            missed += misses(name, results)
+    for line in missed:
+        print("Missed:", line)
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
