@@ -62,7 +62,7 @@ def _measure(parser: argparse.ArgumentParser, options: argparse.Namespace) -> in
     if options.list:
         print("\n".join(work))
         return 0
-    if mode == "static":
+    if mode in ("static", "host") and not on_gpu:
         toolchain.require_compiler()
 
     environment = runner.environment(mode, options.target)

@@ -48,10 +48,6 @@ def cases() -> list[Case]:
     return [*_workloads(), *_gradients(), *_chains(), *_quantized(), *_scaling()]
 
 
-def _ours(op: str) -> Callable[..., Any]:
-    return lambda *args, **keywords: getattr(je, op)(*args, **keywords)
-
-
 def _workloads() -> Iterator[Case]:
     for row in json.loads(pathlib.Path(__file__).with_name("workloads.json").read_text()):
         op, keywords = row["op"], row.get("kwargs", {})
@@ -60,7 +56,7 @@ def _workloads() -> Iterator[Case]:
             # A generator has no operands to give it a shape and a dtype.
             options = (keywords, {}) if arguments else ({"dtype": dtype}, keywords)
             floor = _FLOORS.get(op, 0.0)
-            yield Case("op", op, _ours(op), stock.function(op), arguments, *options, floor)
+            yield Case("op", op, getattr(je, op), stock.function(op), arguments, *options, floor)
 
 
 def _argument(op: str, position: int, written: Any, dtype: str) -> Any:
@@ -86,7 +82,7 @@ def _gradients() -> Iterator[Case]:
     for op, keywords in rows:
         for dtype in ("bfloat16", "float32"):
             x = Operand((8192, 8192), dtype)
-            pair = _backward(_ours(op)), _backward(stock.function(op))
+            pair = _backward(getattr(je, op)), _backward(stock.function(op))
             yield Case(
                 "gradient", op, *pair, (x, x), keywords, floor=4.0 if "32" in dtype else 0.25
             )
@@ -99,7 +95,7 @@ def _gradients() -> Iterator[Case]:
 
 
 def _fused(chain: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *arrays: je.fuse(functools.partial(chain, je))(*arrays)
+    return je.fuse(functools.partial(chain, je))
 
 
 def _bias_gelu_residual(nn: Any, x: Array, bias: Array, residual: Array) -> Array:
@@ -199,5 +195,5 @@ def _quantized() -> Iterator[Case]:
 def _scaling() -> Iterator[Case]:
     for rows in (10**4, 10**5, 10**6):
         x, row = Operand((rows, 1000), "bfloat16"), Operand((1000,), "bfloat16")
-        yield Case("scaling", "mish", _ours("mish"), jax.nn.mish, (x,))
-        yield Case("scaling", "add", _ours("add"), jnp.add, (x, row))
+        yield Case("scaling", "mish", je.mish, jax.nn.mish, (x,))
+        yield Case("scaling", "add", je.add, jnp.add, (x, row))

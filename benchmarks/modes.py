@@ -18,7 +18,7 @@ from jax_elemwise import backends, measuring, offline
 
 Figures = dict[str, float]
 
-SIMULATED_ELEMENTS = 20_000
+_SIMULATED_ELEMENTS, _HOST_ELEMENTS = 20_000, 1024
 
 
 def gpu(case: Case, backend: backends.Backend = "pallas") -> Figures:
@@ -87,7 +87,7 @@ def _temporary_bytes(compiled: jax.stages.Compiled) -> int:
 
 def static(case: Case, target: str = "h100") -> Figures:
     """Instructions per byte moved, at the real shapes, after a check on reduced ones."""
-    small = case.reduced(SIMULATED_ELEMENTS)
+    small = case.reduced(_SIMULATED_ELEMENTS)
     with case.precision():
         arrays = small.draw()
         with je.backend("simulate"):
@@ -119,20 +119,36 @@ def cpu(case: Case) -> Figures:
 
 
 def host(case: Case) -> Figures:
-    """Microseconds per eager call on a tiny array, and seconds for the first call."""
-    static_names = [*case.sizes, *case.keywords]
-    # `jnp`'s functions are jitted. Several in `jax.nn` are not, and would be an easier peer.
-    ours, xla = map(case.bind, (case.ours, jax.jit(case.stock, static_argnames=static_names)))
+    """Microseconds per eager call on tiny arrays, and seconds for the first call."""
+    small, stock = case.reduced(_HOST_ELEMENTS), case.stock
+    if not isinstance(stock, jax.stages.Wrapped | jnp.ufunc):
+        # Several of `jax.nn`'s functions dispatch op by op, and would be too easy a peer.
+        stock = jax.jit(stock, static_argnames=[*case.sizes, *case.keywords])
+    ours, xla = small.bind(case.ours), small.bind(stock)
     with case.precision():
-        arrays = jax.block_until_ready(list(map(jnp.array, case.draw())))
-        figures = {}
-        for column, function in (("ours", ours), ("xla", xla)):
-            jax.clear_caches()
-            start = time.perf_counter()
-            jax.block_until_ready(function(*arrays))
-            figures[f"{column} first s"] = time.perf_counter() - start
-        figures["error"] = case.check(ours(*arrays), arrays)
-        return figures | _wall_clock(ours, xla, arrays)
+        arrays = jax.block_until_ready(list(map(jnp.array, small.draw())))
+        figures = {
+            "ours first s": _cold_seconds(lambda: ours(*arrays)),
+            "xla first s": _cold_seconds(lambda: xla(*arrays)),
+            "error": small.check(ours(*arrays), arrays),
+        }
+        figures |= _wall_clock(ours, xla, arrays)
+        if jax.default_backend() == "cpu":  # where the first call compiled no kernel
+            h100 = jax.sharding.SingleDeviceSharding(offline.devices("h100")[0])
+            operands = [x.update(sharding=h100) for x in case.abstract]
+            function = jax.jit(case.bind(case.ours), out_shardings=h100)
+            with je.backend("pallas"):
+                figures["H100 compile s"] = _cold_seconds(
+                    lambda: function.lower(*operands).compile()
+                )
+    return figures
+
+
+def _cold_seconds(action: Callable[[], Any]) -> float:
+    jax.clear_caches()
+    start = time.perf_counter()
+    jax.block_until_ready(action())
+    return time.perf_counter() - start
 
 
 def _wall_clock(ours: Callable[..., Any], xla: Callable[..., Any], arrays: list[Any]) -> Figures:

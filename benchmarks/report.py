@@ -13,7 +13,7 @@ MEANING = {
     "gpu": "Kernel times in microseconds, from CUPTI. 'compile' is torch.compile.",
     "static": "Machine instructions per byte moved, on the usual path. These are NOT timings.",
     "cpu": "Wall-clock microseconds under jit on the CPU: 'ours' is auto, 'xla' is plain JAX.",
-    "host": "Wall-clock microseconds per eager call, and seconds for the first call.",
+    "host": "Wall-clock microseconds per eager call on tiny operands; seconds for a first call.",
 }
 _COLUMNS = {
     "gpu": (
@@ -26,7 +26,7 @@ _COLUMNS = {
         for name in ("ours", "xla")
     ),
     "cpu": ("ours", "xla", "ours GB/s", "xla GB/s"),
-    "host": ("ours", "xla", "ours first s", "xla first s"),
+    "host": ("ours", "xla", "ours first s", "xla first s", "H100 compile s"),
 }
 
 
@@ -91,8 +91,11 @@ def _summary(mode: str, rows: list[Row]) -> Iterator[str]:
     else:
         limit = {"static": 1.0, "cpu": 1.5, "host": 1.2}[mode]
         yield from _spread("ours/xla", ratios(rows, "ours", ["xla"]), limit)
-    if first := [row.figures["ours first s"] for row in rows if "ours first s" in row.figures]:
-        yield f"First call: median {statistics.median(first):.2f} s, longest {max(first):.2f} s"
+    if split := sum("xla" not in row.figures or "ours" not in row.figures for row in rows):
+        yield f"Cases left out of that, because one side takes several kernels: {split}"
+    for column in ("ours first s", "H100 compile s"):
+        if times := [row.figures[column] for row in rows if column in row.figures]:
+            yield f"{column}: median {statistics.median(times):.2f}, longest {max(times):.2f}"
     if mode in ("gpu", "static") and rows:
         spent = [row.id for row in rows if row.figures.get("temporary bytes")]
         yield f"Cases that use memory beyond their results: {', '.join(spent) or 'none'}"

@@ -18,7 +18,7 @@ from jax_elemwise import backends
 # Measures one case, and returns the bytes that it moves with its figures.
 Job = Callable[[], tuple[int, modes.Figures]]
 
-_CPU_ELEMENTS, _HOST_ELEMENTS = 2**21, 2**10
+_CPU_ELEMENTS = 2**21
 
 
 def environment(mode: str, target: str) -> dict[str, str]:
@@ -45,7 +45,9 @@ def jobs(mode: str, *, full: bool, pattern: re.Pattern[str], target: str) -> dic
     if mode == "cpu":
         cases = [c.reduced(_CPU_ELEMENTS) for c in cases if c.group != "scaling"]
     elif mode == "host":
-        cases = [c.reduced(_HOST_ELEMENTS) for c in cases if c.group == "op"]
+        # The host's work hardly depends on the operands, so an op's first case stands for it.
+        first = {c.name: c for c in reversed(cases) if c.group == "op"}
+        cases = [c for c in cases if first.get(c.name) is c]
     static = functools.partial(modes.static, target=target)
     measure = {"gpu": modes.gpu, "static": static, "cpu": modes.cpu, "host": modes.host}[mode]
 

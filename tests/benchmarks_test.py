@@ -151,7 +151,7 @@ class ModesTest(parameterized.TestCase):
         with self.assertRaisesRegex(WrongResult, "float32.*bfloat16"):
             case.check(np.maximum(arrays[0].astype(np.float32), 0), arrays)
 
-    @parameterized.parameters(catalogue.SMOKE[-3:])
+    @parameterized.parameters(*catalogue.SMOKE[-3:])
     def test_cpu_mode_checks_and_times_composite_cases(self, key):
         with mock.patch.object(modes.measuring, "seconds_per_call", return_value=[2e-6, 3e-6]):
             figures = modes.cpu(CASES[key].reduced(1000))

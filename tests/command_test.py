@@ -67,9 +67,10 @@ class CommandTest(parameterized.TestCase):
 
     def test_run_passes_on_the_arguments_and_the_exit_status(self):
         script = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "train.py")
+        # JAX's own sigmoid underflows here.
         script.write_text(
-            "import sys, jax, jax_elemwise as je\n"
-            "print(__name__, sys.argv[1:], jax.nn.mish is je.mish)\n"
+            "import sys, jax, numpy\n"
+            "print(__name__, sys.argv[1:], jax.nn.sigmoid(numpy.float16(-11.5)) > 0)\n"
             "sys.exit(3)\n"
         )
         done = python_m("run", str(script), "--help", "--", "x", JAX_PLATFORMS="cpu")

@@ -36,7 +36,7 @@ class ExamplesTest(parameterized.TestCase):
         super().setUp()
         # Examples may write files, and may leave the plugin installed.
         self.enter_context(contextlib.chdir(self.enter_context(tempfile.TemporaryDirectory())))
-        self.addCleanup(lambda: getattr(je, "uninstall", bool)())
+        self.addCleanup(je.uninstall)
 
     def assert_session_matches(self, text, names, path, line):
         session = doctest.DocTestParser().get_doctest(text, {}, path.name, str(path), line)
