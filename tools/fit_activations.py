@@ -10,6 +10,7 @@ from typing import Any
 
 import mpmath as mp
 import numpy as np
+from numpy.polynomial import polynomial
 
 TARGET = pathlib.Path(__file__).parents[1] / "jax_elemwise/formulas/activation_fits.py"
 _POINTS = 240
@@ -43,7 +44,7 @@ def minimax(fit: Fit) -> tuple[list[float], float]:
         ]
         *coefficients, level = mp.lu_solve(rows, [values[i] for i in reference])
         errors = [
-            float(w * (mp.polyval(coefficients[::-1], x) - y))
+            float(w * (polynomial.polyval(x, coefficients) - y))
             for x, y, w in zip(grid, values, weights, strict=True)
         ]
         if (worst := max(map(abs, errors))) < 1.1 * abs(level):

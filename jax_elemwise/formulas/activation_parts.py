@@ -122,7 +122,7 @@ def sum_pair(a: Array, b: Array) -> tuple[Array, Array]:
     return total, jnp.where(jnp.isfinite(total), error, 0)
 
 
-def quotient(numerator: Array, whole: float, part: Array) -> Array:
+def quotient(numerator: Array, whole: Array | float, part: Array) -> Array:
     """`numerator / (whole + part)` for a power of two `whole`, rounded about once.
 
     Newton's step sees both terms of the divisor, so it also removes the rounding of their sum.

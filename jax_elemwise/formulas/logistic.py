@@ -236,8 +236,11 @@ def _mish_slope(x: Array, dtype: np.dtype) -> Array:
     e, positive = power.value / HEADROOM, x > 0
     left = mad(e, mad(e, mad(e, 0.25, 1), 1.5 - a), 1 - a)
     right = 4 * e * mad(e, (a - 1) - e, a - 0.5)
-    m = jnp.where(positive, 2 * mad(e, e, e), mad(e, 0.5 * e, e))
-    term = quotient(power.times(jnp.where(positive, right, left)), 1, mad(m, m, m + m))
+    # 1 + m is taken as base + rest, with the base that leaves the smaller rest to be rounded.
+    base = jnp.where(e > 0.5, 2, 1).astype(x.dtype)
+    rest = jnp.where(positive, mad(2 * e, e, mad(e, 2, 1 - base)), mad(0.5 * e, e, e + (1 - base)))
+    numerator = power.times(jnp.where(positive, right, left))
+    term = quotient(numerator, base * base, mad(rest, rest, 2 * base * rest))
     return mad(term, 1 / HEADROOM, jnp.where(positive, 1, -0.0).astype(x.dtype))
 
 
