@@ -4,14 +4,14 @@ import dataclasses
 
 import jax
 import numpy as np
+
 import operands
 import ulps
-
 from jax_elemwise import simulator
 
 
 def samples(row, dtype, count):
-    """Operands: every value of a short unary op, or else special values and `count` of each kind."""
+    """Operands: every value for a short unary op, else special values and `count` of each kind."""
     dtypes = operands.dtypes_for(row, dtype)
     if dtypes == [dtype] and dtype.itemsize <= 2:
         return [ulps.every(dtype)]

@@ -4,17 +4,15 @@ The default run takes every unary op through all 16-bit inputs on both. Of the o
 a rotation; `--full` takes them all, with more samples.
 """
 
+import jax
+import numpy as np
+from absl.testing import absltest, parameterized
+
 import accuracy
 import harness
-import jax
-import jax.numpy as jnp
-import numpy as np
 import operands
 import ulps
-from absl.testing import absltest, parameterized
 from records import TABLE
-
-import jax_elemwise as je
 
 HALVES = tuple(map(np.dtype, ulps.HALVES))
 WIDE = (np.dtype(np.float32), np.dtype(np.float64))
@@ -39,7 +37,7 @@ def backends(row, one_in, salt):
 
 def reference(row, dtype):
     count = 16384 if harness.FULL else 1024
-    if dtype == np.float64 and row.precise or len(row.operands) > 2 or row.exact:
+    if (dtype == np.float64 and row.precise) or len(row.operands) > 2 or row.exact:
         count //= 32 if dtype == np.float64 else 4
     return accuracy.Reference(row, dtype, accuracy.samples(row, dtype, count))
 

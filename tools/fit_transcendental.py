@@ -129,8 +129,8 @@ def short_fits() -> Iterator[Fit]:
 def wide_fits() -> Iterator[Fit]:
     """Coefficients for float32 and float64 results."""
     tail = lambda r: (mp.expm1(r) - r) / r**2
-    meaning = "(exp(r) - 1 - r) / r² for |r| < 0.35, in float32."
-    yield Fit("EXP_TAIL", meaning, _single(chebyshev(tail, -0.35, 0.35, 2**-27)))
+    meaning = "(exp(r) - 1 - r) / r² for |r| < 0.35"
+    yield _wide("EXP_TAIL", meaning, tail, (-0.35, 0.35), slack=0.25)
     for name, f, end, slack in (
         ("sinh", mp.sinh, 1, 0.25),
         ("tanh", mp.tanh, 0.625, 1),
@@ -140,8 +140,8 @@ def wide_fits() -> Iterator[Fit]:
         cubic = lambda s, f=f: (_odd(f)(s) - 1) / s
         yield _wide(f"{name.upper()}_TAIL", meaning, cubic, (0, end**2), slack=slack)
 
-    erf = _single(chebyshev(lambda s: _odd(mp.erf)(s) - 1, 0, 1, 2**-26))
-    yield Fit("ERF_NEAR", "erf(x) / x - 1 in x² for |x| < 1, in float32.", erf)
+    erf = lambda s: _odd(mp.erf)(s) - 1
+    yield _wide("ERF_NEAR", "erf(x) / x - 1 in x² for |x| < 1", erf, (0, 1), slack=0.25)
     meaning = "log(erfc(x)) in x - 1 on [1, 4]; its exponential is, in absolute terms"
     tail = lambda d: special.erfc(d + 1)
     yield _short("ERF_FAR", meaning, lambda d: np.log(tail(d)), 0, 3, (6, 0), tail)
@@ -173,7 +173,7 @@ def render(fits: list[Fit]) -> str:
     lines = [
         '"""Coefficients from tools/fit_transcendental.py, from the constant term up.',
         "",
-        "A pair is a numerator and a denominator. A dictionary is keyed by the float's size in bytes.",
+        "A pair is a numerator and a denominator. A dictionary is keyed by item size.",
         '"""',
         "",
         "# fmt: off",

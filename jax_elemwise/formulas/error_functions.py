@@ -9,9 +9,8 @@ from jax import Array, lax
 from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.activation_parts import horizon, horner, is_short
 from jax_elemwise.formulas.exponentials import gaussian_times
-from jax_elemwise.formulas.significands import with_sign_of
-from jax_elemwise.formulas.transcendental_parts import approx_sqrt, ratio
-from jax_elemwise.hardware import approx_log2, mad, routed
+from jax_elemwise.formulas.transcendental_parts import approx_sqrt, copysign, ratio
+from jax_elemwise.hardware import approx_log2, approx_reciprocal, mad, routed
 from jax_elemwise.ops.define import with_derivatives
 
 _SLOPE_AT_ZERO = 2 / math.sqrt(math.pi)
@@ -25,17 +24,18 @@ def _erf_slope(x: Array, dtype: np.dtype) -> Array:
 @with_derivatives(_erf_slope)
 def erf(x: Array, dtype: np.dtype) -> Array:
     if is_short(dtype):
-        saturated = with_sign_of(jnp.ones_like(x), x)
-        return jnp.where(abs(x) > 2.8, saturated, x * ratio(x * x, fits.ERF))
+        return jnp.where(abs(x) > 2.8, copysign(1.0, x), x * ratio(x * x, fits.ERF))
     if dtype == np.float64:
-        return lax.erf(x)
-    near = mad(x, horner(x * x, fits.ERF_NEAR), x)
-    far = 1 - lax.exp(horner(jnp.minimum(abs(x), 4) - 1, fits.ERF_FAR))
-    return routed(kernel=lax.erf(x), xla=with_sign_of(jnp.where(abs(x) < 1, near, far), x))
+        tail = erfc(abs(x), dtype=dtype)
+    else:
+        tail = lax.exp(horner(jnp.minimum(abs(x), 4) - 1, fits.ERF_FAR))
+    near = mad(x, horner(x * x, fits.ERF_NEAR[x.dtype.itemsize]), x)
+    result = jnp.where(abs(x) < 1, near, copysign(1 - tail, x))
+    return routed(kernel=result, xla=lax.erf(x)) if dtype == np.float64 else result
 
 
 def _erfcx(x: Array, dtype: np.dtype) -> Array:
-    """erfc(a) exp(a²) for a = |x|, as far out as erfc(a) is not zero. It is close to 1 / (1 + 2a)."""
+    """erfc(a) exp(a²) for a = |x|, as far as erfc(a) is not zero. It is near 1 / (1 + 2a)."""
     a = jnp.minimum(abs(x), horizon(x) ** 0.5)
     if is_short(dtype):
         return ratio(a, fits.ERFCX)
@@ -62,7 +62,8 @@ def _inverse(x: Array, below: Array, above: Array, dtype: np.dtype) -> Array:
     if is_short(dtype):
         # The factor keeps a subnormal operand out of the logarithm.
         s = approx_sqrt(32 - approx_log2(below * (above * 2.0**24)))
-        return x * jnp.where(s == np.inf, s, ratio(s, fits.ERFINV))
+        numerator, denominator = fits.ERFINV  # only the first may become infinite
+        return x * horner(s, numerator) * approx_reciprocal(horner(jnp.minimum(s, 16), denominator))
     size = x.dtype.itemsize
     w = -lax.log(below * above)
     s = lax.sqrt(w)
@@ -87,8 +88,7 @@ def _erfinv_slope(x: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(_erfinv_slope)
 def erfinv(x: Array, dtype: np.dtype) -> Array:
-    portable = _inverse(x, 1 - x, 1 + x, dtype)
-    return routed(kernel=lax.erf_inv(x), xla=portable) if dtype == np.float32 else portable
+    return _inverse(x, 1 - x, 1 + x, dtype)
 
 
 @with_derivatives(

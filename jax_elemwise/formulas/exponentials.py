@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas import significands
+from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.activation_parts import (
     HEADROOM,
     exponential,
@@ -13,15 +13,26 @@ from jax_elemwise.formulas.activation_parts import (
     is_short,
     upper_half,
 )
+from jax_elemwise.formulas.significands import power_of_two
 from jax_elemwise.formulas.transcendental_parts import LN2, LOG2E, log_of_largest
 from jax_elemwise.hardware import approx_exp2, mad, routed
 from jax_elemwise.ops.define import with_derivatives
 
 
+def _single_exp(x: Array) -> Array:
+    """exp(x) in float32. libdevice's rests on an instruction that may be 4.5 ULP off."""
+    negative, one = x < 0, jnp.ones_like(x)
+    lifted = exponential(jnp.clip(x, -105, 89), lift=jnp.where(negative, 64, -one))
+    return lifted.value * jnp.where(negative, 2.0**-64, 2 * one)
+
+
 @with_derivatives(lambda x, dtype: exp(x, dtype=dtype))
 def exp(x: Array, dtype: np.dtype) -> Array:
-    # Rounding the product costs up to 2^-17 of the result.
-    return routed(kernel=approx_exp2(x * LOG2E), xla=lax.exp(x)) if is_short(dtype) else lax.exp(x)
+    if dtype == np.float64:
+        return lax.exp(x)
+    # Rounding the short formula's product costs up to 2^-17 of the result.
+    kernel = approx_exp2(x * LOG2E) if is_short(dtype) else _single_exp(x)
+    return routed(kernel=kernel, xla=lax.exp(x))
 
 
 @with_derivatives(lambda x, dtype, flush=False: exp2(x, dtype=dtype, flush=flush) * LN2)
@@ -29,13 +40,18 @@ def exp2(x: Array, dtype: np.dtype, flush: bool = False) -> Array:
     if is_short(dtype):
         return approx_exp2(x)
     # XLA computes exp(x ln 2), which magnifies the product's rounding error by x.
-    reach = 2.0 * jnp.finfo(x.dtype).maxexp
-    bounded = jnp.clip(x, -reach, reach)
-    whole = jnp.rint(bounded)
-    portable = significands.scale(lax.exp((bounded - whole) * LN2), whole.astype(np.int32))
-    if flush:
-        return routed(kernel=approx_exp2(x), xla=jnp.where(x < -126, 0, portable))
-    return routed(kernel=lax.exp2(x), xla=portable)
+    info = jnp.finfo(x.dtype)
+    bounded = jnp.clip(x, info.minexp - 60, info.maxexp)
+    whole, negative = jnp.rint(bounded), x < 0
+    r = (bounded - whole) * LN2
+    size = mad(r, r * horner(r, fits.EXP_TAIL[x.dtype.itemsize]), r) + 1
+    lifted = size * power_of_two(whole + jnp.where(negative, 64, -1), x.dtype)
+    result = lifted * jnp.where(negative, 2.0**-64, jnp.full_like(x, 2))
+    if not flush:
+        return result
+    # Past a power of two, the instruction's 2 ULP would be twice as large.
+    ceiling = power_of_two(jnp.ceil(jnp.maximum(bounded, -127)), x.dtype)
+    return routed(kernel=jnp.minimum(approx_exp2(x), ceiling), xla=jnp.where(x < -126, 0, result))
 
 
 @with_derivatives(exp)
@@ -46,8 +62,7 @@ def expm1(x: Array, dtype: np.dtype) -> Array:
         return jnp.where(abs(x) < 1 / 16, series, approx_exp2(x * LOG2E) - 1)
     # Half of exp(x) has a finite power of two wherever the result is finite.
     half = exponential(jnp.clip(x, -40, log_of_largest(x) + 0.1), lift=-1)
-    portable = 2 * mad(half.scale, half.fraction, half.scale - 0.5)
-    return routed(kernel=lax.expm1(x), xla=jnp.where(abs(x) < 2.0**-60, x, portable))
+    return jnp.where(abs(x) < 2.0**-60, x, 2 * mad(half.scale, half.fraction, half.scale - 0.5))
 
 
 def gaussian_times(factor: Array | float, x: Array, dtype: np.dtype) -> Array:

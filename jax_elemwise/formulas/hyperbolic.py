@@ -10,15 +10,15 @@ from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.activation_parts import horner, is_short
 from jax_elemwise.formulas.exponentials import exp
 from jax_elemwise.formulas.logarithms import log2_near_one
-from jax_elemwise.formulas.significands import with_sign_of
 from jax_elemwise.formulas.transcendental_parts import (
     LN2,
     LOG2E,
     approx_sqrt,
+    copysign,
     odd_series,
     ratio,
 )
-from jax_elemwise.hardware import Native, approx_exp2, approx_log2, approx_reciprocal, mad, routed
+from jax_elemwise.hardware import Native, approx_exp2, approx_log2, approx_reciprocal, mad
 from jax_elemwise.ops.define import with_derivatives
 
 _APPROX_TANH = Native("tanh.approx.f32", lax.tanh)
@@ -30,7 +30,7 @@ def _halves(x: Array, dtype: np.dtype) -> tuple[Array, Array]:
         growing = approx_exp2(mad(abs(x), LOG2E, -1))
         return growing, approx_reciprocal(growing) * 0.25
     large = abs(x) > 64
-    power = lax.exp(jnp.where(large, abs(x) - 1, abs(x)))
+    power = exp(jnp.where(large, abs(x) - 1, abs(x)), dtype=dtype)
     return power * jnp.where(large, jnp.full_like(x, math.e / 2), 0.5), 0.5 / power
 
 
@@ -39,16 +39,15 @@ def sinh(x: Array, dtype: np.dtype) -> Array:
     growing, decaying = _halves(x, dtype)
     if is_short(dtype):
         series = x * mad(x * x, 1 / 6, 1)
-        return jnp.where(abs(x) < 1 / 8, series, with_sign_of(growing - decaying, x))
+        return jnp.where(abs(x) < 1 / 8, series, copysign(growing - decaying, x))
     size = jnp.where(abs(x) < 1, odd_series(x, fits.SINH_TAIL), growing - decaying)
-    return routed(kernel=lax.sinh(x), xla=with_sign_of(size, x))
+    return copysign(size, x)
 
 
 @with_derivatives(sinh)
 def cosh(x: Array, dtype: np.dtype) -> Array:
     growing, decaying = _halves(x, dtype)
-    total = jnp.maximum(growing + decaying, 1)
-    return total if is_short(dtype) else routed(kernel=lax.cosh(x), xla=total)
+    return jnp.maximum(growing + decaying, 1)
 
 
 @with_derivatives(lambda x, dtype: -2 * tanh(x, dtype=dtype) * _sech_squared(x, dtype=dtype))
@@ -63,11 +62,13 @@ def _sech_squared(x: Array, dtype: np.dtype) -> Array:
 def tanh(x: Array, dtype: np.dtype) -> Array:
     if is_short(dtype):
         # The hardware's tanh is promised only to 2^-11, which is too loose for float16.
-        saturated = with_sign_of(jnp.ones_like(x), x)
-        return jnp.where(abs(x) > 5, saturated, x * ratio(x * x, fits.TANH))
-    far = 1 - 2 / (lax.exp(2 * abs(x)) + 1)
+        return jnp.where(abs(x) > 5, copysign(1.0, x), x * ratio(x * x, fits.TANH))
+    # The quotient is under 1/2, which damps the errors of the approximate instructions.
+    single = dtype == np.float32
+    total = (approx_exp2(abs(x) * (2 * LOG2E)) if single else lax.exp(2 * abs(x))) + 1
+    far = mad(approx_reciprocal(total) if single else 1 / total, -2, 1)
     size = jnp.where(abs(x) < 0.625, odd_series(x, fits.TANH_TAIL), far)
-    return routed(kernel=lax.tanh(x), xla=with_sign_of(size, x))
+    return copysign(size, x)
 
 
 @with_derivatives(_sech_squared)
@@ -92,7 +93,7 @@ def arcsinh(x: Array, dtype: np.dtype) -> Array:
     if not is_short(dtype):
         return lax.asinh(x)
     root = jnp.minimum(approx_sqrt(mad(x, x, 1)), abs(x) + 1)  # the bound replaces an overflow
-    far = with_sign_of(_log2_of_sum(abs(x), root) * LN2, x)
+    far = copysign(_log2_of_sum(abs(x), root) * LN2, x)
     return jnp.where(abs(x) < 1 / 8, x * mad(x * x, -1 / 6, 1), far)
 
 

@@ -12,11 +12,11 @@ from jax import Array, lax
 
 from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.activation_parts import horner, is_short, sum_pair
-from jax_elemwise.formulas.exponentials import exp2
+from jax_elemwise.formulas.exponentials import exp, exp2
 from jax_elemwise.formulas.logarithms import log2_near_one
 from jax_elemwise.formulas.significands import power_of_two
-from jax_elemwise.formulas.transcendental_parts import LN2, LOG2E
-from jax_elemwise.hardware import approx_exp2, approx_log2, mad, rare
+from jax_elemwise.formulas.transcendental_parts import LN2, LOG2E, full_range_exp2
+from jax_elemwise.hardware import approx_log2, mad, rare
 from jax_elemwise.ops.define import with_derivatives
 
 # ln 2 in 9 bits, so that its product with an exponent or a 16-bit float is exact.
@@ -31,10 +31,10 @@ def _ordered(a: Array, b: Array) -> tuple[Array, Array]:
 def _odds(a: Array, b: Array, dtype: np.dtype, base: float) -> Array:
     """The smaller power over the larger. Equal infinities count as any other equal pair."""
     if is_short(dtype):
-        return approx_exp2(jnp.where(a == b, 0, abs(a - b)) * -math.log2(base))
+        return full_range_exp2(jnp.where(a == b, 0, abs(a - b)) * -math.log2(base))
     larger, smaller = _ordered(a, b)
     gap, lost = sum_pair(smaller, -larger)
-    power = exp2(gap, dtype=dtype) if base == 2 else lax.exp(gap)
+    power = exp2(gap, dtype=dtype) if base == 2 else exp(gap, dtype=dtype)
     return jnp.where(a == b, 1, mad(power, jnp.clip(lost, -1, 1) * math.log(base), power))
 
 
@@ -84,5 +84,5 @@ def _power_terms(x: Array, base: float) -> tuple[Array, Array, Array]:
     else:
         r, low = mad(n, -_LN2_HIGH, x), n * -_LN2_LOW
     whole = r + low
-    q = mad(whole * whole, horner(whole, fits.EXP_TAIL), low)
+    q = mad(whole * whole, horner(whole, fits.EXP_TAIL[4]), low)
     return power_of_two(jnp.clip(n, -127, 0), x.dtype), r, q

@@ -8,8 +8,7 @@ from jax import Array, lax
 
 from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.activation_parts import horner, is_short
-from jax_elemwise.formulas.significands import with_sign_of
-from jax_elemwise.formulas.transcendental_parts import LN2, LOG2E, full_range_log2
+from jax_elemwise.formulas.transcendental_parts import LN2, LOG2E, copysign, full_range_log2
 from jax_elemwise.hardware import Native, approx_log2, mad, routed
 from jax_elemwise.ops.define import with_derivatives
 
@@ -65,7 +64,7 @@ def logit(x: Array, dtype: np.dtype) -> Array:
     size = lax.log1p(mad(m, -2, 1) / jnp.where(tiny, m * 2.0**64, m))
     size = jnp.where(tiny, mad(jnp.full_like(x, 64), LN2, size), size)
     size = jnp.where(m < 0, np.nan, jnp.where(m == 0, np.inf, size))
-    return with_sign_of(size, centred)
+    return copysign(size, centred)
 
 
 @with_derivatives(lambda x, y, dtype: log(y, dtype=dtype), lambda x, y, dtype: x / y)

@@ -6,13 +6,14 @@ from jax import Array, lax
 
 from jax_elemwise.formulas.activation_parts import is_short
 from jax_elemwise.formulas.logarithms import log, short_log2
-from jax_elemwise.formulas.significands import with_sign_of
 from jax_elemwise.formulas.transcendental_parts import (
     approx_sqrt,
+    copysign,
     full_range_log2,
     full_range_rsqrt,
+    sealed,
 )
-from jax_elemwise.hardware import Native, approx_exp2, mad, routed
+from jax_elemwise.hardware import Native, approx_exp2, mad
 from jax_elemwise.ops.define import with_derivatives
 
 _FLUSHING_RSQRT = Native(
@@ -36,7 +37,7 @@ def _cbrt_slope(x: Array, dtype: np.dtype) -> Array:
 @with_derivatives(_cbrt_slope)
 def cbrt(x: Array, dtype: np.dtype) -> Array:
     if is_short(dtype):
-        return with_sign_of(approx_exp2(full_range_log2(abs(x)) * (1 / 3)), x)
+        return copysign(approx_exp2(full_range_log2(abs(x)) * (1 / 3)), x)
     return lax.cbrt(x)
 
 
@@ -69,18 +70,25 @@ def hypot(x: Array, y: Array, dtype: np.dtype) -> Array:
     return jnp.where(jnp.isinf(x) | jnp.isinf(y), np.inf, root * unscale)
 
 
-def _signed(size: Array, x: Array, y: Array) -> Array:
-    """x^y from |x|^y."""
-    # The distance to an even number: 1 for an odd y, and NaN for an infinite one.
-    distance = abs(mad(jnp.rint(y * 0.5), -2, y))
-    fractional = (distance != 0) & (distance != 1) & (abs(y) != np.inf)
-    undefined = fractional & (x < 0) & (x > -np.inf)
-    return jnp.where(undefined, np.nan, jnp.where(distance == 1, with_sign_of(size, x), size))
+def _is_odd(y: Array) -> Array:
+    # Adding the rounder leaves an integer. `abs` is free, and keeps XLA from cancelling it.
+    rounder = 2.0 ** jnp.finfo(y.dtype).nmant
+    half = abs(mad(abs(y), 0.5, rounder)) - rounder
+    return abs(mad(half, -2, abs(y))) == 1
+
+
+def _base(x: Array, y: Array) -> Array:
+    """|x|, but a negative x where x^y is undefined, so that its logarithm or power is NaN."""
+    return jnp.where((jnp.rint(y) == y) | (x == -np.inf), abs(x), x)
+
+
+def _signed(size: Array, x: Array, odd: Array) -> Array:
+    return jnp.where(odd, copysign(size, x), size)
 
 
 def _short_exponent(x: Array, y: Array) -> Array:
-    """log2(|x|^y). It stays under 128, so the logarithm's relative error is what matters."""
-    bits = short_log2(abs(x))
+    """log2(|x^y|). It stays under 128, so the logarithm's relative error is what matters."""
+    bits = short_log2(_base(x, y))
     return jnp.where((bits == 0) | (y == 0), 0, y * bits)
 
 
@@ -93,7 +101,7 @@ def _lowered(x: Array, y: Array) -> tuple[Array, Array]:
 
 def _base_slope(x: Array, y: Array, dtype: np.dtype) -> Array:
     exponent, divisor = _lowered(x, y)
-    return _power_times(y, x, exponent, dtype=dtype) / divisor
+    return y * power(x, exponent, dtype=dtype) / divisor
 
 
 def _log_of_base(x: Array, dtype: np.dtype) -> Array:
@@ -107,16 +115,14 @@ def _exponent_slope(x: Array, y: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(_base_slope, _exponent_slope)
 def power(x: Array, y: Array, dtype: np.dtype) -> Array:
-    return _signed(approx_exp2(_short_exponent(x, y)), x, y) if is_short(dtype) else lax.pow(x, y)
-
-
-def _power_times(factor: Array, x: Array, y: Array, dtype: np.dtype) -> Array:
-    return factor * power(x, y, dtype=dtype)
+    if not is_short(dtype):
+        return lax.pow(x, y)
+    x, y = sealed(x), sealed(y)
+    return _signed(approx_exp2(_short_exponent(x, y)), x, _is_odd(y))
 
 
 def _scaled_base_slope(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
     exponent, divisor = _lowered(x, beta)
-    # Divide whichever factor keeps the partial result in range.
     return scaled_power(x, alpha, exponent, dtype=dtype) / divisor * beta
 
 
@@ -129,22 +135,21 @@ def _scaled_base_slope(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> 
 )
 def scaled_power(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
     """alpha x^beta. A power out of range is applied in halves, in case alpha brings it back."""
+    base, odd = _base(x, beta), _is_odd(beta)
+    # A zero or infinite alpha decides the result, unless the power is exactly one of those.
+    ordinary = (base > 0) & (base < np.inf) & jnp.isfinite(beta)
+    decided = ((alpha == 0) | jnp.isinf(alpha)) & ordinary
     if is_short(dtype):
-        bits = _short_exponent(x, beta)
-        size = bits + full_range_log2(abs(alpha))
-        # A zero or infinite alpha decides the result, unless the power is exactly the opposite.
-        decided = ((alpha == 0) | jnp.isinf(alpha)) & jnp.isfinite(x) & jnp.isfinite(beta)
-        size = jnp.where(decided & (x != 0), abs(alpha), approx_exp2(size))
-        return _signed(size, x, beta) * with_sign_of(jnp.ones_like(x), alpha)
-    halved = (abs(beta * lax.log(abs(x))) > 0.68 * jnp.finfo(x.dtype).maxexp) & (abs(beta) > 0.5)
-    part = lax.pow(abs(x), jnp.where(halved, beta * 0.5, beta))
-    decided = ((alpha == 0) | jnp.isinf(alpha)) & jnp.isfinite(x) & jnp.isfinite(beta) & (x != 0)
-    part = jnp.where(decided, 1, part)
-    return alpha * _signed(part, x, beta) * jnp.where(halved, part, 1)
+        bits = jnp.where(decided, 0, _short_exponent(x, beta)) + full_range_log2(abs(alpha))
+        return _signed(approx_exp2(bits), x, odd) * copysign(1.0, alpha)
+    extreme = abs(beta * lax.log(base)) > 0.68 * jnp.finfo(x.dtype).maxexp
+    halved = extreme & ordinary
+    part = jnp.where(decided, 1, lax.pow(base, jnp.where(halved, beta * 0.5, beta)))
+    return alpha * _signed(part, x, odd) * jnp.where(halved, part, 1)
 
 
 def _integer_exponent_slope(x: Array, n: Array, dtype: np.dtype) -> Array:
-    # Flipping the sign of x^|n| stands in for n - 1, which could wrap.
+    # Where n - 1 would wrap, a division stands in for it.
     wraps = (n == 0) | (n == jnp.iinfo(n.dtype).min)
     below = integer_power(x, jnp.where(wraps, n, n - 1), dtype=dtype)
     return n.astype(x.dtype) * below / jnp.where(wraps & (n != 0), x, 1)
@@ -166,7 +171,7 @@ def integer_power(x: Array, n: Array, dtype: np.dtype) -> Array:
         size = lax.pow(abs(x), (n - low).astype(x.dtype))
         nudge = low.astype(x.dtype) * jnp.clip(abs(x) - 1, -(2.0**-16), 2.0**-16)
         size = jnp.where(huge, size * (1 + mad(nudge * 0.5, nudge, nudge)), size)
-    return jnp.where(n & 1 == 1, with_sign_of(size, x), size)
+    return _signed(size, x, n & 1 == 1)
 
 
 def wrapping_power(x: Array, n: Array) -> Array:

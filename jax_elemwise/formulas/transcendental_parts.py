@@ -13,15 +13,26 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_elemwise.formulas.activation_parts import horner
+from jax_elemwise.formulas.significands import with_sign_of
 from jax_elemwise.hardware import Native, approx_reciprocal, mad
 
 LN2 = math.log(2)
 LOG2E = 1 / LN2
 
-# Without `.ftz`, three more instructions scale a subnormal operand into range.
+# Without `.ftz`, three more instructions scale a subnormal operand or result into range.
+full_range_exp2 = Native("ex2.approx.f32", lambda x: lax.exp(x * LN2))
 full_range_log2 = Native("lg2.approx.f32", lambda x: lax.log(x) * LOG2E)
 full_range_rsqrt = Native("rsqrt.approx.f32", lax.rsqrt)
 approx_sqrt = Native("sqrt.approx.ftz.f32", lax.sqrt)
+
+# LLVM turns bit masks on a widened 16-bit operand into longer 16-bit code. It cannot see into
+# an instruction that is named, and ptxas removes the move.
+sealed = Native("mov.f32", lambda x: x)
+_COPYSIGN = {n: Native(f"copysign.f{8 * n}", lambda s, x: with_sign_of(x, s)) for n in (4, 8)}
+
+
+def copysign(x: Array | float, source: Array) -> Array:
+    return _COPYSIGN[source.dtype.itemsize](source, x)
 
 
 def ratio(x: Array, fit: tuple[Sequence[float], Sequence[float]]) -> Array:

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.activation_parts import horner, is_short
 from jax_elemwise.formulas.powers import scaled_squares
-from jax_elemwise.formulas.significands import bits_of, with_sign_of
-from jax_elemwise.formulas.transcendental_parts import approx_sqrt, odd_series
+from jax_elemwise.formulas.significands import bits_of
+from jax_elemwise.formulas.transcendental_parts import approx_sqrt, copysign, odd_series
 from jax_elemwise.hardware import approx_reciprocal, mad, rare, routed
 from jax_elemwise.ops.define import with_derivatives
 
@@ -88,7 +88,7 @@ def _short_arccos_of_size(x: Array) -> Array:
 def arcsin(x: Array, dtype: np.dtype) -> Array:
     if not is_short(dtype):
         return lax.asin(x)
-    far = with_sign_of(math.pi / 2 - _short_arccos_of_size(x), x)
+    far = copysign(math.pi / 2 - _short_arccos_of_size(x), x)
     return jnp.where(abs(x) < 1 / 8, x * mad(x * x, 1 / 6, 1), far)
 
 
@@ -107,9 +107,9 @@ def arctan(x: Array, dtype: np.dtype) -> Array:
     if is_short(dtype):
         t = jnp.minimum(a, approx_reciprocal(a))
         angle = t * horner(t * t, fits.ARCTAN)
-        return with_sign_of(jnp.where(a > 1, math.pi / 2 - angle, angle), x)
+        return copysign(jnp.where(a > 1, math.pi / 2 - angle, angle), x)
     angle = odd_series(jnp.minimum(a, 1 / a), fits.ARCTAN_TAIL)
-    portable = with_sign_of(jnp.where(a > 1, math.pi / 2 - angle, angle), x)
+    portable = copysign(jnp.where(a > 1, math.pi / 2 - angle, angle), x)
     return routed(kernel=lax.atan(x), xla=portable)
 
 
@@ -127,6 +127,6 @@ def arctan2(y: Array, x: Array, dtype: np.dtype) -> Array:
     t = jnp.minimum(abs(x), abs(y)) * approx_reciprocal(larger)
     angle = t * horner(t * t, fits.ARCTAN)
     angle = jnp.where(abs(y) > abs(x), math.pi / 2 - angle, angle)
-    angle = with_sign_of(jnp.where(x < 0, math.pi - angle, angle), y)
+    angle = copysign(jnp.where(x < 0, math.pi - angle, angle), y)
     extreme = (larger < 2.0**-126) | (larger > 2.0**126)  # the reciprocal would be flushed
     return routed(kernel=rare(extreme, cold=lax.atan2(y, x), hot=angle), xla=lax.atan2(y, x))

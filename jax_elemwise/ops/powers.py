@@ -14,6 +14,7 @@ from jax_elemwise import compat, hardware
 from jax_elemwise.formulas import exponentials, log_sums, logarithms, powers
 from jax_elemwise.ops.define import (
     Ufunc,
+    alias,
     elementwise,
     floating,
     is_float,
@@ -268,4 +269,4 @@ def logaddexp2(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     return floating("logaddexp2", formula, x1, x2, like=jnp.logaddexp2)
 
 
-pow = power
+pow = alias("pow", power)

@@ -5,7 +5,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_elemwise.formulas import hyperbolic, trigonometric
-from jax_elemwise.ops.define import floating, op, result_dtype
+from jax_elemwise.ops.define import alias, floating, op, result_dtype
 from jax_elemwise.ops.rounding_modes import RoundingMode, checked_mode
 
 
@@ -160,10 +160,10 @@ def arctanh(x: ArrayLike, /) -> Array:
     return floating("arctanh", hyperbolic.arctanh, x, like=jnp.arctanh)
 
 
-asin = arcsin
-acos = arccos
-atan = arctan
-atan2 = arctan2
-asinh = arcsinh
-acosh = arccosh
-atanh = arctanh
+asin = alias("asin", arcsin)
+acos = alias("acos", arccos)
+atan = alias("atan", arctan)
+atan2 = alias("atan2", arctan2)
+asinh = alias("asinh", arcsinh)
+acosh = alias("acosh", arccosh)
+atanh = alias("atanh", arctanh)

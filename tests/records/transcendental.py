@@ -17,7 +17,7 @@ INSIDE = (-0.9375, 0.9375)
 
 
 def row(name, precise, *partials, value=None, jax=None, **fields):
-    """By default NumPy or SciPy gives the value, and JAX's function of that name the conventions."""
+    """By default NumPy or SciPy gives the value, and JAX's namesake the conventions."""
     fields.setdefault("operands", "f" * len(partials))
     return Record(
         name,
@@ -172,7 +172,8 @@ SPECIAL = [
         "erfcinv",
         mp_erfcinv,
         lambda x: -erfinv_slope(special.erfcinv(x)),
-        value=lambda x: special.erfcinv(x) + 0.0,  # SciPy's is -0 at 1
+        # SciPy's is -0 at 1, and infinite at the smallest subnormal.
+        value=lambda x: special.erfcinv(np.where(x == 5e-324, 2 * x, x)) + 0.0,
         jax=lambda x: jax_special.erfinv(1 - jnp.asarray(x)),
         domain=(0.0625, 1.9375),
     ),
