@@ -155,9 +155,17 @@ from jax_elemwise.ops.trigonometry import (
     tanh,
 )
 from jax_elemwise.plugin.installation import install, uninstall
+from jax_elemwise.prepared.operator import Prepared, load_recording, prepare
+from jax_elemwise.quantization.arrays import QuantizedArray
+from jax_elemwise.quantization.convert import dequantize, quantize, quantized
+from jax_elemwise.quantization.layouts import reorder
+from jax_elemwise.quantization.mixed import Sum, binary
 
 __all__ = [
+    "Prepared",
+    "QuantizedArray",
     "RoundingMode",
+    "Sum",
     "abs",
     "absolute",
     "acos",
@@ -183,6 +191,7 @@ __all__ = [
     "atan2",
     "atanh",
     "backend",
+    "binary",
     "bitwise_and",
     "bitwise_count",
     "bitwise_invert",
@@ -204,6 +213,7 @@ __all__ = [
     "cosh",
     "deg2rad",
     "degrees",
+    "dequantize",
     "divide",
     "divmod",
     "elu",
@@ -254,6 +264,7 @@ __all__ = [
     "less",
     "less_equal",
     "linear",
+    "load_recording",
     "log",
     "log1p",
     "log2",
@@ -281,12 +292,16 @@ __all__ = [
     "pow",
     "power",
     "prelu",
+    "prepare",
+    "quantize",
+    "quantized",
     "rad2deg",
     "radians",
     "reciprocal",
     "relu",
     "relu6",
     "remainder",
+    "reorder",
     "right_shift",
     "rint",
     "rmulh",

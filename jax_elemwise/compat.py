@@ -27,6 +27,7 @@ OLDEST_CAPABILITY = (8, 0) if JAX_VERSION >= (0, 11) else (9, 0)
 
 jvp_jaxpr = _ad.jvp_jaxpr
 batch_jaxpr = _batching.batch_jaxpr2
+is_eager = _core.trace_state_clean
 # Caches by a function's first argument for as long as that lives, and by JAX's settings.
 weak_cache: Any = _util.weakref_lru_cache
 
@@ -229,3 +230,9 @@ stock_nn = types.SimpleNamespace(**vars(jax.nn))
 
 # From JAX 0.11, `inline=True` lowers a function apart from its caller and inlines it afterwards.
 INLINE_WHEN_TRACED: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
+
+
+def is_later_release(version: str) -> bool:
+    """Whether JAX `version` is newer than this one, whose compiler may not know its kernels."""
+    numbers = version.split(".")[:3]
+    return tuple(int(n) for n in numbers if n.isdigit()) > JAX_VERSION

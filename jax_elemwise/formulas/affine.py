@@ -1,0 +1,114 @@
+"""Between real numbers and the integers `q` that stand for `(q - zero_point) * scale`.
+
+What depends only on a scale or a zero point is computed once for a thread's whole vector.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise import hardware
+from jax_elemwise.formulas import narrowing, significands
+from jax_elemwise.formulas.narrowing import ROUNDER
+from jax_elemwise.formulas.significands import bits_of, with_sign_of
+
+# A quotient beyond this saturates whatever the zero point is.
+_BEYOND = 256.0
+# Between this and its reciprocal, a scale leaves the short formulas room in float32.
+_HUGE = 2.0**100
+
+
+def real(q: Array, scale: Array, zero_point: Array) -> Array:
+    """The value in the scale's dtype, rounded once."""
+    return narrowing.offset_from(q, zero_point).astype(scale.dtype) * scale
+
+
+def nearly_real(q: Array, scale: Array, zero_point: Array) -> Array:
+    """`real` in one instruction fewer, for the scale rounded to 22 bits.
+
+    That makes `ROUNDER * scale` exact, so a fused product removes the rounder as it scales. Zero
+    is still zero, and equal scales still cancel.
+    """
+    short = narrowing.as_float((bits_of(scale) + 2) & ~3)
+    fast = hardware.mad(narrowing.lifted(q, zero_point), short, -ROUNDER * short)
+    plain = real(q, scale, zero_point)
+    return hardware.routed(kernel=hardware.rare(scale > _HUGE, cold=plain, hot=fast), xla=plain)
+
+
+def exactly(x: Array, scale: Array, zero_point: Array, dtype: np.dtype) -> Array:
+    """`clamp(rint(x / scale) + zero_point)`, where the division is correctly rounded."""
+    if x.dtype == np.float64:
+        return _stored(jnp.rint(_float64_quotient(x, scale.astype(x.dtype))), zero_point, dtype)
+    # With a correctly rounded reciprocal, one fused correction rounds the quotient correctly too
+    # (Markstein), as long as the residual neither overflows nor underflows.
+    reciprocal, limit = 1 / scale, _BEYOND * scale
+    bounded = lax.clamp(-limit, narrowing.without_nan(x), limit)
+    estimate = bounded * reciprocal
+    corrected = hardware.mad(hardware.mad(-estimate, scale, bounded), reciprocal, estimate)
+    extreme = (scale < 1 / _HUGE) | (scale > _HUGE)
+    quotient = hardware.rare(extreme, cold=narrowing.without_nan(x / scale), hot=corrected)
+    return hardware.routed(
+        kernel=narrowing.low_bits(quotient + ROUNDER, dtype, zero_point),
+        xla=_stored(_nearest_quotient(x, scale), zero_point, dtype),
+    )
+
+
+def _float64_quotient(x: Array, scale: Array) -> Array:
+    # XLA turns a division by a constant into a product, so its divisor has to depend on x.
+    return hardware.routed(kernel=x / scale, xla=x / jnp.where(lax.ne(x, x), x, scale))
+
+
+def _nearest_quotient(x: Array, scale: Array) -> Array:
+    """`rint` of the correctly rounded `x / scale`, for XLA, whose quotient may be a few ULP off.
+
+    The estimate only names the nearest tie. The exact residual then says on which side of it the
+    quotient lies, or that it is within half a ULP, and so rounds to the tie itself.
+    """
+    size, step = _within_range(lax.abs(x), scale)
+    below = lax.floor(jnp.minimum(size / step, _BEYOND))
+    tie = _shielded(below + 0.5)
+    high, low = significands.halves(step)
+    residual = (size - tie * high) - tie * low
+    half_ulp = narrowing.as_float(bits_of(tie) & 0x7F800000) * 2.0**-24
+    odd = below.astype(np.int32) & 1 == 1
+    up = jnp.where(lax.abs(residual) <= half_ulp * step, odd, residual > 0)
+    return with_sign_of(jnp.where(up, below + 1, below), x)
+
+
+def _within_range(x: Array, scale: Array) -> tuple[Array, Array]:
+    """Both times a power of two, after which nothing derived from the scale is subnormal."""
+    factor = jnp.where(scale < 1, np.float32(2.0**62), np.float32(2.0**-62))
+    return _shielded(x * factor), _shielded(scale * factor)
+
+
+def _shielded(x: Array) -> Array:
+    """The same normal float32, hidden from XLA's simplifier."""
+    return lax.reduce_precision(x, 8, 23)
+
+
+def _stored(whole: Array, zero_point: Array, dtype: np.dtype) -> Array:
+    return (narrowing.without_nan(whole) + zero_point.astype(whole.dtype)).astype(dtype)
+
+
+def nearly(y: Array, scale: Array, zero_point: Array, dtype: np.dtype, may_be_nan: bool) -> Array:
+    """As `exactly`, but by a reciprocal. It differs only within a few ULP of a tie."""
+    number = narrowing.without_nan(y) if may_be_nan else y
+    tiny = _reciprocal(scale * (1 / _HUGE)) * (1 / _HUGE)
+    reciprocal = hardware.rare(scale > _HUGE, cold=tiny, hot=_reciprocal(scale))
+    shifted = hardware.mad(number, reciprocal, ROUNDER)
+    return hardware.routed(
+        kernel=narrowing.low_bits(shifted, dtype, zero_point),
+        xla=_stored(jnp.rint(jnp.divide(*_within_range(y, scale))), zero_point, dtype),
+    )
+
+
+def _reciprocal(x: Array) -> Array:
+    """Within 1 ULP up to 2^125, and exact for a power of two, without the special-function unit.
+
+    Negating the bits nearly negates the logarithm, which is right to 5%. Each of Newton's steps
+    squares that error.
+    """
+    r = narrowing.as_float(0x7EF311C7 - bits_of(x))
+    for _ in range(3):
+        r = hardware.mad(r, hardware.mad(-x, r, 1.0), r)
+    return r

@@ -1,0 +1,107 @@
+"""Conversions that saturate, kept off the GPU's slow conversion unit."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise import hardware
+from jax_elemwise.formulas.significands import bits_of
+
+# Floats near this one are spaced by 1, so adding it rounds to an integer, which then sits in the
+# low bits of the sum. For kernels only: XLA would cancel the constant.
+ROUNDER = 1.5 * 2.0**23
+_ROUNDER_BITS = 0x4B400000
+
+
+def as_float(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, np.float32)
+
+
+def lifted(q: Array, origin: Array | int) -> Array:
+    """`q - origin + ROUNDER` in float32, for integers of up to 16 bits and an int32 `origin`."""
+    return as_float(q.astype(np.int32) + (_ROUNDER_BITS - origin))
+
+
+def offset_from(q: Array, origin: Array | int = 0) -> Array:
+    """`q - origin` in float32, for the same operands as `lifted`."""
+    plain = (q.astype(np.int32) - origin).astype(np.float32)
+    return hardware.routed(kernel=lifted(q, origin) - ROUNDER, xla=plain)
+
+
+def without_nan(x: Array) -> Array:
+    return jnp.where(lax.ne(x, x), 0, x)
+
+
+def low_bits(shifted: Array, dtype: np.dtype, origin: Array | int = 0) -> Array:
+    """`n + origin` clamped to an integer type of up to 16 bits, given `shifted = n + ROUNDER`.
+
+    Once the lower bound has made the float positive its bits are in order, and Hopper adds and
+    takes the minimum of integers in one instruction.
+    """
+    info = jnp.iinfo(dtype)
+    lowest = as_float(jnp.asarray(_ROUNDER_BITS + info.min - origin, np.int32))
+    bits = bits_of(lax.max(shifted, lowest)) + origin
+    return lax.min(bits, np.int32(_ROUNDER_BITS + info.max)).astype(dtype)
+
+
+def saturated(x: Array, dtype: np.dtype) -> Array:
+    """x rounded to nearest even and clamped to the finite range of `dtype`, with `lax` alone."""
+    if x.dtype == bool or dtype == np.bool_:
+        return x.astype(dtype)
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        if jnp.issubdtype(dtype, jnp.integer):
+            own, other = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
+            wide = x if own.bits >= 8 else x.astype(np.int8)
+            low, high = max(own.min, other.min), min(own.max, other.max)
+            return _clamped(wide, low, high).astype(dtype)
+        if jnp.iinfo(x.dtype).max <= float(jnp.finfo(dtype).max):
+            return x.astype(dtype)
+    # A type that an integer can overflow is so short that float32 holds its whole range exactly.
+    wide = x.astype(np.float64 if np.float64 in (x.dtype, dtype) else np.float32)
+    if jnp.issubdtype(dtype, jnp.floating):
+        limits = jnp.finfo(dtype)
+        return _clamped(wide, float(limits.min), float(limits.max)).astype(dtype)
+    whole, info = jnp.rint(wide), jnp.iinfo(dtype)
+    if info.bits < 8:
+        whole = _clamped(whole, info.min, info.max).astype(np.int8)
+    return whole.astype(dtype)  # which saturates, and gives 0 for NaN
+
+
+def _clamped(x: Array, low: float, high: float) -> Array:
+    bounds = [np.asarray(bound, x.dtype) for bound in (low, high)]
+    # Unlike `clamp`, selecting leaves the derivative at 1 on the bounds themselves.
+    return jnp.where(x < bounds[0], bounds[0], jnp.where(x > bounds[1], bounds[1], x))
+
+
+def saturate(x: Array, dtype: np.dtype) -> Array:
+    """`saturated` for a scalar program, with shorter forms for the kernel."""
+    plain = saturated(x, dtype)
+    if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype == np.float64:
+        return plain
+    wide = x.astype(np.float32)
+    if dtype in _FLOAT8:
+        fast = lax.bitcast_convert_type(_FLOAT8[dtype](wide, wide).astype(np.uint8), dtype)
+    elif dtype.kind in "iu" and dtype.itemsize <= 2:
+        fast = low_bits(without_nan(wide) + ROUNDER, dtype)
+    elif jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize <= 4:
+        largest = np.float32(jnp.finfo(dtype).max)
+        fast = lax.clamp(-largest, wide, largest).astype(dtype)
+    else:
+        return plain
+    return hardware.routed(kernel=fast, xla=plain)
+
+
+def _pair(dtype: np.dtype, high: Array, low: Array) -> Array:
+    codes = (lax.bitcast_convert_type(saturated(x, dtype), np.uint8) for x in (high, low))
+    upper, lower = (code.astype(np.uint16) for code in codes)
+    return upper << 8 | lower
+
+
+_FLOAT8 = {
+    dtype: hardware.Native(
+        f"cvt.rn.satfinite.{name}x2.f32", functools.partial(_pair, dtype), np.uint16
+    )
+    for name, dtype in (("e4m3", np.dtype(jnp.float8_e4m3fn)), ("e5m2", np.dtype(jnp.float8_e5m2)))
+}

@@ -1,0 +1,1 @@
+"""Operators compiled ahead of time, and their recordings on disk."""

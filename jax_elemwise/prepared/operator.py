@@ -1,0 +1,310 @@
+"""`prepare`: make an operator once, specialise it to shapes, and run it without tracing."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+from jax import export
+
+from jax_elemwise import backends, compat
+from jax_elemwise.fusion import api
+from jax_elemwise.prepared import descriptions, recordings
+from jax_elemwise.prepared.descriptions import Description
+from jax_elemwise.prepared.recordings import Recording
+
+# By default XLA makes a CUDA graph only of five launches or more.
+GPU_OPTIONS: dict[str, Any] = {"xla_gpu_graph_min_graph_size": 1}
+_KERNEL_CALL = "mosaic_gpu"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Specialization:
+    """`recording` is the program that `compiled` runs, or else the reason why it has none."""
+
+    compiled: jax.stages.Compiled
+    operands: tuple[Any, ...]
+    results: Any
+    recording: Recording | str
+    platform: str
+    simulated: bool = False
+
+
+class Prepared:
+    """An operator made by `prepare` or `load_recording`. Call it to run it."""
+
+    def __init__(self, function: Callable[..., Any], donate_argnums: tuple[int, ...]) -> None:
+        self.__name__ = api.name_of(function)
+        self._function = function
+        self._donated = donate_argnums
+        self._state: _Specialization | None = None
+        self._is_replay = False
+
+    def specialize(self, *args: Any) -> Self:
+        """Compiles for arguments like these, in place of any earlier ones, and returns `self`.
+
+        `args` are pytrees of arrays or `jax.ShapeDtypeStruct`. Their placement chooses the device,
+        and the backend is the current one. A failure leaves the operator as it was.
+        """
+        abstract = jax.tree.map(self._abstract, args)
+        if self._is_replay:
+            self._check(args, "A recording holds one specialization, so record another.")
+        else:
+            self._state = _specialized(self._function, abstract, self._donated)
+        return self
+
+    def __call__(self, *args: Any) -> Any:
+        """Runs the compiled program. On traced arrays it becomes part of the traced function."""
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
+            if self._is_replay:
+                self._check(args, "A recording holds one specialization, so record another.")
+            return self._function(*args)
+        compiled = self._specialization().compiled
+        try:
+            return compiled(*args)
+        except (TypeError, ValueError):
+            self._check(args, "Call specialize with them first.")
+            raise
+
+    @property
+    def operands(self) -> tuple[Any, ...]:
+        """The arguments, with the `shape`, `dtype` and `layout` of each array in its place."""
+        return self._specialization().operands
+
+    @property
+    def results(self) -> Any:
+        """The results, described as the operands are. A layout of `any` has been settled."""
+        return self._specialization().results
+
+    @property
+    def implementation(self) -> str:
+        """What runs, and where: `pallas:cuda`, `pallas+xla:cuda`, `xla:cpu` or `simulate:cpu`."""
+        state = self._specialization()
+        hlo = state.compiled.as_text() or ""
+        if state.simulated and "callback" in hlo:
+            return f"simulate:{state.platform}"
+        targets = re.findall(r'custom_call_target="([^"]*)"', hlo)
+        ours = [target.startswith(_KERNEL_CALL) for target in targets]
+        mixed = not all(ours) or re.search(r" (fusion|copy)\(", hlo)
+        return f"{('pallas+xla' if mixed else 'pallas') if any(ours) else 'xla'}:{state.platform}"
+
+    def save(self, path: recordings.Path) -> None:
+        """Writes the specialised operator to a file for `load_recording`, atomically."""
+        recording = self._specialization().recording
+        if isinstance(recording, str):
+            raise ValueError(f"{self.__name__} cannot be recorded: {recording}")
+        recordings.write(path, recording)
+
+    def __repr__(self) -> str:
+        given = _listed(self._state.operands) if self._state else "not specialized"
+        return f"Prepared({self.__name__}: {given})"
+
+    def _specialization(self) -> _Specialization:
+        if self._state is None:
+            raise RuntimeError(
+                f"{self.__name__} is not specialized yet. Call specialize with arrays, or with"
+                " their shapes and dtypes, first."
+            )
+        return self._state
+
+    def _abstract(self, x: Any) -> jax.ShapeDtypeStruct:
+        if isinstance(x, jax.ShapeDtypeStruct):
+            if not all(isinstance(n, int) and n >= 0 for n in x.shape):
+                raise ValueError(
+                    f"{self.__name__}: a dimension cannot be negative or symbolic, got {x.shape}"
+                )
+            return x
+        try:
+            aval = jax.typeof(x)
+        except TypeError:
+            raise TypeError(
+                f"{self.__name__}: an argument must be an array or a jax.ShapeDtypeStruct, not"
+                f" {type(x).__name__}. Bind static arguments with functools.partial."
+            ) from None
+        placed = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
+        return jax.ShapeDtypeStruct(
+            aval.shape,
+            aval.dtype,
+            weak_type=aval.weak_type,
+            sharding=x.sharding if placed else None,
+        )
+
+    def _check(self, args: Sequence[Any], advice: str) -> None:
+        """Raises if the arguments differ from the operands in structure, shape or dtype."""
+        given = _described(jax.tree.map(self._abstract, args))
+        wanted = _described(self.operands)
+        if jax.tree.flatten(given) != jax.tree.flatten(wanted):
+            raise TypeError(
+                f"{self.__name__} is specialized to ({_listed(wanted)}), but got"
+                f" ({_listed(given)}). {advice}"
+            ) from None
+
+
+def prepare(
+    function: Callable[..., Any], /, *, donate_argnums: int | Sequence[int] = ()
+) -> Prepared:
+    """Makes an operator that is compiled by `specialize`, and then runs with no tracing.
+
+    An elementwise function is fused into one kernel. Any other, such as a sequence of operators
+    with a matrix product between them, is compiled as one program.
+
+    Args:
+      function: Takes pytrees of arrays by position, and returns a pytree of arrays.
+      donate_argnums: Arguments that results may overwrite. A run deletes them.
+
+    Examples:
+      >>> add = je.prepare(je.add).specialize(jnp.zeros((2, 3)), jnp.zeros(3))
+      >>> add.results.shape
+      (2, 3)
+      >>> add(jnp.ones((2, 3)), jnp.arange(3.0))[0]
+      Array([1., 2., 3.], dtype=float32)
+    """
+    if not callable(function):
+        raise TypeError(f"prepare needs a function, got {type(function).__name__}")
+    positions = (donate_argnums,) if isinstance(donate_argnums, int) else tuple(donate_argnums)
+    return Prepared(function, positions)
+
+
+def load_recording(path: recordings.Path, *, device: jax.Device | None = None) -> Prepared:
+    """The operator that `save` wrote, compiled for `device` or the default one.
+
+    Nothing is unpickled, but a recording is a program: load only those that you trust.
+
+    Raises:
+      ValueError: if the file is truncated, damaged, foreign or of a newer format, or was recorded
+        for another platform or a newer GPU.
+    """
+    recording = recordings.read(path)
+    target = device or _default_device()
+    if reason := _replay_obstacle(recording, target):
+        raise ValueError(f"{path} cannot run here: {reason}. Record it again on this machine.")
+    operator = Prepared(recording.exported.call, recording.donate_argnums)
+    operator.__name__, operator._is_replay = recording.exported.fun_name, True
+    operator._state = _replayed(recording, target)
+    return operator
+
+
+def _specialized(
+    function: Callable[..., Any], args: tuple[Any, ...], donated: tuple[int, ...]
+) -> _Specialization:
+    def fresh(*arrays: Any) -> Any:  # so that JAX's caches hold no earlier values of its globals
+        return function(*arrays)
+
+    fresh.__name__ = api.name_of(function)
+    try:
+        jitted: Any = api.fuse(fresh, donate_argnums=donated)
+        traced = jitted.trace(*args)
+    except (TypeError, ValueError):  # It is not elementwise. A fault of its own is raised again.
+        traced = None
+    if traced is None:
+        jitted = jax.jit(fresh, donate_argnums=donated)
+        traced = jitted.trace(*args)
+
+    operand_layouts, result_layouts = descriptions.layouts_in(traced.jaxpr)
+    devices = {d for x in jax.tree.leaves(args) if x.sharding for d in x.sharding.device_set}
+    device, *others = devices or [_default_device()]
+    simulated = backends.current() == "simulate"
+    if simulated:
+        reason = "the 'simulate' backend runs its kernels in Python"
+    elif others or not jax.sharding.get_abstract_mesh().empty:
+        reason = "it is specialized to a mesh, and a recording is for one device"
+    else:
+        try:
+            exported, capability = _exported(jitted, args, device)
+        except (NotImplementedError, ValueError) as error:
+            reason = str(error)
+        else:
+            # Running what would be saved is what gives a replay the same bits.
+            layouts = tuple(operand_layouts), tuple(result_layouts)
+            return _replayed(Recording(exported, capability, donated, *layouts), device)
+    return _Specialization(
+        traced.lower().compile(_options(device)),
+        _described(args, operand_layouts),
+        _described(traced.out_info, result_layouts),
+        reason,
+        _platform(device),
+        simulated,
+    )
+
+
+def _exported(
+    jitted: Any, args: tuple[Any, ...], device: jax.Device
+) -> tuple[export.Exported, tuple[int, int] | None]:
+    """The exported function, and the GPU generation that its kernels need."""
+    unplaced = jax.tree.map(lambda x: x.update(sharding=None), args)
+    capability = _capability(device)
+    with compat.mosaic_architecture(capability) if capability else contextlib.nullcontext():
+        exported = export.export(jitted, platforms=[_platform(device)])(*unplaced)
+    if exported.nr_devices > 1:
+        raise NotImplementedError("it runs on a mesh, and a recording is for one device")
+    if f"@{_KERNEL_CALL}" not in exported.mlir_module():
+        return exported, None
+    # Kernels are lowered for this process's own GPUs where it has some.
+    return exported, min(filter(None, map(_capability, jax.devices())), default=capability)
+
+
+def _replayed(recording: Recording, device: jax.Device) -> _Specialization:
+    exported, here = recording.exported, jax.sharding.make_single_device_sharding(device)
+    args, _ = exported.in_tree.unflatten(
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in exported.in_avals
+    )
+    jitted = jax.jit(exported.call, donate_argnums=recording.donate_argnums, out_shardings=here)
+    # A recording's types are settled, whatever the setting is now.
+    with jax.enable_x64(True):
+        compiled = jitted.lower(*args).compile(_options(device))
+    return _Specialization(
+        compiled,
+        _described(args, recording.operand_layouts),
+        _described(exported.out_tree.unflatten(exported.out_avals), recording.result_layouts),
+        recording,
+        _platform(device),
+    )
+
+
+def _replay_obstacle(recording: Recording, device: jax.Device) -> str | None:
+    """Found before compiling, since Mosaic ends the process on a GPU that is too old."""
+    if (platform := _platform(device)) not in recording.exported.platforms:
+        return f"it is for {', '.join(recording.exported.platforms)}, and the device is {platform}"
+    if recording.capability is None:
+        return None
+    needed = max(recording.capability, compat.OLDEST_CAPABILITY)
+    if (found := _capability(device) or (0, 0)) < needed:
+        return (
+            f"its kernels need compute capability {needed[0]}.{needed[1]}, and the GPU has"
+            f" {found[0]}.{found[1]}"
+        )
+    if compat.is_later_release(recording.jax_version):
+        return f"its kernels are from JAX {recording.jax_version}, newer than {jax.__version__}"
+    return None
+
+
+def _default_device() -> jax.Device:
+    chosen = jax.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def _capability(device: jax.Device) -> tuple[int, int] | None:
+    found = re.fullmatch(r"(\d+)\.(\d+)", getattr(device, "compute_capability", ""))
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def _platform(device: jax.Device) -> str:
+    if device.platform != "gpu":
+        return str(device.platform)
+    return "cuda" if _capability(device) else "rocm"
+
+
+def _options(device: jax.Device) -> dict[str, Any] | None:
+    return GPU_OPTIONS if _platform(device) == "cuda" else None
+
+
+def _described(tree: Any, layouts: Sequence[str | None] | None = None) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    pairs = zip(leaves, layouts or [None] * len(leaves), strict=True)
+    return structure.unflatten(Description(tuple(x.shape), x.dtype, name) for x, name in pairs)
+
+
+def _listed(args: Sequence[Any]) -> str:
+    return ", ".join(str(jax.tree.map(str, x)).replace("'", "") for x in args)

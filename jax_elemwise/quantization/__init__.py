@@ -1,0 +1,1 @@
+"""Quantized arrays, mixed-precision operators and memory layouts."""

@@ -1,0 +1,162 @@
+"""To quantized arrays, from them, and between them through an op."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_elemwise import compat, primitive, program
+from jax_elemwise.formulas import affine
+from jax_elemwise.fusion import api
+from jax_elemwise.ops import define
+from jax_elemwise.quantization import arrays, operators
+from jax_elemwise.quantization.arrays import Parameters, QuantizedArray
+from jax_elemwise.quantization.operators import Operator
+
+# These are continuous and give no NaN from finite operands, which allows shorter conversions.
+_TAME = ("add", "subtract", "multiply", "maximum", "minimum")
+
+
+def quantize(
+    x: ArrayLike, scale: ArrayLike, zero_point: ArrayLike, dtype: DTypeLike
+) -> QuantizedArray:
+    """`clamp(rint(x / scale) + zero_point)`, with ties to even and NaN at the zero point.
+
+    The quotient is correctly rounded to float32, or to float64 if x is, on every backend.
+
+    Args:
+      x: Real numbers.
+      scale: Positive numbers that broadcast to x.
+      zero_point: Integers in the range of `dtype` that broadcast to x.
+      dtype: int8 or uint8.
+
+    Examples:
+      >>> je.quantize(jnp.array([-1.0, 0.25, 99.0]), 0.5, 1, jnp.int8).values
+      Array([ -1,   1, 127], dtype=int8)
+    """
+    name = "quantize"
+    array, dtype = define.as_array(name, x), arrays.storage_dtype(name, dtype)
+    target = arrays.aligned(name, arrays.parameters(name, scale, zero_point, dtype), array.shape)
+    return QuantizedArray.tree_unflatten(None, (_quantize(array, target, dtype), *target))
+
+
+@define.op("dtype")
+def _quantize(x: Array, target: Parameters, dtype: np.dtype) -> Array:
+    def compute() -> Array:
+        wide = real_array("quantize", x, define.working(x.dtype))
+        return mapped("quantize", functools.partial(affine.exactly, dtype=dtype), wide, *target)
+
+    return api.apply("quantize", compute)
+
+
+def dequantize(q: QuantizedArray, dtype: DTypeLike = jnp.float32) -> Array:
+    """`(values - zero_point) * scale`, computed in float32, or in float64 if `dtype` is.
+
+    Examples:
+      >>> je.dequantize(je.QuantizedArray(jnp.array([0, 130], jnp.uint8), 0.25, 128))
+      Array([-32. ,   0.5], dtype=float32)
+    """
+    if not isinstance(q, QuantizedArray):
+        raise TypeError(f"dequantize needs a QuantizedArray, got {type(q).__name__}")
+    wanted = compat.user_dtype(dtype, "dequantize")
+    if not jnp.issubdtype(wanted, jnp.floating):
+        raise TypeError(f"dequantize: the result must be a float, not {wanted}")
+    return _dequantize(q, wanted)
+
+
+@define.op("dtype")
+def _dequantize(q: QuantizedArray, dtype: np.dtype) -> Array:
+    return _real(q, affine.real, dtype)
+
+
+def _real(q: QuantizedArray, convert: define.Formula, dtype: np.dtype) -> Array:
+    def formula(values: Array, scale: Array, zero_point: Array) -> Array:
+        wide = scale.astype(define.working(dtype))
+        return convert(values, wide, zero_point.astype(np.int32)).astype(dtype)
+
+    values, *given = q.tree_flatten()[0]
+    arrays.storage_dtype("dequantize", values.dtype)
+    source = arrays.aligned("dequantize", Parameters(*given), values.shape)
+    return mapped("dequantize", formula, values, *source)
+
+
+def quantized(
+    op: Operator | str, scale: ArrayLike, zero_point: ArrayLike, dtype: DTypeLike
+) -> Callable[..., Any]:
+    """Turns an op or elementwise function into one kernel from and to quantized arrays.
+
+    Quantized arguments are dequantized, `op` runs in float32, and each of its results is quantized
+    to within 1 step. Plain arrays and numbers may be among the arguments. Keywords go to `op` as
+    static arguments. A new scale or zero point compiles nothing.
+
+    Args:
+      op: The function on floats.
+      scale: The result's scale, which broadcasts to it.
+      zero_point: The result's zero point, which broadcasts to it.
+      dtype: int8 or uint8.
+
+    Examples:
+      >>> a = je.quantize(jnp.array([1.0, -2.0]), 0.125, 0, jnp.int8)
+      >>> je.dequantize(je.quantized(je.multiply, 0.25, 3, jnp.int8)(a, a))
+      Array([1., 4.], dtype=float32)
+    """
+    name = "quantized"
+    function, stored = operators.resolve(name, op), arrays.storage_dtype(name, dtype)
+    target = arrays.parameters(name, scale, zero_point, stored)
+    on_device: dict[tuple[int, ...], Parameters] = {}
+
+    def attach(values: Array) -> QuantizedArray:
+        if values.shape not in on_device:
+            found = arrays.aligned(name, target, values.shape)
+            if any(isinstance(x, jax.core.Tracer) for x in (values, *found)):
+                return QuantizedArray.tree_unflatten(None, (values, *found))
+            on_device[values.shape] = found
+        return QuantizedArray.tree_unflatten(None, (values, *on_device[values.shape]))
+
+    def call(*operands: Any, **keywords: Any) -> Any:
+        given = [
+            x if isinstance(x, QuantizedArray) else define.operand(name, x, position)
+            for position, x in enumerate(operands)
+        ]
+        static = tuple(sorted(keywords.items()))
+        return jax.tree.map(attach, _quantized(function, given, target, stored, static))
+
+    call.__name__ = f"quantized_{api.name_of(function)}"
+    return call
+
+
+@define.op("op", "dtype", "keywords")
+def _quantized(
+    op: Operator, operands: list[Any], target: Parameters, dtype: np.dtype, keywords: Any
+) -> Any:
+    name = f"quantized_{api.name_of(op)}"
+    finite = all(isinstance(x, QuantizedArray) for x in operands)
+    tame = finite and any(op is operators.NAMED[known] for known in _TAME)
+
+    def load(x: Any) -> Array:
+        if isinstance(x, QuantizedArray):
+            return _real(x, affine.nearly_real if tame else affine.real, np.dtype(np.float32))
+        return x if x.dtype == bool else real_array(name, x)
+
+    def store(y: Any) -> Array:
+        wide = real_array(name, define.as_array(name, y))
+        formula = functools.partial(affine.nearly, dtype=dtype, may_be_nan=not tame)
+        return mapped("quantize", formula, wide, *arrays.aligned(name, target, wide.shape))
+
+    return api.apply(name, lambda: jax.tree.map(store, op(*map(load, operands), **dict(keywords))))
+
+
+def real_array(name: str, x: Array, dtype: DTypeLike = np.float32) -> Array:
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        raise TypeError(f"{name} works on real numbers, not {x.dtype}")
+    return compat.convert(x, dtype)
+
+
+def mapped(name: str, formula: define.Formula, *operands: Array) -> Array:
+    """Maps a scalar formula that has no counterpart in JAX to take its conventions from."""
+    return primitive.bind(program.trace(name, formula, operands), *operands)[0]
