@@ -234,11 +234,13 @@ def _mish_slope(x: Array, dtype: np.dtype) -> Array:
     # and otherwise 1 + 4 e^2 (a - 1/2 + e (a - 1 - e)) / (1 + m)^2 with m = 2 e + 2 e^2.
     a, power = decay(x)
     e, positive = power.value / HEADROOM, x > 0
-    left = mad(e, mad(e, mad(e, 0.25, 1), 1.5 - a), 1 - a)
+    left = mad(e * e, mad(e, 0.25, 1), mad(e, 1.5 - a, 1 - a))
     right = 4 * e * mad(e, (a - 1) - e, a - 0.5)
     # 1 + m is taken as base + rest, with the base that leaves the smaller rest to be rounded.
-    base = jnp.where(e > 0.5, 2, 1).astype(x.dtype)
-    rest = jnp.where(positive, mad(2 * e, e, mad(e, 2, 1 - base)), mad(0.5 * e, e, e + (1 - base)))
+    # It is subtracted in halves, the first of which is exact.
+    half = jnp.where(e > 0.38, 0.5, 0).astype(x.dtype)
+    base = mad(half, 2, 1)
+    rest = jnp.where(positive, mad(2 * e, e, 2 * e - half), mad(0.5 * e, e, e - half)) - half
     numerator = power.times(jnp.where(positive, right, left))
     term = quotient(numerator, base * base, mad(rest, rest, 2 * base * rest))
     return mad(term, 1 / HEADROOM, jnp.where(positive, 1, -0.0).astype(x.dtype))
