@@ -6,6 +6,8 @@ last moment, XLA is told to skip calls that it does not know, and a worker compi
 """
 
 import contextlib
+import contextvars
+import functools
 import re
 import threading
 from collections.abc import Iterator
@@ -22,6 +24,9 @@ TARGET, _HIDDEN = "mosaic_gpu_v2", "mosaic_gpu_--"
 COMPILER_OPTIONS = {"xla_gpu_mock_custom_calls": True}
 
 _CONFIG = re.compile(rf'custom_call_target="{TARGET}".*?backend_config=(\{{(?:[^"}}]|"[^"]*")*\}})')
+
+_lock = threading.Lock()
+_hiding = contextvars.ContextVar("hiding", default=False)
 
 
 def in_module(module: Any) -> list[Any]:
@@ -56,21 +61,28 @@ def hidden(module: Any) -> Iterator[None]:
         yield
         return
 
-    hook.obstacle()  # Passes run in the order of registration, and ours must come first.
-    thread = threading.get_ident()
-
-    def rename(proto: bytes) -> bytes | None:
-        if threading.get_ident() != thread or TARGET.encode() not in proto:
-            return None
-        return proto.replace(TARGET.encode(), _HIDDEN.encode())
-
-    place: dict[str, Any] = {
-        "name": f"jax_elemwise_offline_{thread}",
-        "stage": xla.PipelineStage.POST_SCHEDULER,
-        "platforms": "cuda",
-    }
-    xla.register_hlo_module_transformation(rename, **place)
+    with _lock:
+        _register_renaming()
+    token = _hiding.set(True)
     try:
         yield
     finally:
-        xla.clear_hlo_module_transformation(**place)
+        _hiding.reset(token)
+
+
+@functools.cache
+def _register_renaming() -> None:
+    """For good: clearing a pass frees it under any thread that is compiling."""
+
+    def rename(proto: bytes) -> bytes | None:
+        if not _hiding.get() or TARGET.encode() not in proto:
+            return None
+        return proto.replace(TARGET.encode(), _HIDDEN.encode())
+
+    hook.obstacle()  # Passes run in the order of registration, and the plugin's must come first.
+    xla.register_hlo_module_transformation(
+        rename,
+        name="jax_elemwise_offline",
+        stage=xla.PipelineStage.POST_SCHEDULER,
+        platforms="cuda",
+    )
