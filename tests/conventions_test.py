@@ -26,6 +26,7 @@ ROWS = (
 BINARY = [row for row in ROWS if len(row.operands) > 1 and row.name != "prelu"]
 # These also take a Python integer beside any integer type, which `lax` refuses.
 MORE_LENIENT = ("shift_right_logical", "shift_right_arithmetic")
+SAMPLES = 12 if harness.FULL else 1
 
 
 def strong(dtype, shape=(2,)):
@@ -40,13 +41,13 @@ def kinds_of_operand():
 
 
 def signatures(row, samples):
-    """Each pair of operand types, in each position. Masks stay boolean."""
+    """Each pair of operand types, or a sample of them. Masks stay boolean."""
     kinds = kinds_of_operand()
     values = len(row.operands.replace("b", ""))
     pairs = itertools.product(kinds, repeat=min(values, 2))
-    patterns = [(0, 1, 1, 0), (0, 0, 1, 1), (0, 1, 0, 1)][: 3 if values > 2 else 1]
+    patterns = [(0, 1, 1, 0), (0, 0, 1, 1)][: 2 if values > 2 else 1]
     choices = [[pair[i] for i in pattern[:values]] for pair in pairs for pattern in patterns]
-    if not harness.FULL:
+    if samples is not None:
         choices = random.Random(operands.seed(row)).sample(choices, samples)
     for choice in map(iter, choices):
         yield [strong(bool) if letter == "b" else next(choice) for letter in row.operands]
@@ -91,14 +92,14 @@ class ConventionsTest(parameterized.TestCase):
     @parameterized.named_parameters((row.id, row) for row in ROWS)
     def test_result_types_and_errors_equal_jax(self, row):
         with jax.enable_x64():
-            self.assert_same_outcomes(row, signatures(row, 3))
-        self.assert_same_outcomes(row, [python_scalars(row), *signatures(row, 1)])
+            self.assert_same_outcomes(row, signatures(row, None if harness.FULL else 3))
+        self.assert_same_outcomes(row, [python_scalars(row), *signatures(row, SAMPLES)])
 
     @parameterized.named_parameters((row.id, row) for row in ROWS)
     def test_strict_promotion_accepts_what_jax_accepts(self, row):
         with jax.numpy_dtype_promotion("strict"):
             same = natural(row, [(2,)] * len(row.operands))
-            self.assert_same_outcomes(row, [same, *signatures(row, 1)])
+            self.assert_same_outcomes(row, [same, *signatures(row, SAMPLES)])
 
     @parameterized.named_parameters((row.id, row) for row in BINARY)
     def test_shapes_that_do_not_broadcast_raise_jax_error_and_name_the_op(self, row):

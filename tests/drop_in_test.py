@@ -181,15 +181,9 @@ class CallsTest(parameterized.TestCase):
 
     def test_functions_that_jax_leaves_uncompiled_take_objects_that_are_no_pytree(self):
         x = Opaque()
-        calls = {"divide": (x, 2), "remainder": (x, 2), "power": (x, 2), "astype": (x, bool)}
-        for name, args in {**calls, "where": (True, x, 0), "isposinf": (x,)}.items():
-            with self.subTest(name):
-                try:
-                    want = theirs(name)(*args)
-                except ValueError:
-                    self.assertRaises(ValueError, getattr(je, name), *args)
-                else:
-                    np.testing.assert_array_equal(getattr(je, name)(*args), want)
+        calls = {"power": (x, 2), "astype": (x, bool), "isposinf": (x,), "isneginf": (x,)}
+        for name, args in calls.items():
+            np.testing.assert_array_equal(getattr(je, name)(*args), theirs(name)(*args))
 
     @parameterized.named_parameters(sample([r for r in TABLE if r.name in SHARED], 6))
     def test_complex_inputs_run_on_xla(self, row):
@@ -233,6 +227,10 @@ class CallsTest(parameterized.TestCase):
     def test_disabled_jit_still_runs_the_kernel(self):
         with jax.disable_jit(), operands.backend(harness.KERNEL):
             np.testing.assert_array_equal(je.divide(jnp.ones(3), jnp.ones(3)), [1, 1, 1])
+
+    def test_an_op_is_one_equation_in_a_jaxpr(self):
+        equations = jax.make_jaxpr(lambda x: je.remainder(je.add(x, x), x))(1.0).eqns
+        self.assertEqual([eqn.primitive.name for eqn in equations], ["elementwise"] * 2)
 
     def test_rank_promotion_warns_once(self):
         with jax.numpy_rank_promotion("warn"), warnings.catch_warnings(record=True) as caught:

@@ -20,7 +20,9 @@ T = TypeVar("T")
 Formula = Callable[..., Any]
 
 
-def op(*static: str, inline: Any = True) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def op(
+    *static: str, inline: Any = compat.INLINE_WHEN_TRACED
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Makes a public function: compiled like `jnp`'s, with the `static` arguments fixed."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
