@@ -236,3 +236,17 @@ def is_later_release(version: str) -> bool:
     """Whether JAX `version` is newer than this one, whose compiler may not know its kernels."""
     numbers = version.split(".")[:3]
     return tuple(int(n) for n in numbers if n.isdigit()) > JAX_VERSION
+
+
+def mosaic_kernel(
+    body: Callable[..., None], *, in_place: bool, out_type: Sequence[Any], **options: Any
+) -> Any:
+    """`plgpu.kernel`. On JAX 0.10 its batching wrapper rejects a body that holds references."""
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    if JAX_VERSION >= (0, 11) or not in_place:
+        return plgpu.kernel(body, out_type=out_type, **options)
+    compiler_params = options.pop("compiler_params")
+    mesh = plgpu.Mesh(**options)
+    return pl.kernel(body, out_type=tuple(out_type), mesh=mesh, compiler_params=compiler_params)

@@ -123,7 +123,9 @@ def explain(
         lines = _plan(decision.kernel) if decision.swapped and decision.kernel else ()
         status = "swapped" if decision.swapped else "kept"
         entries.append(Entry(name, status, decision.reason, decision.nbytes, lines))
-    notes = [f"XLA's fusions are all kept, because the pass cannot run: {obstacle}."] * bool(obstacle)
+    notes = [f"XLA's fusions are all kept, because the pass cannot run: {obstacle}."] * bool(
+        obstacle
+    )
     notes += ['To see what a GPU would run, pass target="h100".'] * (not on_gpu)
     return Explanation(
         getattr(function, "__name__", type(function).__name__),
@@ -172,14 +174,18 @@ def _placed(arguments: Any, target: str) -> Iterator[Any]:
         parts = layout.spec if isinstance(layout, NamedSharding) else jax.P()
         sharding = NamedSharding(mesh, parts) if mesh else make_single_device_sharding(gpus[0])
         aval = jax.typeof(x) if isinstance(x, np.ndarray) else x
-        return jax.ShapeDtypeStruct(x.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+        return jax.ShapeDtypeStruct(
+            x.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
+        )
 
     placed = jax.tree.map(place, arguments)
     # A function without array arguments goes to the default device.
     anywhere = not any(map(_is_array, jax.tree.leaves(placed)))
-    with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
-        with jax.default_device(gpus[0]) if anywhere else contextlib.nullcontext():
-            yield placed
+    with (
+        jax.set_mesh(mesh) if mesh else contextlib.nullcontext(),
+        jax.default_device(gpus[0]) if anywhere else contextlib.nullcontext(),
+    ):
+        yield placed
 
 
 def _size(nbytes: int) -> str:

@@ -20,6 +20,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Positions = int | Sequence[int] | None
 Names = str | Iterable[str] | None
+_DONATION = ("donate_argnums", "donate_argnames")
 
 
 @overload
@@ -90,7 +91,33 @@ def fuse(
         return apply(name, lambda: function(*args, **kwargs), donated=donated)
 
     fused.__name__ = name
-    return jax.jit(fused, inline=True, **options)
+    compiled = jax.jit(fused, inline=True, **options)
+    if donate_argnums is None and not options["donate_argnames"]:
+        return compiled
+    return _Donating(compiled, jax.jit(fused, inline=True, **options | dict.fromkeys(_DONATION)))
+
+
+class _Donating:
+    """Donates only in a direct call. Outside `jit`, JAX would do so even under `grad`, whose
+    backward pass needs the inputs."""
+
+    __slots__ = ("__dict__", "__weakref__", "_direct", "_transformed")  # kept from `wraps`
+
+    def __init__(self, direct: Any, transformed: Any) -> None:
+        self._direct, self._transformed = direct, transformed
+        functools.update_wrapper(self, direct, updated=())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self._direct if compat.is_eager() else self._transformed)(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        return self._direct.trace(*args, **kwargs)
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        return self._direct.lower(*args, **kwargs)
 
 
 def name_of(function: Any) -> str:

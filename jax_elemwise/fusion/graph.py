@@ -152,11 +152,27 @@ def _equation(eqn: core.JaxprEqn, sources: list[Node]) -> Sequence[Node]:
         return _parts(eqn, sources[0])
     if name in jaxprs.VIEWS:
         return [_view(eqn, sources, shape)]
+    if name == "gather" and _has_one_index(eqn):
+        return [_gathered(eqn, *sources)]
     if name == "reduce_sum" and (layout := _short_sum(eqn)):
         return [Summed(tuple(sources), layout)]
     if eqn.primitive is sums.partial_sum_p:
         return [Summed(tuple(sources), eqn.params["layout"])]
     return [Unsupported((), f"{name} is not elementwise")] * len(eqn.outvars)
+
+
+def _has_one_index(eqn: core.JaxprEqn) -> bool:
+    """Whether a gather is a dynamic slice, as `vmap` makes of one whose start is not mapped."""
+    clamps = eqn.params["mode"].name in ("CLIP", "PROMISE_IN_BOUNDS")
+    return clamps and len(shape_of(eqn.invars[1])) == 1
+
+
+def _gathered(eqn: core.JaxprEqn, source: Node, index: Node) -> Node:
+    own = shape_of(eqn.invars[0])
+    starts: list[Node] = [Constant((), np.zeros((), np.int32))] * len(own)
+    for position, axis in enumerate(eqn.params["dimension_numbers"].start_index_map):
+        starts[axis] = _strided(index, (), position)
+    return _window(source, own, eqn.params["slice_sizes"], starts)
 
 
 def _short_sum(eqn: core.JaxprEqn) -> sums.Layout | None:

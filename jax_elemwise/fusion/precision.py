@@ -18,7 +18,7 @@ from jax_elemwise.program import Program
 
 _WIDE = np.dtype(np.float32)
 # These round nothing, so they run in the narrow dtype until an operand is an intermediate.
-_EXACT = {*jaxprs.VIEWS, *jaxprs.IDENTITIES, "select_n", "routed", "rare", "neg", "abs"}
+_EXACT = {*jaxprs.VIEWS, *jaxprs.IDENTITIES, "gather", "select_n", "routed", "rare", "neg", "abs"}
 _ARITHMETIC = {*jaxprs.ELEMENTWISE, "reduce_sum", "psum", "psum_invariant"} - {
     *("bitcast_convert_type", "native", "nextafter"),  # their meaning depends on the format
 }
@@ -49,7 +49,7 @@ class _Value:
     is_sum: bool = False
 
     def held(self) -> Any:
-        return _pinned(self.array) if self.is_cast else self.array
+        return pinned(self.array) if self.is_cast else self.array
 
     def rounded(self) -> Any:
         return _converted(self.array, self.dtype)
@@ -62,7 +62,7 @@ def _converted(x: Any, dtype: Any) -> Any:
     return x if x.dtype == dtype else compat.convert(x, dtype)
 
 
-def _pinned(x: Array) -> Array:
+def pinned(x: Array) -> Array:
     """`x`, by a detour through its bits that XLA cannot remove, and that splits no fusion.
 
     `lax.reduce_precision` would also do, but it flushes float16's subnormals.

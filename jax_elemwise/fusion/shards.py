@@ -18,15 +18,16 @@ def localized(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     """The jaxpr, which has no calls, from the shards of its operands to those of its results.
 
     A sum over a sharded axis gains a `psum`. A replicated operand that meets a sharded one gains a
-    dynamic slice, which the kernel reads in place. Anything else that would need another device's
-    elements raises `NotImplementedError`.
+    dynamic slice, which the kernel reads in place, and so its gradient an `all_gather`. Anything
+    else that would need another device's elements raises `NotImplementedError`.
     """
     atoms: list[Any] = [*closed.jaxpr.invars, *(y for eqn in closed.eqns for y in eqn.outvars)]
     axes = dict(item for x in atoms for item in x.aval.sharding.mesh.shape.items())
     operands = [jax.ShapeDtypeStruct(_local_shape(x), x.dtype) for x in closed.in_avals]
     with compat.single_device():
         trace = jax.make_jaxpr(
-            lambda *xs: jaxprs.interpret(closed, xs, _apply, jaxprs.typed), list(axes.items())
+            lambda *xs: jaxprs.interpret(closed, xs, _apply, jaxprs.typed),
+            axis_env=list(axes.items()),
         )
         return trace(*operands)
 
@@ -46,10 +47,10 @@ def _local_shape(aval: Any) -> tuple[int, ...]:
     return tuple(n // math.prod(sizes[name] for name in names) for n, names in pairs)
 
 
-def _flat_steps(aval: Any) -> dict[Any, int]:
+def _flat_steps(aval: Any, divisions: Sequence[tuple[Any, ...]] = ()) -> dict[Any, int]:
     """How many elements of the flat array lie between neighbours along each mesh axis."""
     steps = {}
-    for axis, names in enumerate(_divisions(aval)):
+    for axis, names in enumerate(divisions or _divisions(aval)):
         step = math.prod(aval.shape[axis:])
         for name in names:
             steps[name] = step = step // aval.sharding.mesh.shape[name]
@@ -77,8 +78,12 @@ def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Array]:
     if name == "broadcast_in_dim":
         wanted = [divisions[axis] for axis in params["broadcast_dimensions"]]
         operands = [_fitted(eqn, operands[0], avals[0], wanted)]
-    elif name == "reshape" and _flat_steps(avals[0]) != _flat_steps(result):
-        raise _across_devices(eqn)
+    elif name == "reshape":
+        steps = _flat_steps(result)
+        kept = [names if steps.keys() & names else () for names in _divisions(avals[0])]
+        if _flat_steps(avals[0], kept) != steps:
+            raise _across_devices(eqn)
+        operands = [_fitted(eqn, operands[0], avals[0], kept)]
     elif name in _ALONG_AXES:
         _check_whole_axes(eqn, avals)
     if name == "slice":
@@ -124,8 +129,11 @@ def _replaced(shape: Sequence[int], axis: int, extent: int) -> tuple[int, ...]:
 def _fitted(eqn: core.JaxprEqn, x: Any, aval: Any, divisions: Sequence[tuple[Any, ...]]) -> Any:
     """The part of the shard `x` that a result with these divisions needs."""
     own = _divisions(aval)
-    if any(have and have != want for have, want in zip(own, divisions, strict=False)):
-        raise _across_devices(eqn)
+    for axis, (have, want) in enumerate(zip(own, divisions, strict=False)):
+        if have and have != want:
+            if any(names and not had for had, names in zip(own, divisions, strict=True)) or want:
+                raise _across_devices(eqn)
+            x = lax.all_gather(x, have, axis=axis, tiled=True)
     axes = zip(own, divisions, aval.shape, strict=False)
     return _shard(x, [() if have or n == 1 else want for have, want, n in axes])
 

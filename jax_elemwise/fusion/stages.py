@@ -13,12 +13,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
-from jax_elemwise import compat
-from jax_elemwise.fusion import aliasing, jaxprs, sections, sums
+from jax_elemwise import compat, primitive
+from jax_elemwise.fusion import aliasing, jaxprs, precision, sections, sums
 from jax_elemwise.fusion.jaxprs import shape_of
 from jax_elemwise.pallas import spec
 
 Values = dict[Any, Any]  # by variable
+
+# What XLA does after the kernel, and the operand that the kernel computes for it. A scatter is
+# what `vmap` makes of a dynamic update.
+_TERMS = {"reduce_sum": 0, "psum": 0, "dynamic_update_slice": 1, "scatter": 2, "scatter-add": 2}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +41,12 @@ class Stages:
         values = dict(zip(jaxpr.invars, arrays, strict=True))
         values.update(zip(jaxpr.constvars, self.closed.consts, strict=True))
         if self.kernel.sections:
-            flat = launch(*_evaluate(jaxpr, values, self.operands))
+            flat = launch(*_evaluate(jaxpr, values, self.operands, _on_xla))
             written = [x.reshape(shape) for x, shape in zip(flat, self.shapes, strict=True)]
             values.update(zip(self.results, written, strict=False))
             for eqn, partial in zip(self.summed, written[len(self.results) :], strict=True):
                 (values[eqn.outvars[0]],) = jaxprs.bind(eqn, [partial])
-        return _evaluate(jaxpr, values, jaxpr.outvars)
+        return _evaluate(jaxpr, values, jaxpr.outvars, _on_xla)
 
 
 def divide(name: str, closed: core.ClosedJaxpr, aliases: Sequence[tuple[int, int]]) -> Stages:
@@ -76,7 +80,7 @@ def _divide(
     in_place = {outputs[j]: (i, j) for i, j in reversed(aliases)}
 
     def overwrites_its_operand(eqn: core.JaxprEqn) -> bool:
-        pair = in_place.get(eqn.outvars[0])
+        pair = in_place.get(eqn.outvars[0]) if eqn.primitive.name in jaxprs.VIEWS else None
         return pair is not None and any(
             first.get(x, x) is jaxpr.invars[pair[0]] for x in _variables(eqn.invars[:1])
         )
@@ -93,7 +97,7 @@ def _divide(
             summed.append(eqn)
         elif _comes_after(eqn) and not overwrites_its_operand(eqn):
             late.update(eqn.outvars)
-            handed_over += _variables(eqn.invars[1:2] or eqn.invars)
+            handed_over += _variables([eqn.invars[_TERMS[eqn.primitive.name]]])
     known = {*given, *late, None}
     made = (first.get(y, y) for y in (*outputs, *handed_over))
     results = [y for y in dict.fromkeys(made) if y not in known]
@@ -104,7 +108,7 @@ def _divide(
     operands = [x for x in given if x in read or x in overwritten]
 
     def body(*arrays: Array) -> list[Array]:
-        found = _evaluate(jaxpr, dict(zip(operands, arrays, strict=True)), roots)
+        found = _evaluate(jaxpr, dict(zip(operands, arrays, strict=True)), roots, jaxprs.bind)
         return [*found[: len(results)], *_partial_sums(summed, found[len(results) :])]
 
     with compat.single_device():
@@ -134,7 +138,7 @@ def _comes_after(eqn: core.JaxprEqn) -> bool:
         whole, part, *_ = map(shape_of, eqn.invars)
         starts = zip(eqn.invars[2:], whole, part, strict=True)
         return any(isinstance(start, core.Var) and n != k for start, n, k in starts)
-    return eqn.primitive.name == "psum" or _is_sum(eqn)
+    return eqn.primitive.name in _TERMS and not jaxprs.is_reshape(eqn)
 
 
 def _partial_sums(eqns: Sequence[core.JaxprEqn], terms: Sequence[Array]) -> list[Array]:
@@ -166,13 +170,23 @@ def _needed(jaxpr: core.Jaxpr, known: Iterable[Any], targets: Iterable[Any]) -> 
     return found[::-1]
 
 
-def _evaluate(jaxpr: core.Jaxpr, values: Values, targets: Sequence[Any]) -> list[Array]:
+def _on_xla(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Array]:
+    if eqn.primitive.name in ("elementwise", "convert_element_type"):  # these may widen a cast
+        operands = [precision.pinned(x) if precision.is_narrow(x.dtype) else x for x in operands]
+    if eqn.primitive is primitive.elementwise_p:
+        return primitive.inline(eqn.params["program"], *operands)
+    return jaxprs.bind(eqn, operands)
+
+
+def _evaluate(
+    jaxpr: core.Jaxpr, values: Values, targets: Sequence[Any], apply: Callable[..., list[Array]]
+) -> list[Array]:
     """Adds what the targets need to `values`."""
 
     def read(atom: Any) -> Any:
         return values[atom] if isinstance(atom, core.Var) else jaxprs.typed(atom.val, atom.aval)
 
     for eqn in _needed(jaxpr, values, targets):
-        for y, value in zip(eqn.outvars, jaxprs.bind(eqn, [*map(read, eqn.invars)]), strict=True):
+        for y, value in zip(eqn.outvars, apply(eqn, [*map(read, eqn.invars)]), strict=True):
             values.setdefault(y, value)
     return [x if isinstance(x, Array) else jnp.asarray(x) for x in map(read, targets)]
