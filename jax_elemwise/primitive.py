@@ -74,7 +74,7 @@ def _result_types(*avals: Any, program: Program, **_: Any) -> list[Any]:
 @functools.lru_cache(maxsize=1024)
 def _eager(program: Program, backend: Backend) -> Any:
     bound = functools.partial(elementwise_p.bind, program=program, backend=backend)
-    return jax.jit(lowering.whole_program(bound, program.name))
+    return jax.jit(compat.as_primitive(lowering.whole_program(bound, program.name), program.name))
 
 
 def _impl(*operands: Array, program: Program, backend: Backend) -> list[Array]:

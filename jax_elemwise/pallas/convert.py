@@ -1,8 +1,10 @@
 """Conversions between dtypes, with XLA's meaning."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
-from jaxlib.mlir.dialects import arith
+from jaxlib.mlir.dialects import arith, vector
 from jaxlib.mlir.dialects import math as mlir_math
 
 from jax_elemwise.pallas import builder as b
@@ -27,6 +29,8 @@ def convert(x: Value, source: np.dtype, target: np.dtype) -> Value:
         first = target if direct else F32
         to_float = arith.sitofp if source.kind == "i" else arith.uitofp
         return convert(to_float(b.register_type(first), x), first, target)
+    if source == BF16:
+        return convert(_from_bfloat16(x), F32, target)
     if source.itemsize < 4:
         half = _from_float8(x, source) if source in FLOAT8 else x
         return convert(arith.extf(b.register_type(F32), half), F32, target)
@@ -37,6 +41,40 @@ def convert(x: Value, source: np.dtype, target: np.dtype) -> Value:
     if target in FLOAT8:
         return _to_float8(_round_to_odd(x) if source == F64 else x, target)
     return (arith.extf if target == F64 else arith.truncf)(result, x)
+
+
+def rounded_in_pairs(values: Sequence[Value]) -> list[Value] | None:
+    """16-bit floats as packed words, if all of them were just rounded from float32.
+
+    Left to itself, LLVM moves a rounding into the arms of a select, where it cannot be paired and
+    runs on the special-function unit.
+    """
+    sources = [_operand_of(x, "arith.truncf") for x in values]
+    if not all(x is not None and x.type == b.register_type(F32) for x in sources):
+        return None
+    mnemonic = f"cvt.rn.{values[0].type}x2.f32"
+    pairs = zip(sources[::2], sources[1::2], strict=True)
+    return [b.ptx(mnemonic, b.integer_type(32), high, low) for low, high in pairs]
+
+
+def _from_bfloat16(x: Value) -> Value:
+    """The upper lane of a loaded word needs only a mask, where `cvt` would take two steps."""
+    lanes = _operand_of(x, "vector.extract")
+    words = None if lanes is None else _operand_of(lanes, "llvm.bitcast")
+    if words is None:
+        return arith.extf(b.register_type(F32), x)
+    index, upper = divmod(x.owner.attributes["static_position"][0], 2)
+    word = words if words.type == b.integer_type(32) else vector.extract(words, [], [index])
+    mnemonic, amount = ("and.b32", 0xFFFF0000) if upper else ("shl.b32", 16)
+    return b.bitcast(
+        b.register_type(F32), b.ptx(mnemonic, word.type, word, b.integer(word.type, amount))
+    )
+
+
+def _operand_of(x: Value, operation: str) -> Value | None:
+    """The operand that `x` was made from, if it was made by this operation."""
+    owner = getattr(x.owner, "operation", None)
+    return owner.operands[0] if owner is not None and owner.name == operation else None
 
 
 def _from_float8(x: Value, dtype: np.dtype) -> Value:

@@ -45,8 +45,9 @@ def call(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
         ]
         plgpu.inline_mgpu(arg_types=types)(per_thread)(*buffers)
 
-    made = plgpu.kernel(
+    made = compat.mosaic_kernel(
         body,
+        in_place=bool(shared),
         out_type=[
             jax.ShapeDtypeStruct((kernel.results[i].size,), kernel.results[i].dtype) for i in fresh
         ],

@@ -9,9 +9,9 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from jax_elemwise.pallas import builder as b
-from jax_elemwise.pallas.access import Axis, Chunk, Stream
+from jax_elemwise.pallas.access import VECTOR_BYTES, Axis, Chunk, Stream
 from jax_elemwise.pallas.builder import BOOL, Value
-from jax_elemwise.pallas.convert import convert
+from jax_elemwise.pallas.convert import convert, rounded_in_pairs
 from jax_elemwise.pallas.plan import Tile
 from jax_elemwise.pallas.scalar import Emitter
 from jax_elemwise.pallas.spec import Kernel, Section, Shift
@@ -131,15 +131,21 @@ class Memory:
             }
         elements: dict[int, Value] = {}
         for chunk in stream.chunks:
-            elements.update(enumerate(self._read(stream.buffer, base, chunk), chunk.start))
+            values = self._read(stream.buffer, base, chunk, isolated=len(stream.chunks) > 1)
+            elements.update(enumerate(values, chunk.start))
         return {i: [elements[k] for k in offsets] for i, offsets in stream.offsets}
 
-    def _read(self, buffer: int | None, base: Index, chunk: Chunk, as_: Any = None) -> list[Value]:
+    def _read(
+        self, buffer: int | None, base: Index, chunk: Chunk, as_: Any = None, isolated: bool = True
+    ) -> list[Value]:
         if buffer is None:
             return [convert((base + chunk.start).value, self._index_dtype, np.dtype(as_))]
         pointer, dtype = self._operands[buffer]
         element, size = b.memory_type(dtype), chunk.width * dtype.itemsize
         address = _address(pointer, element, base, chunk.start)
+        if isolated and size < VECTOR_BYTES:
+            # LLVM would join narrow neighbours and fill their gaps, even past the buffer's end.
+            address = llvm.inline_asm(address.type, [address], "mov.b64 $0, $1;", "=l,l")
         if chunk.width == 1:
             values = [llvm.load(element, address, alignment=size)]
         else:
@@ -174,7 +180,8 @@ class Memory:
             values = [arith.extui(element, x) for x in values]
         raw = values[0]
         if len(values) > 1:
-            lanes = vector.from_elements(ir.VectorType.get([len(values)], element), values)
+            values = rounded_in_pairs(values) or values
+            lanes = vector.from_elements(ir.VectorType.get([len(values)], values[0].type), values)
             raw = b.bitcast(_raw_type(size), lanes)
         llvm.store(raw, _address(pointer, element, base, start), alignment=size)
 

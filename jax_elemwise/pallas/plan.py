@@ -138,9 +138,12 @@ class _Space:
         used = section.program.listing("kernel").reads()
         self.writes = dict(enumerate(walks[: len(section.writes)]))
         self.reads = dict(itertools.compress(enumerate(walks[len(section.writes) :]), used))
-        # Each walk with its element size, leaving out small operands, which stay in the cache.
+        # The walks that set the pace, with their element sizes. Small operands stay in the cache,
+        # and a sum is stored once for many rows.
         self.written = [
-            (w, kernel.results[w.view.buffer or 0].dtype.itemsize) for w in self.writes.values()
+            (w, kernel.results[w.view.buffer or 0].dtype.itemsize)
+            for i, w in self.writes.items()
+            if i not in section.summed
         ]
         self.streamed = [
             (w, kernel.operands[w.view.buffer].dtype.itemsize)
@@ -167,9 +170,10 @@ class _Space:
         a partial store would reach L2 as it is.
         """
         lanes = min(
-            *(VECTOR_BYTES // size for _, size in self.written),
+            *(max(1, VECTOR_BYTES // (size * _interleaving(w))) for w, size in self.written),
             *(THREAD_BYTES // size for _, size in self.streamed),
             1 << (self.size.bit_length() - 1),
+            VECTOR_BYTES,
         )
 
         def aligned(walk: Walk) -> bool:
@@ -185,7 +189,7 @@ class _Space:
         moved = self.written + self.streamed
         if self.section.summed or len(moved) > _MANY_STREAMS:
             return 1
-        wanted = THREAD_BYTES // (lanes * max(size for _, size in moved))
+        wanted = THREAD_BYTES // (lanes * max(size * _interleaving(w) for w, size in moved))
         return max(1, min(wanted, _MAX_UNROLL, self.size // lanes))
 
     def _run(self, lanes: int) -> Tile:
@@ -247,6 +251,11 @@ class _Space:
 
 def _merged(walk: Walk) -> Walk:
     return dataclasses.replace(walk, axes=access.merged(walk.axes))
+
+
+def _interleaving(walk: Walk) -> int:
+    """How many views share a vector with this one, as when pairs are stacked on the last axis."""
+    return walk.axes[-1].stride if walk.axes and walk.axes[-1].stride in (2, 4) else 1
 
 
 def _footprint(walk: Walk) -> int:

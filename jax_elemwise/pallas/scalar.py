@@ -146,17 +146,22 @@ def _round(method: lax.RoundingMethod, x: Value) -> Value:
     return (_rounding("rni") if even else _library("round"))(x)
 
 
+def _divide(x: Value, y: Value) -> Value:
+    # Mosaic turns a plain float32 division into `div.full`, which may be 2 ULP off.
+    return b.ptx(f"div.rn.{x.type}", x.type, x, y)
+
+
 def _integer_power(exponent: int, x: Value) -> Value:
     one = _like(x, 1.0)
     power = integers.by_squaring(x, abs(exponent), arith.mulf, one)
-    return arith.divf(one, power) if exponent < 0 else power
+    return _divide(one, power) if exponent < 0 else power
 
 
 def _logistic(x: Value) -> Value:
     # With e = exp(-|x|) neither tail overflows.
     e = _library("exp")(arith.negf(mlir_math.absf(x)))
     numerator = arith.select(b.compare_floats("OLT", x, 0.0), e, _like(x, 1.0))
-    return arith.divf(numerator, arith.addf(e, _like(x, 1.0)))
+    return _divide(numerator, arith.addf(e, _like(x, 1.0)))
 
 
 def _sign(x: Value) -> Value:
@@ -194,7 +199,7 @@ _FLOAT: dict[str, Rule] = {
     "add_any": arith.addf,
     "sub": arith.subf,
     "mul": arith.mulf,
-    "div": arith.divf,
+    "div": _divide,
     "rem": _library("fmod"),
     "neg": arith.negf,
     "abs": mlir_math.absf,
