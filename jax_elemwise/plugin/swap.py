@@ -175,6 +175,7 @@ def _device() -> Any:
 
 
 _outcomes: collections.OrderedDict[Hashable, futures.Future[Any]] = collections.OrderedDict()
+_overdue: list[futures.Future[Any]] = []
 _lock = threading.Lock()
 
 
@@ -191,6 +192,8 @@ def _once(key: Hashable, compute: Callable[[], T]) -> T:
             outcome.set_exception(error)
 
     with _lock:
+        if not all(outcome.done() for outcome in _overdue):
+            raise NotImplementedError("an earlier step of the pass has not ended")
         if key not in _outcomes:
             started: futures.Future[T] = futures.Future()
             threading.Thread(target=work, args=(started,), daemon=True).start()
@@ -199,7 +202,10 @@ def _once(key: Hashable, compute: Callable[[], T]) -> T:
                 _outcomes.popitem(last=False)
         _outcomes.move_to_end(key)
         outcome = _outcomes[key]
-    result: T = outcome.result(_PATIENCE_SECONDS)
+    if futures.wait([outcome], _PATIENCE_SECONDS).not_done:
+        _overdue.append(outcome)
+        raise TimeoutError(f"a step took over {_PATIENCE_SECONDS} seconds")
+    result: T = outcome.result()
     if isinstance(result, str):
         raise NotImplementedError(result)
     return result
@@ -209,3 +215,4 @@ def forget() -> None:
     """Drops the remembered translations and calls."""
     with _lock:
         _outcomes.clear()
+        _overdue.clear()
