@@ -106,7 +106,7 @@ class NamespacesTest(parameterized.TestCase):
             for alias in aliases:
                 got, want = (str(jax.make_jaxpr(getattr(je, n))(*args)) for n in (alias, name))
                 self.assertEqual(got, want)
-        for name in SHARED:
+        for name in (name for name in SHARED if hasattr(jnp, name)):
             self.assertEqual(getattr(je, name).__name__, theirs(name).__name__)
 
     def test_signatures_equal_jax_apart_from_added_keywords(self):

@@ -93,6 +93,37 @@ class OpsTest(parameterized.TestCase):
             args = [np.moveaxis(first, 1, 0), *(np.broadcast_to(x, batch) for x in rest)]
             self.assert_matches(row, got, args)
 
+    @parameterized.named_parameters(
+        (row.id, row) for row in TABLE if any(row.partials) and (harness.FULL or not row.exact)
+    )
+    def test_a_single_element_gives_what_an_array_does_on_xla(self, row):
+        # XLA merges more constants when they are not broadcast, which can overflow.
+        def derivatives(*args):
+            def along(function):
+                position = next(i for i, partial in enumerate(row.partials) if partial)
+
+                def slope(*args):
+                    def moved(x):
+                        return function(*args[:position], x, *args[position + 1 :])
+
+                    return jax.jvp(moved, (args[position],), (jnp.ones_like(args[position]),))[1]
+
+                return slope
+
+            orders = [row.ours, along(row.ours), along(along(row.ours))]
+            return [function(*args) for function in orders[: 3 if harness.FULL else 2]]
+
+        for dtype in operands.FLOATS[:4] if harness.FULL else [np.dtype(np.float32)]:
+            dtypes = operands.dtypes_for(row, dtype)
+            args = operands.ordinary(row, dtypes, [(8,)] * len(dtypes))
+            with self.subTest(dtype.name), jax.enable_x64(dtype == np.float64), je.backend("xla"):
+                # One program holds both, so that it is compiled once.
+                both = jax.jit(lambda whole, one: (derivatives(*whole), derivatives(*one)))
+                for i in range(8):
+                    whole, one = map(ulps.widen, jax.device_get(both(args, [x[i] for x in args])))
+                    tolerance = 16 * float(jnp.finfo(dtype).eps)
+                    np.testing.assert_allclose(one, whole[:, i], tolerance, tolerance)
+
     def test_every_public_op_has_a_row(self):
         tested = {inspect.unwrap(getattr(je, row.name)) for row in TABLE}
         # These return two arrays, depend on the dtype, or split an axis. Each has tests of its own.
