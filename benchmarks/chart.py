@@ -52,6 +52,15 @@ def draw(results: Results, path: pathlib.Path) -> None:
     for column, (label, colour, marker) in _SERIES.items():
         if marks := [(i, values[op][column]) for i, op in enumerate(ops) if column in values[op]]:
             axes.scatter(*zip(*marks, strict=True), label=label, color=colour, marker=marker, s=20)
+    branching = {
+        (row.name.removeprefix("op/"), column)
+        for row in results.rows.values()
+        for column in _SERIES
+        if row.figures.get(f"{column} branches")
+    }
+    if marks := [(ops.index(op), values[op][c]) for op, c in sorted(branching) if op in values]:
+        label = "white centre: a lower bound, as the code branches"
+        axes.scatter(*zip(*marks, strict=True), label=label, color="white", marker=".", s=14)
     hardware = f"{results.environment.get('device')}, JAX {results.environment.get('jax')}"
     if timed:
         axes.set(title=f"Share of copy speed ({hardware})", ylabel="%, higher is better")

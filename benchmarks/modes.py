@@ -106,6 +106,8 @@ def static(case: Case, target: str = "h100") -> Figures:
             figures[column] = build.hot.count() / thread_bytes
             figures[f"{column} mufu"] = build.hot.slow_unit / thread_bytes
             figures[f"{column} bytes/thread"] = thread_bytes
+            # The count takes the shorter side of each branch, so with any it is a lower bound.
+            figures[f"{column} branches"] = build.hot.count("BRA")
     return figures
 
 

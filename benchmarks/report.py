@@ -11,7 +11,7 @@ PEERS = ("xla", "torch", "compile")
 
 MEANING = {
     "gpu": "Kernel times in microseconds, from CUPTI. 'compile' is torch.compile.",
-    "static": "Machine instructions per byte moved, on the usual path. These are NOT timings.",
+    "static": "Machine instructions per byte moved, on the shortest path. These are NOT timings.",
     "cpu": "Wall-clock microseconds under jit on the CPU: 'ours' is auto, 'xla' is plain JAX.",
     "host": "Wall-clock microseconds per eager call on tiny operands; seconds for a first call.",
 }
@@ -22,7 +22,7 @@ _COLUMNS = {
     ),
     "static": tuple(
         f"{name}{figure}"
-        for figure in ("", " mufu", " bytes/thread", " kernels")
+        for figure in ("", " mufu", " bytes/thread", " branches", " kernels")
         for name in ("ours", "xla")
     ),
     "cpu": ("ours", "xla", "ours GB/s", "xla GB/s"),

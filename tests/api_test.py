@@ -34,7 +34,7 @@ def describe(name, value):
 
 def members(name, cls):
     for attribute, member in sorted(vars(cls).items()):
-        if attribute == "__call__" or not attribute.startswith("_"):
+        if attribute == "__call__" or not attribute.startswith(("_", "tree_")):
             yield f"{name}.{attribute}" + (signature(member) if inspect.isfunction(member) else "")
 
 

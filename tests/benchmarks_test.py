@@ -30,7 +30,6 @@ from benchmarks.case import Case, Operand, WrongResult
 
 CASES = {case.id: case for case in catalogue.cases()}
 RELU = "op/relu(bf16[2048x4096])"
-ONE_OF_EACH = {case.group + "_" + case.name: case for case in reversed(CASES.values())}
 
 
 def fake_cupti(records):
@@ -71,10 +70,13 @@ class CatalogueTest(parameterized.TestCase):
         self.assertEqual(other, (channels, 1, 1))
         self.assertEqual((channels % 2, height % 2, width % 2), (1, 1, 1))
 
-    @parameterized.named_parameters(ONE_OF_EACH.items())
-    def test_pytorch_computes_the_same_function(self, case):
-        if not (harness.FULL and pytorch.version()):
-            self.skipTest("needs --full and PyTorch")
+    @absltest.skipUnless(harness.FULL and pytorch.version(), "needs --full and PyTorch")
+    def test_pytorch_computes_the_same_functions(self):
+        for case in {(case.group, case.name): case for case in reversed(CASES.values())}.values():
+            with self.subTest(case.id):
+                self.assert_pytorch_agrees(case)
+
+    def assert_pytorch_agrees(self, case):
         small = case.reduced(2_000)
         arrays = small.draw()
         with mock.patch("torch.compile", lambda function, **_: function):

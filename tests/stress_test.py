@@ -117,15 +117,14 @@ def activations():
     """The rows for `jax.nn`'s unary functions, which are accurate enough in float64."""
     for record in records.TABLE:
         plain = len(record.operands) == 1 and set(record.kwargs) <= {"approximate"}
-        if plain and hasattr(jax.nn, record.name):
+        chosen = harness.FULL or record.name in ("gelu", "mish")
+        if plain and chosen and hasattr(jax.nn, record.name):
             yield record.id, record
 
 
 class EveryFloat32Test(KernelTest):
     @parameterized.named_parameters(activations())
     def test_activation_is_within_its_bound(self, record):
-        if not harness.FULL and record.name not in ("gelu", "mish"):
-            self.skipTest("needs --full")
         folded = record.name == "gelu" and record.kwargs.get("approximate", True)
         exact = tanh_gelu if folded else record.theirs
 
