@@ -20,12 +20,15 @@ def integer_quotient(x: Array, y: Array, direction: Direction) -> Array:
     if x.dtype.itemsize > 2:
         kernel = _from_truncated(_by_multiplier(x, y), x, y, direction)
         return hardware.routed(kernel=kernel, xla=xla)
-    return hardware.routed(kernel=_by_reciprocal(x, y, direction), xla=xla)
+    return hardware.routed(kernel=_by_reciprocal(x, y, direction)[0], xla=xla)
 
 
 def integer_remainder(x: Array, y: Array, direction: Direction) -> Array:
     """What `integer_quotient` leaves, and zero for a zero divisor."""
-    return jnp.where(y == 0, 0, x - integer_quotient(x, y, direction) * y)
+    general = jnp.where(y == 0, 0, x - integer_quotient(x, y, direction) * y)
+    if x.dtype.itemsize > 2:
+        return general
+    return hardware.routed(kernel=_by_reciprocal(x, y, direction)[1], xla=general)
 
 
 def _from_truncated(quotient: Array, x: Array, y: Array, direction: Direction) -> Array:
@@ -54,8 +57,8 @@ def _by_multiplier(x: Array, y: Array) -> Array:
     return jnp.where((x ^ y) < 0, -size, size)
 
 
-def _by_reciprocal(x: Array, y: Array, direction: Direction) -> Array:
-    """For up to 16 bits: two float instructions per element, once the divisor is prepared.
+def _by_reciprocal(x: Array, y: Array, direction: Direction) -> tuple[Array, Array]:
+    """Quotient and remainder for up to 16 bits, in float32.
 
     x/y is a multiple of 1/|y|, so its floor is the integer nearest to x/y - (1 - 1/|y|) / 2, with a
     margin of 1/(2|y|). The arithmetic errs by under 2^-21 |x/y|, a sixteenth of that margin.
@@ -74,7 +77,9 @@ def _by_reciprocal(x: Array, y: Array, direction: Direction) -> Array:
         "zero": _times_sign(_times_sign(toward_floor, divisor), numerator),
     }[direction]
     shifted = hardware.mad(numerator, reciprocal, offset) + rounder
-    return bits_of(shifted).astype(x.dtype)
+    rest = hardware.mad(rounder - shifted, divisor, numerator + rounder)
+    rest = jnp.where(divisor == 0, rounder, rest)
+    return bits_of(shifted).astype(x.dtype), bits_of(rest).astype(x.dtype)
 
 
 def _rounder(x: Array) -> float:
