@@ -18,6 +18,9 @@ from jax_elemwise.prepared.recordings import Recording
 # By default XLA makes a CUDA graph only of five launches or more.
 GPU_OPTIONS: dict[str, Any] = {"xla_gpu_graph_min_graph_size": 1}
 _KERNEL_CALL = "mosaic_gpu"
+# How `fuse` refuses a function. If the fault is the function's own, calling it raises it again.
+_NOT_FUSED = (TypeError, ValueError)
+_RECORD_AGAIN = "A recording holds one specialization, so record another."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Prepared:
     def __init__(self, function: Callable[..., Any], donate_argnums: tuple[int, ...]) -> None:
         self.__name__ = api.name_of(function)
         self._function = function
+        self._fused = api.fuse(_renewed(function))
         self._donated = donate_argnums
         self._state: _Specialization | None = None
         self._is_replay = False
@@ -50,7 +54,7 @@ class Prepared:
         """
         abstract = jax.tree.map(self._abstract, args)
         if self._is_replay:
-            self._check(args, "A recording holds one specialization, so record another.")
+            self._check(args)
         else:
             self._state = _specialized(self._function, abstract, self._donated)
         return self
@@ -59,13 +63,15 @@ class Prepared:
         """Runs the compiled program. On traced arrays it becomes part of the traced function."""
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
             if self._is_replay:
-                self._check(args, "A recording holds one specialization, so record another.")
+                self._check(args)
+            with contextlib.suppress(*_NOT_FUSED):
+                return self._fused(*args)
             return self._function(*args)
         compiled = self._specialization().compiled
         try:
             return compiled(*args)
         except (TypeError, ValueError):
-            self._check(args, "Call specialize with them first.")
+            self._check(args)
             raise
 
     @property
@@ -131,11 +137,12 @@ class Prepared:
             sharding=x.sharding if placed else None,
         )
 
-    def _check(self, args: Sequence[Any], advice: str) -> None:
+    def _check(self, args: Sequence[Any]) -> None:
         """Raises if the arguments differ from the operands in structure, shape or dtype."""
         given = _described(jax.tree.map(self._abstract, args))
         wanted = _described(self.operands)
         if jax.tree.flatten(given) != jax.tree.flatten(wanted):
+            advice = _RECORD_AGAIN if self._is_replay else "Call specialize with them first."
             raise TypeError(
                 f"{self.__name__} is specialized to ({_listed(wanted)}), but got"
                 f" ({_listed(given)}). {advice}"
@@ -186,22 +193,31 @@ def load_recording(path: recordings.Path, *, device: jax.Device | None = None) -
     return operator
 
 
+def _renewed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of positional arguments, for which JAX has cached no trace."""
+
+    def call(*args: Any) -> Any:
+        return function(*args)
+
+    call.__name__ = api.name_of(function)
+    return call
+
+
+def _traced(
+    function: Callable[..., Any], args: tuple[Any, ...], donated: tuple[int, ...]
+) -> tuple[Any, jax.stages.Traced]:
+    """The function under `fuse`, or under `jit` if it is not elementwise, and its trace."""
+    jitted: Any = api.fuse(function, donate_argnums=donated)
+    with contextlib.suppress(*_NOT_FUSED):
+        return jitted, jitted.trace(*args)
+    jitted = jax.jit(function, donate_argnums=donated)
+    return jitted, jitted.trace(*args)
+
+
 def _specialized(
     function: Callable[..., Any], args: tuple[Any, ...], donated: tuple[int, ...]
 ) -> _Specialization:
-    def fresh(*arrays: Any) -> Any:  # so that JAX's caches hold no earlier values of its globals
-        return function(*arrays)
-
-    fresh.__name__ = api.name_of(function)
-    try:
-        jitted: Any = api.fuse(fresh, donate_argnums=donated)
-        traced = jitted.trace(*args)
-    except (TypeError, ValueError):  # It is not elementwise. A fault of its own is raised again.
-        traced = None
-    if traced is None:
-        jitted = jax.jit(fresh, donate_argnums=donated)
-        traced = jitted.trace(*args)
-
+    jitted, traced = _traced(_renewed(function), args, donated)
     operand_layouts, result_layouts = descriptions.layouts_in(traced.jaxpr)
     devices = {d for x in jax.tree.leaves(args) if x.sharding for d in x.sharding.device_set}
     device, *others = devices or [_default_device()]
