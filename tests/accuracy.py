@@ -88,6 +88,9 @@ class Reference:
         if flushing:
             floats = [x for x in self.args if x.dtype == self.dtype]
             flushed = [ulps.subnormal(x, self.dtype) for x in (*floats, self.value)]
+            # The CPU flushes before it rounds up to the smallest normal number.
+            at_edge = abs(ulps.widen(self.value)) == ulps.smallest_kept(self.dtype)
+            flushed.append(at_edge & (got == 0))
             if got.dtype == self.dtype and not self.row.exact:  # a subnormal term of a sum
                 with np.errstate(all="ignore"):
                     lost = ulps.subnormal(ulps.widen(got) - self.value, self.dtype)
@@ -121,5 +124,8 @@ class Reference:
                     found.append(self.worst(compiled(*self.args)))
         return max(found, key=lambda worst: worst.error)
 
-    def worst_of_jax(self):
-        return self.worst_on("xla", self.row.theirs)
+
+def reference(row, dtype, count):
+    """On `samples`, and fewer of them where the exact values are slow to compute."""
+    count //= (32 if dtype == np.float64 else 1) * (4 if len(row.operands) > 2 else 1)
+    return Reference(row, dtype, samples(row, dtype, count))

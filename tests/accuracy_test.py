@@ -35,18 +35,11 @@ def backends(row, one_in, salt):
     return operands.BACKENDS if chosen else ["xla"]
 
 
-def reference(row, dtype):
-    count = 16384 if harness.FULL else 1024
-    if (dtype == np.float64 and row.precise) or len(row.operands) > 2 or row.exact:
-        count //= 32 if dtype == np.float64 else 4
-    return accuracy.Reference(row, dtype, accuracy.samples(row, dtype, count))
-
-
 class AccuracyTest(parameterized.TestCase):
     def check(self, row, dtypes, backends):
         for dtype in dtypes:
             if operands.accepted(row, dtype):
-                exact = reference(row, dtype)
+                exact = accuracy.reference(row, dtype, 16384 if harness.FULL else 1024)
                 for backend in backends:
                     with self.subTest(f"{dtype} {backend}"), jax.enable_x64(dtype == np.float64):
                         self.assert_within_bound(exact, backend)

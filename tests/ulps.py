@@ -55,7 +55,11 @@ def rounded(x, dtype):
 def subnormal(x, dtype):
     """Where `x` is one that XLA on a CPU flushes. It computes narrower types in float32."""
     magnitude = np.abs(widen(x))
-    return (magnitude > 0) & (magnitude < np.finfo(np.float64 if dtype == np.float64 else "f").tiny)
+    return (magnitude > 0) & (magnitude < smallest_kept(dtype))
+
+
+def smallest_kept(dtype):
+    return float(np.finfo(np.float64 if dtype == np.float64 else np.float32).tiny)
 
 
 def negligible(dtype):

@@ -123,7 +123,10 @@ def power(x: Array, y: Array, dtype: np.dtype) -> Array:
 
 def _scaled_base_slope(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
     exponent, divisor = _lowered(x, beta)
-    return scaled_power(x, alpha, exponent, dtype=dtype) / divisor * beta
+    value = scaled_power(x, alpha, exponent, dtype=dtype)
+    # Where the two factors pull in opposite directions, either alone could leave the range.
+    opposed = (abs(divisor) < 1) == (abs(beta) < 1)
+    return value / jnp.where(opposed, 1, divisor) * (beta / jnp.where(opposed, divisor, 1))
 
 
 @with_derivatives(

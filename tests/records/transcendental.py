@@ -62,7 +62,7 @@ def log_sum(name, base):
         share,
         lambda a, b: share(b, a),
         scale=lambda a, b: getattr(np, name)(0, -abs(a - b)),
-        why="of the term added to the larger operand, where the two cancel",
+        why="counted on the term added to the larger operand where the two cancel",
     )
 
 
