@@ -108,13 +108,15 @@ class MisalignedTest(KernelTest):
         np.testing.assert_array_equal(got, x[3:] - x[1:-2], strict=True)
 
 
-def tanh_gelu(x):
-    """`jax.nn.gelu` forms 1 + tanh, which cancels in the negative tail even in float64."""
-    return x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+# JAX's formulas for these cancel in the negative tail, even in float64.
+STABLE = {
+    "gelu_tanh": lambda x: x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+    "squareplus": lambda x: jnp.where(x < 0, 1 / jax.nn.squareplus(-x), jax.nn.squareplus(x)),
+}
 
 
 def activations():
-    """The rows for `jax.nn`'s unary functions, which are accurate enough in float64."""
+    """The rows for `jax.nn`'s unary functions, which in float64 are the reference."""
     for record in records.TABLE:
         plain = len(record.operands) == 1 and set(record.kwargs) <= {"approximate"}
         chosen = harness.FULL or record.name in ("gelu", "mish")
@@ -125,8 +127,7 @@ def activations():
 class EveryFloat32Test(KernelTest):
     @parameterized.named_parameters(activations())
     def test_activation_is_within_its_bound(self, record):
-        folded = record.name == "gelu" and record.kwargs.get("approximate", True)
-        exact = tanh_gelu if folded else record.theirs
+        exact = STABLE.get(record.id, record.theirs)
 
         def reference(x):
             # A huge finite value stands in for infinity, where a formula would give inf * 0.
