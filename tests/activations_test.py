@@ -3,20 +3,20 @@
 import pathlib
 import runpy
 
-import accuracy
-import derivatives
-import harness
 import jax
 import jax.numpy as jnp
 import mpmath
 import numpy as np
+from absl.testing import absltest, parameterized
+
+import accuracy
+import derivatives
+import harness
+import jax_elemwise as je
 import operands
 import ulps
-from absl.testing import absltest, parameterized
-from records import activations
-
-import jax_elemwise as je
 from jax_elemwise.formulas import activation_fits
+from records import activations
 
 ROWS = {row.id: row for row in activations.ROWS}
 UNARY = [row for row in activations.ROWS if row.operands == "f" and not row.exact]

@@ -2,14 +2,14 @@
 
 import contextlib
 
-import harness
 import jax
 import jax.numpy as jnp
 import mpmath
 import numpy as np
+
+import harness
 import operands
 import ulps
-
 from jax_elemwise import simulator
 
 

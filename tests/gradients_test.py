@@ -4,13 +4,14 @@ The default run takes a sample of the rows in one dtype each, mostly through XLA
 rows through the kernels too, in every float type of 16 bits or more.
 """
 
-import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
+from absl.testing import absltest, parameterized
+
+import harness
 import operands
 import ulps
-from absl.testing import absltest, parameterized
 from derivatives import (
     at_both_ends_of_error,
     bound,
@@ -64,7 +65,7 @@ class GradientsTest(parameterized.TestCase):
             for backend in backends(row, 12):
                 function = jax.jit(lambda *xs: reverse(row.ours, row, xs))
                 with self.subTest(f"{dtype} {backend}"):
-                    for got in list(at_both_ends_of_error(lambda: function(*args), backend)):  # noqa: B023
+                    for got in list(at_both_ends_of_error(lambda: function(*args), backend)):
                         self.assert_within_bound(row, args, got, expected, backend)
 
     def assert_within_bound(self, row, args, gradients, expected, backend):

@@ -9,16 +9,16 @@ import functools
 import json
 import pathlib
 
-import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
-import operands
 from absl.testing import absltest, parameterized
-from records import TABLE
 
+import harness
 import jax_elemwise as je
+import operands
 from jax_elemwise import offline
+from records import TABLE
 
 ROWS = {row.id: row for row in TABLE}
 SHAPE = (1024, 2048)

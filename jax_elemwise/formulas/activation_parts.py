@@ -23,13 +23,13 @@ from jax_elemwise.hardware import approx_exp2, approx_reciprocal, mad, routed
 LOG2E = math.log2(math.e)
 LN2 = Fraction("0.693147180559945309417232121458176568")
 
-# Exponentials are returned times HEADROOM, which the last step of a formula divides out. Without
+# Exponentials are returned times HEADROOM, which a formula's last step takes out by DROP. Without
 # it, x exp(x) would lose exp(x) to underflow while the product is still a normal number.
 HEADROOM_BITS = 80
-HEADROOM = 2.0**HEADROOM_BITS
+HEADROOM, DROP = 2.0**HEADROOM_BITS, 2.0**-HEADROOM_BITS
 # The short formulas divide x by theirs, which must not take a small x out of the normal range.
 _SHORT_HEADROOM_BITS = 6
-SHORT_HEADROOM = 2.0**_SHORT_HEADROOM_BITS
+SHORT_HEADROOM, SHORT_DROP = 2.0**_SHORT_HEADROOM_BITS, 2.0**-_SHORT_HEADROOM_BITS
 
 
 def is_short(dtype: np.dtype) -> bool:
@@ -198,7 +198,7 @@ def far_exponential(x: Array, low: Array | None, dtype: np.dtype) -> tuple[Array
     """
     far, positive = abs(x) > 56, x > 0
     lift = jnp.where(far, jnp.where(positive, -HEADROOM_BITS, HEADROOM_BITS), 0).astype(x.dtype)
-    drop = jnp.where(far, jnp.where(positive, HEADROOM, 1 / HEADROOM), 1).astype(x.dtype)
+    drop = jnp.where(far, jnp.where(positive, HEADROOM, DROP), 1).astype(x.dtype)
     drop = jnp.where(abs(x) < horizon(x), drop, jnp.where(positive, jnp.inf, 0).astype(x.dtype))
     if is_short(dtype):
         return approx_exp2(mad(limited(x), LOG2E, lift)), drop

@@ -129,7 +129,7 @@ def _fast_tanh_slope(x: Array, dtype: np.dtype) -> Array:
         return w * w
     # Squaring would double five roundings. On a coarse grid, w has an exact residual and square.
     grid = 2.0 ** (precision(x) // 2 - 2)
-    w = lax.round(w * grid, lax.RoundingMethod.TO_NEAREST_EVEN) / grid
+    w = lax.round(w * grid, lax.RoundingMethod.TO_NEAREST_EVEN) * (1 / grid)
     high, weight = upper_half(x * x), mad(w, 3, 1)
     residual = mad(-high, weight, 9 * (1 - w)) - product_minus(x, x, high) * weight
     rest = residual / divisor

@@ -8,6 +8,7 @@ from jax import Array
 
 from jax_elemwise.formulas import logistic
 from jax_elemwise.formulas.activation_parts import (
+    DROP,
     HEADROOM,
     HEADROOM_BITS,
     LOG2E,
@@ -119,7 +120,7 @@ def celu(x: Array, alpha: Array, dtype: np.dtype) -> Array:
         root = approx_exp2(z * (LOG2E / 2))
         curved = mad(root * alpha, root, -alpha)
         return jnp.where(x > 0, x, jnp.where(abs(z) < _SERIES_BELOW, x * mad(z, 0.5, 1), curved))
-    unit = jnp.where(z > 40, 1 / HEADROOM, 1).astype(x.dtype)
+    unit = jnp.where(z > 40, DROP, 1).astype(x.dtype)
     lift = jnp.where(z > 40, -HEADROOM_BITS, 0).astype(x.dtype)
     power = exponential(jnp.clip(z, -40, horizon(z)), low, lift=lift)
     grown = jnp.where(z > horizon(z), jnp.inf, mad(power.scale, power.fraction, power.scale - unit))

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax_elemwise.formulas import activation_fits as fits
 from jax_elemwise.formulas import logistic
 from jax_elemwise.formulas.activation_parts import (
-    HEADROOM,
+    DROP,
     LN2,
     LOG2E,
     Exponential,
@@ -50,7 +50,7 @@ def _gaussian_times(a: Array, fit: dict[int, tuple[float, ...]], constant: float
 
 def _erf_curvature(x: Array, dtype: np.dtype) -> Array:
     square = jnp.square(jnp.clip(x, -_normal_horizon(x), _normal_horizon(x)))
-    return lax.exp(square * -0.5) * ((2 - square) / math.sqrt(2 * math.pi))
+    return lax.exp(square * -0.5) * ((2 - square) * (2 * math.pi) ** -0.5)
 
 
 @with_derivatives(_erf_curvature)
@@ -63,7 +63,7 @@ def _erf_slope(x: Array, dtype: np.dtype) -> Array:
     else:
         power = _gaussian_times(a, fits.GELU_SLOPE, float(1 / Fraction(fits.GELU_MINIMUM) - 1))
         rest = mad(zero - a, power.fraction, mad(power.fraction, zero_low, zero_low))
-        slope = ((zero - a) + rest) * power.scale * (0.5 / HEADROOM)
+        slope = ((zero - a) + rest) * power.scale * (0.5 * DROP)
     return logistic.mirrored_slope(x, slope)
 
 
@@ -74,7 +74,7 @@ def erf_form(x: Array, dtype: np.dtype) -> Array:
         probability = approx_exp2(horner(a, (-1, *fits.LOG2_NORMAL_TAIL[16])))
         return mad(-a, probability, positive_part(x))
     tail = quotient(_gaussian_times(a, fits.NORMAL_TAIL, 0).times(a), 1, a)
-    return mad(abs(tail), -0.5 / HEADROOM, positive_part(x))
+    return mad(abs(tail), -0.5 * DROP, positive_part(x))
 
 
 # The tanh form is x sigmoid(z), with z = _LINEAR x + _CUBIC x^3.

@@ -11,8 +11,10 @@ from jax import Array, lax
 
 from jax_elemwise.formulas import activation_fits as fits
 from jax_elemwise.formulas.activation_parts import (
+    DROP,
     HEADROOM,
     LOG2E,
+    SHORT_DROP,
     SHORT_HEADROOM,
     Exponential,
     bits,
@@ -43,9 +45,9 @@ def _sigmoid(x: Array, low: Array | None, dtype: np.dtype) -> Array:
 
 def _over_square(factor: Array | None, power: Exponential) -> Array:
     """`factor e / (1 + e)^2`."""
-    e = power.value / HEADROOM
+    e = power.value * DROP
     numerator = power.value if factor is None else power.times(factor)
-    return quotient(numerator, 1, mad(e, e, e + e)) / HEADROOM
+    return quotient(numerator, 1, mad(e, e, e + e)) * DROP
 
 
 def _sigmoid_slope(x: Array, low: Array | None, dtype: np.dtype) -> Array:
@@ -91,14 +93,14 @@ def sigmoid_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
 
 def self_gated(x: Array, a: Array, power: Exponential) -> Array:
     """`power` is the exponential of -z(a)."""
-    tail = quotient(a * power.value, 1, power.value / HEADROOM)
-    return mad(tail, -1 / HEADROOM, positive_part(x))
+    tail = quotient(a * power.value, 1, power.value * DROP)
+    return mad(tail, -DROP, positive_part(x))
 
 
 def self_gated_slope(
     x: Array, power: Exponential, one_less_w: Array, w_low: Array | None = None
 ) -> Array:
-    e = power.value / HEADROOM
+    e = power.value * DROP
     return mirrored_slope(x, _over_square(one_less_w + (e if w_low is None else e - w_low), power))
 
 
@@ -128,8 +130,8 @@ def _silu_slope(x: Array, dtype: np.dtype) -> Array:
 def silu(x: Array, dtype: np.dtype) -> Array:
     if is_short(dtype):
         # x / (1 + exp(-x)), with both terms scaled down so that the reciprocal is not flushed.
-        divisor = approx_exp2(mad(x, -LOG2E, -np.log2(SHORT_HEADROOM))) + 1 / SHORT_HEADROOM
-        return jnp.maximum(x, -horizon(x)) / SHORT_HEADROOM * approx_reciprocal(divisor)
+        divisor = approx_exp2(mad(x, -LOG2E, -np.log2(SHORT_HEADROOM))) + SHORT_DROP
+        return jnp.maximum(x, -horizon(x)) * SHORT_DROP * approx_reciprocal(divisor)
     return self_gated(x, *decay(x))
 
 
@@ -150,7 +152,7 @@ def softplus(x: Array, dtype: np.dtype) -> Array:
         e = approx_exp2(abs(x) * -LOG2E)
         return mad(e, horner(e, (1, *fits.LOG1P[16])), jnp.maximum(x, 0))
     lifted = decay(x)[1].value
-    return mad(_log1p(lifted, lifted / HEADROOM, dtype), 1 / HEADROOM, jnp.maximum(x, 0))
+    return mad(_log1p(lifted, lifted * DROP, dtype), DROP, jnp.maximum(x, 0))
 
 
 def log_sigmoid(x: Array, dtype: np.dtype) -> Array:
@@ -226,14 +228,14 @@ def _mish_slope(x: Array, dtype: np.dtype) -> Array:
         # With E = exp(x) and r = 1 / (n + 2), it is E r (E + 2 + 4 x (E + 1) r).
         x = jnp.clip(x, -horizon(x), _MISH_LINEAR)
         lifted = short_exponential(x)
-        plus_two = mad(lifted, 1 / SHORT_HEADROOM, 2)
+        plus_two = mad(lifted, SHORT_DROP, 2)
         inverse = approx_reciprocal(mad(lifted, plus_two, 2 * SHORT_HEADROOM))
         bracket = mad(x * inverse, mad(lifted, 4, 4 * SHORT_HEADROOM), plus_two)
         return lifted * bracket * inverse
     # For x <= 0 it is e (1 - a + e (3/2 - a + e + e^2 / 4)) / (1 + m)^2 with m = e + e^2 / 2,
     # and otherwise 1 + 4 e^2 (a - 1/2 + e (a - 1 - e)) / (1 + m)^2 with m = 2 e + 2 e^2.
     a, power = decay(x)
-    e, positive = power.value / HEADROOM, x > 0
+    e, positive = power.value * DROP, x > 0
     left = mad(e * e, mad(e, 0.25, 1), mad(e, 1.5 - a, 1 - a))
     right = 4 * e * mad(e, (a - 1) - e, a - 0.5)
     # 1 + m is taken as base + rest, with the base that leaves the smaller rest to be rounded.
@@ -243,7 +245,7 @@ def _mish_slope(x: Array, dtype: np.dtype) -> Array:
     rest = jnp.where(positive, mad(2 * e, e, 2 * e - half), mad(0.5 * e, e, e - half)) - half
     numerator = power.times(jnp.where(positive, right, left))
     term = quotient(numerator, base * base, mad(rest, rest, 2 * base * rest))
-    return mad(term, 1 / HEADROOM, jnp.where(positive, 1, -0.0).astype(x.dtype))
+    return mad(term, DROP, jnp.where(positive, 1, -0.0).astype(x.dtype))
 
 
 @with_derivatives(_mish_slope)
@@ -251,9 +253,9 @@ def mish(x: Array, dtype: np.dtype) -> Array:
     finite = jnp.maximum(x, -horizon(x))
     if is_short(dtype):
         lifted = short_exponential(jnp.minimum(x, _MISH_LINEAR))
-        n = lifted * mad(lifted, 1 / SHORT_HEADROOM, 2)
-        t = n * approx_reciprocal(mad(n, 1 / SHORT_HEADROOM, 2))
-        return finite / SHORT_HEADROOM * t
+        n = lifted * mad(lifted, SHORT_DROP, 2)
+        t = n * approx_reciprocal(mad(n, SHORT_DROP, 2))
+        return finite * SHORT_DROP * t
     # n reaches exp(2 x), which leaves float32 less headroom than usual.
     lift = 32 + bits(x)
     lifted, drop = exponential(finite, lift=lift).value, 2.0**-lift

@@ -120,6 +120,8 @@ def _channel_shape(shape: tuple[int, ...], channels: int, axis: int) -> tuple[in
 def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     """`x` where `x > 0`, else `alpha * expm1(x)`.
 
+    The error bounds hold for an `alpha` of a size between 2^-16 and 2^16.
+
     >>> je.elu(jnp.array([-jnp.inf, 0.0, 2.0]))
     Array([-1.,  0.,  2.], dtype=float32)
     """
@@ -129,6 +131,8 @@ def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
 @op()
 def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     """`x` where `x > 0`, else `alpha * expm1(x / alpha)`.
+
+    The error bounds hold for an `alpha` of a size between 2^-16 and 2^16.
 
     >>> je.celu(jnp.array([-jnp.inf, 0.0, 2.0]), 0.5)
     Array([-0.5,  0. ,  2. ], dtype=float32)
@@ -211,7 +215,8 @@ def softplus(x: ArrayLike, *, beta: ArrayLike = 1, threshold: ArrayLike | None =
     """`log1p(exp(beta * x)) / beta`, or `x` where `beta * x > threshold`.
 
     It does not overflow, so a threshold is needed only to match another library. A Python number
-    given for `beta` or `threshold` is not rounded to a 16-bit or 8-bit dtype of `x`.
+    given for `beta` or `threshold` is not rounded to a 16-bit or 8-bit dtype of `x`. The error
+    bounds hold for a `beta` of a size between 2^-16 and 2^16.
 
     >>> je.softplus(jnp.array([0.0, 3.0], jnp.float16), beta=2.0, threshold=5.0)
     Array([0.3467, 3.    ], dtype=float16)
