@@ -9,8 +9,9 @@ HALVES = (jnp.float16, jnp.bfloat16)
 
 
 def widen(x):
-    with np.errstate(invalid="ignore"):  # signalling NaNs
-        return np.asarray(x).astype(np.float64)
+    # The product makes signalling NaNs quiet, as NumPy's functions treat them differently.
+    with np.errstate(invalid="ignore"):
+        return np.asarray(np.asarray(x).astype(np.float64) * 1.0)
 
 
 def every(dtype):
