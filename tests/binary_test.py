@@ -218,5 +218,39 @@ class ReorderTest(parameterized.TestCase):
             je.reorder(x, "nChw8c", "nchw", channels=8)
 
 
+def sector_use(dtype, shape, layouts):
+    """The share of the 32-byte sectors that warps use, for each source and for the result."""
+    x = sample(np.random.default_rng(0), shape, jnp.dtype(dtype))
+    sources = [laid_out(x, layout) for layout in layouts[:-1]]
+    with je.backend("simulate"), simulator.recording(sectors=True) as launches:
+        if len(sources) == 1:
+            got = je.reorder(*sources, *layouts, channels=shape[1])
+        else:
+            got = je.binary("maximum", *sources, layouts=layouts, channels=shape[1])
+    assert_same(got, laid_out(x, layouts[-1]))
+    buffers = [*(f"operand {i}" for i in range(len(sources))), "result"]
+    return [launches[0].sector_efficiency(buffer) for buffer in buffers]
+
+
+class CoalescingTest(parameterized.TestCase):
+    PAIRS = list(itertools.permutations(LAYOUTS, 2))
+    EVERY = PAIRS + list(itertools.permutations(LAYOUTS, 3))
+
+    @parameterized.parameters(EVERY[:: 1 if harness.FULL else 6] + [("nchw", "nChw8c")])
+    def test_float32_moves_whole_sectors(self, *layouts):
+        self.assertEqual(min(sector_use("float32", (2, 64, 16, 16), layouts)), 1)
+
+    @parameterized.product(
+        dtype=("bfloat16", "int8"), layouts=EVERY if harness.FULL else EVERY[4::20]
+    )
+    def test_narrow_types_move_at_least_half_sectors(self, dtype, layouts):
+        self.assertGreaterEqual(min(sector_use(dtype, (2, 64, 16, 16), layouts)), 0.5)
+
+    @parameterized.parameters(3, 19)
+    def test_a_partial_block_is_written_together_with_its_padding(self, channels):
+        _, written = sector_use("bfloat16", (2, channels, 16, 16), ("nchw", "nChw16c"))
+        self.assertGreaterEqual(written, 0.5)
+
+
 if __name__ == "__main__":
     absltest.main()

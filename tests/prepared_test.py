@@ -157,7 +157,8 @@ class RecordingTest(parameterized.TestCase):
         np.save(self.folder / "x.npy", x)
         script = (
             "import jax, numpy as np, jax_elemwise as je;"
-            "np.save('y.npy', je.load_recording('op.recording')(np.load('x.npy'), jax.random.key(5)))"
+            "op = je.load_recording('op.recording');"
+            "np.save('y.npy', op(np.load('x.npy'), jax.random.key(5)))"
         )
         subprocess.run([sys.executable, "-c", script], cwd=self.folder, check=True)
         want = np.asarray(sequence(x, jax.random.key(5)))

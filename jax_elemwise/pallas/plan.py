@@ -1,5 +1,6 @@
 """Shares a kernel's sections among threads. Pure Python that knows no op."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -16,8 +17,12 @@ THREAD_BYTES = 2 * VECTOR_BYTES
 _MAX_UNROLL = 8
 # With more streams than this a thread has enough loads in flight, and registers run short.
 _MANY_STREAMS = 8
-_MAX_TILE_SIDE = 8
+_STREAMED_SHARE = 8
+_MAX_BOX, _MAX_BOX_BYTES = 64, 128
 _WARP = 32
+_SECTOR = 32
+# In sectors: the least that an access costs, which is a line, and a warp's address arithmetic.
+_LINE_SECTORS, _WARP_OVERHEAD = 4, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,9 +58,9 @@ class Runs:
 class Patches:
     """Each thread takes one box, for operands that disagree on the innermost axis.
 
-    A block is `width` boxes along `columns`, the results' innermost axis, by as many along `rows`
-    as fill it; the last of `rows` is the other operand's innermost axis. Both sides then move
-    whole sectors, and the transposition costs only a renaming of registers.
+    A block is `width` boxes along `columns`, where the results are contiguous, by as many along
+    `rows` as fill it; the other operand is contiguous along the last of `rows`. Both sides then
+    move whole sectors, and the transposition costs only a renaming of registers.
     """
 
     rows: tuple[Axis, ...]
@@ -148,7 +153,7 @@ class _Space:
         self.streamed = [
             (w, kernel.operands[w.view.buffer].dtype.itemsize)
             for w in self.reads.values()
-            if w.view.buffer is not None and _footprint(w) * _MAX_TILE_SIDE > self.size > 1
+            if w.view.buffer is not None and _footprint(w) * _STREAMED_SHARE > self.size > 1
         ]
 
     def parts(self) -> list[Part]:
@@ -214,39 +219,73 @@ class _Space:
         )
 
     def _patches(self) -> tuple[Patches, Tile] | None:
-        across = (
-            (i, size)
-            for walk, size in self.written + self.streamed
-            for i, axis in enumerate(walk.axes[:-1])
-            if axis.stride == 1 and abs(walk.axes[-1].stride) > 1
-        )
-        found = next(across, None)
-        if found is None or self.section.summed:
+        """The box and the block's shape with which a warp moves the fewest sectors for a point."""
+        moved, last = self.written + self.streamed, len(self.shape) - 1
+        if last < 1 or self.section.summed:
             return None
-        (down, down_size), across_size = found, self.written[0][1]
-        counts = [1] * len(self.shape)
-        counts[down] = _side(self.shape[down], down_size)
-        counts[-1] = _side(self.shape[-1], across_size)
-        steps = [math.prod(self.shape[i + 1 :]) for i in range(len(self.shape))]
-        *rows, columns = (
-            Axis(n // count, step * count)
-            for n, count, step in zip(self.shape, counts, steps, strict=True)
-        )
-        rows.append(rows.pop(down))
+        whole_rows = self._lanes() >= self.shape[-1]
+        found = (_crossing(walk, size, whole_rows) for walk, size in moved)
+        crossings = list(dict.fromkeys(axis for axis in found if axis is not None))
+        if not crossings:
+            return None
+        widest = max(size for _, size in moved)
+        axes = list(dict.fromkeys((*crossings[:2], *[last - 1] * whole_rows, last)))
+        choices = []
+        for sides in itertools.product(*(_sides(self.shape[i]) for i in axes)):
+            if math.prod(sides) > min(_MAX_BOX, _MAX_BOX_BYTES // widest):
+                continue
+            counts = [dict(zip(axes, sides, strict=True)).get(i, 1) for i in range(last + 1)]
+            tile = self._box(counts)
+            # A box that spans the innermost axis leaves a block's width to the next one.
+            across = last - (sides[-1] == self.shape[-1])
+            for down in [i for i in crossings if i != across] or [last]:
+                rows, columns = self._grid(counts, down, across)
+                for width in (w for w in (32, 16, 8, 4, 2, 1) if w < 2 * columns.extent):
+                    cost = self._cost(Patches(rows, columns, width), tile)
+                    choices.append((cost, counts, down, across, width))
+        _, counts, down, across, width = min(choices, key=lambda choice: choice[0])
+        # A small box leaves too few bytes in flight, so a thread takes it at two places.
+        spare = [i for i, n in enumerate(self.shape) if i not in axes and n % 2 == 0]
+        if spare and math.prod(counts) * widest < THREAD_BYTES:
+            counts[spare[0]] = 2
+        return Patches(*self._grid(counts, down, across), width), self._box(counts)
 
-        def contiguous_bytes(width: int) -> Sequence[int]:
-            """What a warp moves in one stretch, on its worse side and then on its better."""
-            along_columns = min(width, columns.extent) * counts[-1] * across_size
-            along_rows = min(_WARP // width, rows[-1].extent) * counts[down] * down_size
-            return [*sorted((along_columns, along_rows)), along_columns]
+    def _grid(self, counts: Sequence[int], down: int, across: int) -> tuple[tuple[Axis, ...], Axis]:
+        """The rows and the columns of boxes that have these counts along each axis."""
+        boxes = [
+            Axis(self.shape[i] // count, math.prod(self.shape[i + 1 :]) * count)
+            for i, count in enumerate(counts)
+        ]
+        others = [axis for i, axis in enumerate(boxes) if i not in (down, across)]
+        return (*others, boxes[down]), boxes[across]
 
-        width = max(
-            (w for w in (1, 2, 4, 8, 16, 32) if w < 2 * columns.extent), key=contiguous_bytes
-        )
-        box = (Axis(counts[down], steps[down]), Axis(counts[-1], 1))
-        return Patches(tuple(rows), columns, width), self._tile(
-            box, self.reads, self.writes, tuple(counts)
-        )
+    def _box(self, counts: Sequence[int]) -> Tile:
+        box = (Axis(n, math.prod(self.shape[i + 1 :])) for i, n in enumerate(counts) if n > 1)
+        return self._tile(tuple(box), self.reads, self.writes, tuple(counts))
+
+    def _cost(self, patches: Patches, tile: Tile) -> float:
+        """The sectors for each point in the first row of warps, with idle threads counted."""
+        width, columns = patches.width, patches.columns
+        corners = [
+            _offset(row, patches.rows) + column * columns.stride
+            for row in range(min(_WARP // width, patches.row_count))
+            for column in range(min(width, columns.extent))
+        ]
+        total = _WARP_OVERHEAD
+        # L1 merges the loads that share a sector, whereas each store goes to L2 as it is.
+        for streams, buffers, weight in (
+            (tile.reads, self.kernel.operands, 1),
+            (tile.writes, self.kernel.results, 2),
+        ):
+            for stream in (x for x in streams if x.buffer is not None):
+                size = buffers[stream.buffer or 0].dtype.itemsize
+                bases = {_offset(corner, stream.axes) * size for corner in corners}
+                phases = collections.Counter(x.start * size % _SECTOR for x in stream.chunks)
+                for phase, chunks in phases.items():
+                    sectors = len({(base + phase) // _SECTOR for base in bases})
+                    total += weight * chunks * max(sectors, _LINE_SECTORS)
+        busy = columns.extent / (patches.blocks_across * min(width, columns.extent))
+        return total / (len(corners) * busy * tile.points)
 
 
 def _merged(walk: Walk) -> Walk:
@@ -262,8 +301,27 @@ def _footprint(walk: Walk) -> int:
     return math.prod(axis.extent for axis in walk.axes if axis.stride)
 
 
-def _side(extent: int, itemsize: int) -> int:
-    """A box's count along one axis: all of a short axis, or as much of a vector as divides it."""
-    if extent <= _MAX_TILE_SIDE:
-        return extent
-    return math.gcd(extent, VECTOR_BYTES // itemsize, _MAX_TILE_SIDE)
+def _crossing(walk: Walk, itemsize: int, whole_rows: bool) -> int | None:
+    """The outer axis along which a walk is contiguous, if runs of points would split sectors.
+
+    With `whole_rows`, a run spans the innermost axis, as it does a block of channels.
+    """
+    *outer, last = walk.axes
+    if abs(last.stride) > 1:
+        return next((i for i, axis in enumerate(outer) if axis.stride == 1), None)
+    if whole_rows and last.stride == 1 and last.extent * itemsize < _SECTOR and outer[-1].stride:
+        return next((i for i, axis in enumerate(outer[:-1]) if axis.stride == last.extent), None)
+    return None
+
+
+def _sides(extent: int) -> list[int]:
+    """A box's possible counts along an axis: all of a short one, or a power of two."""
+    return [n for n in range(16, 0, -1) if extent % n == 0 and (n == extent or not n & (n - 1))]
+
+
+def _offset(point: int, axes: Sequence[Axis]) -> int:
+    offset = 0
+    for extent, stride in reversed(axes):
+        point, coordinate = divmod(point, extent)
+        offset += coordinate * stride
+    return offset
