@@ -23,6 +23,10 @@ from jax_elemwise.program import Program, evaluate
 # Operands are 0-d or of one rank, as for `lax.add`. Every result has their broadcast shape.
 elementwise_p = core.Primitive("elementwise")
 elementwise_p.multiple_results = True
+# JAX lowers equal equations once, but then hides where their operands come from. So our rule looks
+# at those first, and hands over to this twin.
+_cached_p = core.Primitive("elementwise")
+_cached_p.multiple_results = True
 
 
 def bind(program: Program, *operands: Any, backend: Backend | None = None) -> list[Array]:
@@ -197,11 +201,17 @@ def describe(program: Program, *operands: Any) -> spec.Kernel:
     )
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *values: Any, program: Program, backend: Backend) -> Any:
+def _lower_in_context(
+    ctx: mlir.LoweringRuleContext, *values: Any, program: Program, backend: Backend
+) -> Any:
     if backend == "auto" and products.may_fold(ctx, program, values[0]):
         reason = "XLA can fold JAX's own form into the matrix product"
         lowering.record(lowering.Route(program.name, None, reason))
         return mlir.lower_fun(functools.partial(as_stock, program))(ctx, *values)
+    return mlir.lower_fun(_cached_p.bind)(ctx, *values, program=program, backend=backend)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, program: Program, backend: Backend) -> Any:
     computation: lowering.Computation = lowering.Computation(
         program.name,
         functools.partial(inline, program),
@@ -217,6 +227,7 @@ batching.primitive_batchers[elementwise_p] = _batch
 ad.primitive_jvps[elementwise_p] = _jvp
 ad.primitive_transposes[elementwise_p] = _transpose
 compat.register_dce_rule(elementwise_p, _remove_dead_code)
-# A cached rule would not be shown where its operands come from.
-mlir.register_lowering(elementwise_p, _lower, cacheable=False)
+mlir.register_lowering(elementwise_p, _lower_in_context, cacheable=False)
+_cached_p.def_abstract_eval(_result_types)
+mlir.register_lowering(_cached_p, _lower)
 interop.register(elementwise_p, lambda *xs, program, backend: as_stock(program, *xs))

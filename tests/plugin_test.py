@@ -20,6 +20,7 @@ import jax_elemwise as je
 from benchmarks.models import figures
 from jax_elemwise import compat, offline
 from jax_elemwise.fusion import sections
+from jax_elemwise.nn import _replaced
 from jax_elemwise.offline import compiler
 from jax_elemwise.pallas import launch
 from jax_elemwise.plugin import buffers, calls, hlo, hook, swap, tags, translate
@@ -99,7 +100,11 @@ class AutoTest(parameterized.TestCase):
 
     @parameterized.parameters(
         *(("gelu", {"approximate": False}), ("gelu", {}), ("mish", {}), ("silu", {})),
-        *((name, {}) for name in ("softplus", "sigmoid", "elu", "tanh", "relu") if harness.FULL),
+        *(
+            (name, {})
+            for name in (*_replaced.__all__, "fast_tanh")
+            if harness.FULL and name != "glu"
+        ),
     )
     def test_a_swapped_activation_meets_the_instruction_budget(self, name, options):
         built = build(lambda x: getattr(je, name)(x, **options), X)
@@ -109,9 +114,13 @@ class AutoTest(parameterized.TestCase):
         self.assertLessEqual(built.hot.slow_unit / elements, 3)
 
     def test_a_cold_path_stays_cold(self):
-        swapped = build(lambda x: je.sin(x), X)
-        self.assertEqual(swapped.pallas_kernels, 1)
-        self.assertLessEqual(swapped.hot.count() / (swapped.hot.stored_bytes / 2), 22)
+        with swapping.every_swap():
+            result = swapping.compiled(lambda a, b: je.logaddexp(a, b), *[shaped(64, 64)] * 2)
+        program = result.swapped[0].kernel.sections[0].program
+        self.assertLess(
+            len(program.listing("hot").steps), 0.8 * len(program.listing("kernel").steps)
+        )
+        result.check_values()
 
     def test_an_activations_gradient_and_its_bias_sum_are_one_kernel(self):
         result = swapping.compiled(*bias_gradient(functools.partial(je.gelu, approximate=False)))

@@ -84,7 +84,7 @@ def _target(client: Any) -> Capability | None:
     """The GPU generation that `client` compiles for, or by default that a compile under way is for.
 
     Mosaic serves one generation in a process. So a described GPU is a target only in an offline
-    build, which keeps Mosaic in another process, and so are no mixed generations.
+    build, which keeps Mosaic in another process, and mixed GPUs are none.
     """
     if forced := compat.forced_architecture():
         return forced

@@ -19,6 +19,12 @@ from jax_elemwise.plugin.proto import Message
 
 _LN2 = math.log(2)
 _F32 = np.dtype(np.float32)
+_APPROXIMATED: dict[str, tuple[str, Callable[..., Array]]] = {
+    "exponential": ("ex2", hardware.approx_exp2.portable),
+    "log": ("lg2", hardware.approx_log2.portable),
+    "divide": ("rcp", hardware.approx_reciprocal.portable),
+    **{name: (name, getattr(lax, name)) for name in ("sqrt", "rsqrt", "tanh")},
+}
 
 
 class Recovery:
@@ -40,17 +46,17 @@ class Recovery:
                     return _mapped(hardware.mad, *map(value, (*self._operands(product), addend)))
         if dtype != _F32:
             return None
-        if role == hardware.approx_exp2.name and opcode == "exponential":
+        logarithm, factor = self._scaled(instruction)
+        if logarithm.opcode == "log" and (native := _approximation(logarithm)):
+            return _times(_mapped(native, value(self._operands(logarithm)[0])), factor * _LN2)
+        if not (native := _approximation(instruction)):
+            return None
+        if opcode == "exponential":
             exponent, factor = self._scaled(operands[0])
-            return _mapped(hardware.approx_exp2, _times(value(exponent), factor / _LN2))
-        is_reciprocal = role == hardware.approx_reciprocal.name and opcode == "divide"
-        if is_reciprocal and self._constant(operands[0]) == 1:
-            return _mapped(hardware.approx_reciprocal, value(operands[1]))
-        log, factor = self._scaled(instruction)
-        if _role(log) == hardware.approx_log2.name and log.opcode == "log":
-            bits = _mapped(hardware.approx_log2, value(self._operands(log)[0]))
-            return _times(bits, factor * _LN2)
-        return None
+            return _mapped(native, _times(value(exponent), factor / _LN2))
+        if opcode == "divide" and self._constant(operands[0]) != 1:
+            return None
+        return _mapped(native, value(operands[-1]))
 
     def _operands(self, instruction: Message) -> list[Message]:
         return [self._inside[i] for i in instruction.operand_ids]
@@ -71,6 +77,15 @@ class Recovery:
 
 def _role(instruction: Message) -> str:
     return hlo.attribute(instruction, tags.STEP) or ""
+
+
+def _approximation(instruction: Message) -> hardware.Native | None:
+    """The instruction that the tag names, if it approximates this very operation."""
+    mnemonic, portable = _APPROXIMATED.get(instruction.opcode, (None, None))
+    role = _role(instruction)
+    if portable and role in (f"{mnemonic}.approx.f32", f"{mnemonic}.approx.ftz.f32"):
+        return hardware.Native(role, portable)
+    return None
 
 
 def _times(x: Array, factor: float) -> Array:

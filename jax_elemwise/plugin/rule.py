@@ -15,13 +15,13 @@ MIN_SUM_THREADS = 32768
 # What an H200 can execute while it moves one byte.
 _INSTRUCTIONS_PER_BYTE = 7
 _XLA_ELEMENTS_PER_THREAD = 4
-# These become a routine, which is no shorter in our kernel than in XLA's.
-_ROUTINE_INSTRUCTIONS = 16
-_ROUTINES = {
-    *("acos", "acosh", "asin", "asinh", "atan2", "atanh", "cbrt", "cos", "cosh", "div", "erf"),
-    *("exp", "expm1", "log", "log1p", "logistic", "pow", "rem", "rsqrt", "sin", "sinh", "sqrt"),
-    *("tan", "tanh"),
-}
+# These become a routine of about so many instructions, and XLA's own is as short or shorter.
+_LONG = (
+    "acos acosh asin asinh atan2 atanh cbrt cos cosh erf expm1 log log1p logistic pow rem sin sinh"
+)
+_ROUTINES = dict.fromkeys(("div", "exp", "rsqrt", "sqrt"), 12) | dict.fromkeys(
+    (*_LONG.split(), "tan", "tanh"), 30
+)
 
 
 class Verdict(NamedTuple):
@@ -98,9 +98,7 @@ def _xla_access_bytes(kernel: spec.Kernel) -> int:
 
 
 def _instructions(step: Step) -> int:
-    if step.primitive.name in _ROUTINES:
-        return _ROUTINE_INSTRUCTIONS
-    return 2 if step.result.dtype.itemsize == 8 else 1
+    return _ROUTINES.get(step.primitive.name, 1) * (2 if step.result.dtype.itemsize == 8 else 1)
 
 
 def _access_obstacle(kernel: spec.Kernel) -> str | None:
