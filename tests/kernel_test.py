@@ -214,15 +214,15 @@ class PlanTest(parameterized.TestCase):
 
 class TargetTest(absltest.TestCase):
     def test_a_kernel_for_the_oldest_gpu_compiles_for_a_newer_one(self):
-        kernel = primitive.describe(traced(jnp.abs, F32), jax.ShapeDtypeStruct((3000,), F32))
+        operand = jax.ShapeDtypeStruct((3000,), F32)
+        kernel = primitive.describe(traced(jnp.abs, F32), operand)
 
         def call(x):
             return launch.call(kernel, [x])
 
-        newer = jax.sharding.SingleDeviceSharding(offline.devices("h100")[0])
         with compat.mosaic_architecture(compat.OLDEST_CAPABILITY):
-            lowered = jax.jit(call).lower(jax.ShapeDtypeStruct((3000,), F32, sharding=newer))
-        self.assertIn("mosaic_gpu", lowered.compile().as_text())
+            exported = jax.export.export(jax.jit(call), platforms=["cuda"])(operand)
+        self.assertIn(".target sm_100", offline.build(exported.call, operand, target="b200").ptx[0])
 
 
 if __name__ == "__main__":

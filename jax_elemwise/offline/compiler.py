@@ -41,12 +41,17 @@ def _portable_config(backend_config: str) -> dict[str, Any]:
     with mlir.make_ir_context() as context:
         context.allow_unregistered_dialects = True
         attributes: Any = ir.Attribute.parse(backend_config)
-        module = ir.Module.parse(attributes["module"].value_bytes)
-        if "mosaic_gpu.dump_basename" in module.operation.attributes:
-            del module.operation.attributes["mosaic_gpu.dump_basename"]
         config = {
             a.name: a.attr.value for a in attributes if a.name not in ("module", "kernel_hash")
         }
+        stored = attributes["module"].value_bytes
+        try:
+            module = ir.Module.parse(stored)
+        except ir.MLIRError:
+            # An exported kernel is in an older syntax, which only Mosaic's own compiler reads.
+            return dict(config, bytecode=stored.hex())
+        if "mosaic_gpu.dump_basename" in module.operation.attributes:
+            del module.operation.attributes["mosaic_gpu.dump_basename"]
         return dict(config, module=module.operation.get_asm(enable_debug_info=False))
 
 

@@ -28,6 +28,8 @@ def _sharding(description: str) -> jax.sharding.Sharding:
 def _compile(request: dict[str, Any], serial: int, printed: IO[bytes]) -> str:
     # Mosaic skips a kernel whose hash it has seen, so each request gets a hash of its own.
     config = dict(request["config"], kernel_hash=f"{serial:032}")
+    if "module" not in config:
+        config["module"] = bytes.fromhex(config.pop("bytecode"))
     call = jax.ffi.ffi_call(request["call_target"], jax.ShapeDtypeStruct((1,), "int8"))
     printed.seek(0)
     printed.truncate()
