@@ -51,9 +51,11 @@ def main(lock: pathlib.Path, folder: pathlib.Path) -> None:
     run(folder, sys.executable, "-m", "venv", "venv")
     python = folder / "venv" / "bin" / "python"
     pip = (python, "-m", "pip")
+    # Older versions of pip refuse a git URL that has no host.
+    repository = "git+" + ROOT.as_uri().replace("file://", "file://localhost", 1)
     # The bare installations come first, because an extra's packages stay in the environment.
     for extra in ("", "[simulate]"):
-        for url in (wheel.as_uri(), f"git+{ROOT.as_uri()}"):
+        for url in (wheel.as_uri(), repository):
             requirement = f"jax-elemwise{extra} @ {url}"
             run(folder, *pip, "install", "--no-compile", "--constraint", lock, requirement)
             check_use(folder, python, simulates=bool(extra))
