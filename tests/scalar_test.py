@@ -103,8 +103,8 @@ class ScalarTest(parameterized.TestCase):
     def test_division_and_square_root_use_no_approximate_instruction(self):
         x, y = np.random.default_rng(0).uniform(1, 4, (2, 999)).astype(np.float32)
         with simulator.recording() as launches:
-            got = in_one_kernel(lambda a, b: [a / b, lax.sqrt(a), b**-1, a / 3], x, y)
-            np.testing.assert_array_equal(got, [x / y, np.sqrt(x), 1 / y, x / 3])
+            got = in_one_kernel(lambda a, b: [a / b, lax.sqrt(a), b**-1, a / 3, a / -8], x, y)
+            np.testing.assert_array_equal(got, [x / y, np.sqrt(x), 1 / y, x / 3, x / -8])
         self.assertEmpty([name for launch in launches for name in launch.approximations])
 
     def test_a_cast_from_float64_rounds_once(self):

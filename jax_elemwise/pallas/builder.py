@@ -55,6 +55,12 @@ def constant(dtype: np.dtype, number: Any) -> Value:
     return integer(register_type(dtype), int.from_bytes(array.tobytes(), "little"))
 
 
+def maker_of(x: Value, name: str) -> Any:
+    """The operation that made `x`, if it has this name."""
+    owner = getattr(x.owner, "operation", None)
+    return owner if owner is not None and owner.name == name else None
+
+
 def bitcast(type_: Any, x: Value) -> Value:
     return x if x.type == type_ else llvm.bitcast(type_, x)
 

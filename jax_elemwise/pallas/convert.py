@@ -73,8 +73,8 @@ def _from_bfloat16(x: Value) -> Value:
 
 def _operand_of(x: Value, operation: str) -> Value | None:
     """The operand that `x` was made from, if it was made by this operation."""
-    owner = getattr(x.owner, "operation", None)
-    return owner.operands[0] if owner is not None and owner.name == operation else None
+    maker = b.maker_of(x, operation)
+    return None if maker is None else maker.operands[0]
 
 
 def _from_float8(x: Value, dtype: np.dtype) -> Value:

@@ -1,6 +1,7 @@
 """Emits a scalar program for one thread: each `lax` primitive, with XLA's meaning."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -147,6 +148,10 @@ def _round(method: lax.RoundingMethod, x: Value) -> Value:
 
 
 def _divide(x: Value, y: Value) -> Value:
+    if (constant := b.maker_of(y, "arith.constant")) is not None:
+        fraction, exponent = math.frexp(divisor := constant.attributes["value"].value)
+        if abs(fraction) == 0.5 and abs(exponent) < 126:  # the reciprocal is exact
+            return arith.mulf(x, _like(x, 1 / divisor))
     # Mosaic turns a plain float32 division into `div.full`, which may be 2 ULP off.
     return b.ptx(f"div.rn.{x.type}", x.type, x, y)
 
