@@ -151,7 +151,8 @@ def _lowered(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> jax.
 
     def explained(*arrays: Any) -> Any:
         given = iter(arrays)
-        args, kwargs = structure.unflatten([next(given) if _is_array(x) else x for x in leaves])
+        mixed = [next(given) if _is_array(x) else x for x in leaves]
+        args, kwargs = jax.tree.unflatten(structure, mixed)
         return function(*args, **kwargs)
 
     return jax.jit(explained).lower(*filter(_is_array, leaves))

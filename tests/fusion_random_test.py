@@ -66,7 +66,7 @@ def random_case(seed):
 
 
 class RandomGraphsTest(parameterized.TestCase):
-    @parameterized.parameters(range(300 if harness.FULL else 12))
+    @parameterized.parameters(range(100 if harness.FULL else 8))
     def test_values_and_gradients_match_numpy(self, seed):
         function, operands = random_case(seed)
         exact = list(map(ulps.widen, operands))

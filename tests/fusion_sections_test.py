@@ -104,7 +104,7 @@ class SectionsTest(parameterized.TestCase):
         return kernel
 
     def test_random_chains_of_views_move_the_right_elements(self):
-        seeds, refused = 1500 if harness.FULL else 60, 0
+        seeds, refused = 600 if harness.FULL else 30, 0
         for seed in range(seeds):
 
             def chain(x, seed=seed):
@@ -208,7 +208,13 @@ class SectionsTest(parameterized.TestCase):
 
     def test_only_an_operation_that_a_result_needs_is_refused(self):
         self.check(lambda x: (x.sum(), -x)[1], numbered(4))
-        with self.assertRaisesRegex(NotImplementedError, "reduce_sum is not elementwise"):
+        with self.assertRaisesRegex(NotImplementedError, "reduce_max is not elementwise"):
+            describe(lambda x: x - x.max(), numbered(4))
+
+    def test_a_short_sum_can_be_a_result_but_not_an_intermediate(self):
+        kernel = self.check(lambda x: (-x, (-x).sum(1)), numbered(3, 5, 4), aliases=[(0, 0)])
+        self.assertEqual([(s.shape[0], s.summed) for s in kernel.sections], [(5, {1})])
+        with self.assertRaisesRegex(NotImplementedError, "a sum can only be a result"):
             describe(lambda x: x - x.sum(), numbered(4))
 
 

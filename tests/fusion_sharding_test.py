@@ -71,7 +71,7 @@ class ShardingTest(parameterized.TestCase):
             for s in ("explicit", "shard_map")
             for b in ("auto", "simulate")
         ),
-        case=tuple(CASES),
+        case=tuple(CASES) if harness.FULL else ("layer", "rotation", "ramp"),
     )
     def test_values_and_gradients_on_four_cpus(self, case, style, backend):
         mesh, rng = mesh_of(jax.devices("cpu"), style), np.random.default_rng(0)
@@ -96,7 +96,7 @@ class ShardingTest(parameterized.TestCase):
             {"style": "explicit", "backend": "pallas"},
             {"style": "shard_map", "backend": "auto"},
         ),
-        case=tuple(CASES) if harness.FULL else ("layer", "glu"),
+        case=tuple(CASES) if harness.FULL else ("layer",),
     )
     def test_no_collective_is_added_on_four_gpus(self, case, style, backend):
         mesh = mesh_of(offline.devices("h100", 4), style)

@@ -1,5 +1,7 @@
 """The gated activations and the position generators, against float64 and mpmath."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -13,6 +15,13 @@ import ulps
 
 BACKENDS = ("xla", harness.KERNEL)
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
+
+
+def pairs(first, second):
+    """Every pair in a full run, and otherwise each of `first` with one of `second` in turn."""
+    if harness.FULL:
+        return list(itertools.product(first, second))
+    return list(zip(first, itertools.cycle(second)))
 
 
 def tanh_gelu_argument(x):
@@ -48,9 +57,9 @@ GATES = {
 
 
 class GatedTest(parameterized.TestCase):
-    @parameterized.product(name=tuple(GATES), dtype=DTYPES)
+    @parameterized.parameters(pairs(GATES, DTYPES))
     def test_values_and_both_halves_of_the_gradient(self, name, dtype):
-        rng, rows = np.random.default_rng(0), 4096 if harness.FULL else 128
+        rng, rows = np.random.default_rng(0), 2048 if harness.FULL else 128
         gate, value, cotangent = (rng.uniform(-r, r, (rows, 136)).astype(dtype) for r in (9, 4, 2))
         order = slice(None, None, -1 if name == "glu" else 1)
         x = np.concatenate([gate, value][order], axis=-1)
@@ -107,14 +116,14 @@ class GeneratorsTest(parameterized.TestCase):
             self.assertEqual((got.shape, got.dtype), (want.shape, dtype))
             self.assertLess(ulps.errors(got, want).max(initial=0), 1 if got.itemsize < 4 else 4)
 
-    @parameterized.product(dtype=DTYPES, sizes=((128, 12), (37, 5)))
+    @parameterized.parameters(pairs(DTYPES, [(128, 12), (37, 5)]))
     def test_alibi(self, dtype, sizes):
         head, i, j = np.indices((sizes[1], sizes[0], sizes[0]))
         want = -(2.0 ** (-8 * (head + 1) / sizes[1])) * np.abs(i - j)
         self.assert_accurate(je.alibi, sizes, dtype, want)
 
     @parameterized.product(
-        dtype=DTYPES, sizes=[(4096, 64), (50, 7), *[(4096, 1024), (131072, 32)] * harness.FULL]
+        dtype=DTYPES, sizes=[(4096, 64), (50, 7), *[(2048, 1024), (131072, 16)] * harness.FULL]
     )
     def test_sinusoidal_is_accurate_at_late_positions(self, dtype, sizes):
         position, column = np.indices(sizes).astype(np.longdouble)

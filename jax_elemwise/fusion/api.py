@@ -20,7 +20,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Positions = int | Sequence[int] | None
 Names = str | Iterable[str] | None
-_DONATION = ("donate_argnums", "donate_argnames")
 
 
 @overload
@@ -94,12 +93,15 @@ def fuse(
     compiled = jax.jit(fused, inline=True, **options)
     if donate_argnums is None and not options["donate_argnames"]:
         return compiled
-    return _Donating(compiled, jax.jit(fused, inline=True, **options | dict.fromkeys(_DONATION)))
+    static = {key: value for key, value in options.items() if key.startswith("static")}
+    return _Donating(compiled, jax.jit(fused, inline=True, **static))
 
 
 class _Donating:
-    """Donates only in a direct call. Outside `jit`, JAX would do so even under `grad`, whose
-    backward pass needs the inputs."""
+    """Donates only in a direct call.
+
+    Outside `jit`, JAX would do so even under `grad`, whose backward pass needs the inputs.
+    """
 
     __slots__ = ("__dict__", "__weakref__", "_direct", "_transformed")  # kept from `wraps`
 

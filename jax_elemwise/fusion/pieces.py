@@ -147,7 +147,7 @@ def _origin(node: Node, index: Index, shape: Shape) -> Element:
                 " operand"
             )
         case graph.Summed():
-            raise NotImplementedError("a partial sum must be a result")
+            raise NotImplementedError("a sum can only be a result, not an intermediate")
     return node, index
 
 
