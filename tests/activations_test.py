@@ -151,6 +151,12 @@ class ParametersTest(parameterized.TestCase):
         got = je.hard_tanh(jnp.array([-5.0, 0.0, 5.0]), min_val=2, max_val=1)
         np.testing.assert_array_equal(got, 1)
 
+    def test_hard_tanh_of_unsigned_integers_ignores_a_negative_bound(self):
+        x = np.array([0, 3, 200], np.uint8)
+        with operands.backend(harness.KERNEL):
+            np.testing.assert_array_equal(je.hard_tanh(x), [0, 1, 1])
+            np.testing.assert_array_equal(je.hard_tanh(x, min_val=-2, max_val=6), [0, 3, 6])
+
     def test_squareplus_with_zero_b_is_relu(self):
         x = np.array([-np.inf, -3e38, -1, -1e-30, 0, 1e-30, 1, 3e38, np.inf], np.float32)
         with operands.backend(harness.KERNEL):

@@ -157,20 +157,17 @@ class MachineCodeTest(parameterized.TestCase):
         self.assert_one_kernel(built)
         self.assert_within(built, BINARY)
 
-    @parameterized.parameters("gelu", "mish", "softplus")
+    @parameterized.parameters(*HEADLINE)
     def test_float32_is_shorter_than_xla_and_keeps_up_with_memory(self, row_id):
         built, row = build_row(row_id, "float32"), ROWS[row_id]
         self.assert_within(built, (2 * UNARY[0], 2 * UNARY[1]))
-        if harness.FULL or row_id == "softplus":
+        if harness.FULL or row_id == "gelu_tanh":
             theirs = offline.build(row.theirs, *abstract(row, "float32"))
             self.assertLess(per_element(built)[0], per_element(theirs)[0])
 
     @parameterized.named_parameters(cases(TABLE, operands.KERNEL_DTYPES[::-1], one_in=30))
     def test_every_op_is_one_kernel(self, row, dtype):
-        built = build_row(row.id, dtype)
-        if row.name != "positive":  # which is its operand
-            self.assertEqual(built.xla_kernels * built.pallas_kernels, 0)
-            self.assertLessEqual(built.pallas_kernels, 1)
+        self.assert_one_kernel(build_row(row.id, dtype))
 
     @parameterized.named_parameters(
         (f"{name}_{target}", row, dtype, target)

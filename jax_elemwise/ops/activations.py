@@ -301,8 +301,8 @@ def hard_tanh(x: ArrayLike, *, min_val: ArrayLike = -1, max_val: ArrayLike = 1) 
     """
 
     def formula(x: Array, min_val: Any, max_val: Any) -> Array:
-        if _is_literal(min_val) and _is_literal(max_val) and (min_val, max_val) == (-1, 1):
-            return stock_nn.hard_tanh(x)
+        if x.dtype.kind == "u":  # a negative Python integer would wrap around in this dtype
+            min_val = jnp.maximum(min_val, 0)
         x = jnp.where(x < min_val, min_val, x)
         return jnp.where(x > max_val, max_val, x)
 

@@ -218,7 +218,8 @@ RECTIFIERS = [
         exact=True,
         kinks=(0.0,),
     ),
-    hard_tanh(-1.0, 1.0),
+    # Wrapped, so that `value` is the reference: JAX's own is wrong for unsigned integers.
+    hard_tanh(-1.0, 1.0, theirs=lambda x: jax.nn.hard_tanh(x)),
     hard_tanh(
         -0.5, 3.0, theirs=jax_hard_tanh, kwargs={"min_val": -0.5, "max_val": 3.0}, variant="bounds"
     ),
