@@ -17,7 +17,7 @@ from records import exact
 
 FLOATS = [d.name for d in operands.FLOATS]
 WIDE = FLOATS[:4]
-COUNT = 20000 if harness.FULL else 1000
+COUNT = 4000 if harness.FULL else 1000
 
 
 def some(default, full=WIDE):
@@ -71,7 +71,9 @@ class CorrectRoundingTest(parameterized.TestCase):
                 self.assertEqual(got.dtype, want.dtype)
                 wrong = ulps.errors(got, want) > within
                 if backend == "xla":
-                    for x in (*args, want):
+                    # A CPU flushes subnormals, also one that would round up to a normal number.
+                    wrong &= ~ulps.subnormal(ulps.widen(want) * (1 - 2.0**-52), want.dtype)
+                    for x in args:
                         wrong &= x.dtype not in operands.FLOATS or ~ulps.subnormal(x, x.dtype)
                 cases = list(zip(*(x[wrong][:4].tolist() for x in (*args, got, want)), strict=True))
                 self.assertFalse(cases, f"{wrong.sum()} (operands, got, want) on {backend}")

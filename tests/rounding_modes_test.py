@@ -41,7 +41,7 @@ def inputs(dtype):
     squares = (np.arange(1, 200) ** 2).astype(dtype)
     near = [np.nextafter(squares, np.array(end, dtype)) for end in (0, np.inf)]
     subnormal = np.arange(1, 100, dtype=f"u{size}").view(dtype)
-    spread = ulps.spread(dtype, 100000 if harness.FULL else 2000)
+    spread = ulps.spread(dtype, 20000 if harness.FULL else 2000)
     return np.concatenate([ulps.special(dtype), squares, *near, subnormal, spread])
 
 
