@@ -164,6 +164,20 @@ class BinaryTest(parameterized.TestCase):
         with je.backend(harness.KERNEL):
             assert_same(fused(np.int8([8]), np.int8([2]), jnp.int8([5])), np.int8([10]))
 
+    def test_takes_numbers_while_jit_is_disabled(self):
+        with jax.disable_jit():
+            assert_same(je.binary("add", 1.0, 2, post_ops=[("add", 3)]), np.float32(6))
+
+    def test_a_sharded_batch_stays_sharded(self):
+        if jax.device_count() < 2:
+            self.skipTest("needs two devices")
+        x = np.arange(48, dtype=np.float32).reshape(4, 3, 2, 2)
+        with jax.set_mesh(jax.make_mesh((2,), ("n",))), je.backend(harness.KERNEL):
+            a = jax.device_put(x, jax.P("n"))
+            got = je.binary("add", a, laid_out(x, "nhwc"), layouts=("nchw", "nhwc", "nChw8c"))
+        self.assertEqual(got.sharding.spec[0], "n")
+        assert_same(got, laid_out(2 * x, "nChw8c"))
+
     def test_the_derivative_passes_through_layouts_and_post_ops(self):
         x = np.arange(-12, 12, dtype=np.float32).reshape(1, 3, 2, 4) + 0.5
         layouts = ("nchw", "nchw", "nChw8c")
@@ -174,6 +188,7 @@ class BinaryTest(parameterized.TestCase):
     @parameterized.parameters(
         (dict(op="plus"), ValueError, "unknown op 'plus'"),
         (dict(op="select"), ValueError, "select needs a condition"),
+        (dict(op=je.divmod), TypeError, "must return one array"),
         (dict(condition=True), ValueError, "no other op takes one"),
         (dict(layouts=("nchw", "chwn", "any")), ValueError, "unknown layout 'chwn'"),
         (dict(layouts=("nchw", "any", "nchw")), ValueError, "source cannot have the layout 'any'"),

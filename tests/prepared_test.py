@@ -102,6 +102,10 @@ class PrepareTest(parameterized.TestCase):
         with je.backend("xla"):
             self.assertEqual(block.specialize(x).implementation, "xla:cuda")
 
+    def test_runs_while_jit_is_disabled(self):
+        with jax.disable_jit():
+            np.testing.assert_array_equal(je.prepare(je.negative).specialize(X)(X), -X)
+
     def test_can_be_transformed(self):
         op = je.prepare(je.square).specialize(X)
         np.testing.assert_array_equal(jax.grad(lambda x: op(x).sum())(X), 2 * X)
@@ -113,7 +117,7 @@ class PrepareTest(parameterized.TestCase):
         op = je.prepare(je.negative).specialize(x)
         np.testing.assert_array_equal(op(x), -X)
         with self.assertRaisesRegex(ValueError, "a recording is for one device"):
-            op.save(os.devnull)
+            op.save(pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "op"))
 
     def test_use_before_specializing_is_an_error(self):
         op = je.prepare(je.relu)
@@ -132,6 +136,8 @@ class PrepareTest(parameterized.TestCase):
             op.specialize("x", X)
         with self.assertRaisesRegex((TypeError, ValueError), "ncompatible shapes"):
             op.specialize(X, X.T)
+        with self.assertRaisesRegex(ValueError, "donate_argnums has 2"):
+            je.prepare(je.add, donate_argnums=2).specialize(X, X)
         with self.assertRaisesRegex(TypeError, "needs a function"):
             je.prepare("add")
         np.testing.assert_array_equal(op(X, X), 2 * X)
@@ -224,6 +230,19 @@ class RecordingTest(parameterized.TestCase):
         ):
             op.save(self.path)
         self.assertEqual([p.read_bytes() for p in self.folder.iterdir()], [b"old"])
+
+    def test_saving_follows_a_link_and_replaces_only_regular_files(self):
+        op, link, pipe = (
+            je.prepare(je.abs).specialize(X),
+            self.folder / "link",
+            self.folder / "pipe",
+        )
+        link.symlink_to(self.path)
+        op.save(link)
+        np.testing.assert_array_equal(je.load_recording(self.path)(-X), X)
+        os.mkfifo(pipe)
+        with self.assertRaisesRegex(FileExistsError, "not a regular file"):
+            op.save(pipe)
 
     def test_what_cannot_be_recorded_says_why(self):
         Pair = collections.namedtuple("Pair", "x y")

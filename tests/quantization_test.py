@@ -17,6 +17,8 @@ BACKENDS = (harness.KERNEL, "xla")
 STORAGE = (np.int8, np.uint8)
 FLOAT_OPS = [r for r in TABLE if set(r.operands) <= set("fna") and not r.kwargs]
 EVERYDAY = {"add", "subtract", "multiply", "divide", "maximum", "less", "sigmoid", "sqrt"}
+# Rounding an operand to float32 can carry these over a jump, so their reference rounds it too.
+JUMPING = {"floor_divide", "ceil_divide", "remainder", "fmod", "divmod"}
 
 
 def rows(arity):
@@ -50,7 +52,24 @@ def steps_apart(q, exact):
     return np.abs(np.asarray(q.values, int) - want)
 
 
+def around_ties(scales):
+    ties = ((np.arange(-256, 256) + 0.5) * scales[:, None]).astype(np.float32)
+    return (ties.view(np.int32)[..., None] + np.arange(-2, 3, dtype=np.int32)).view(np.float32)
+
+
 class QuantizeTest(parameterized.TestCase):
+    def test_is_exact_for_every_scale_whose_reciprocal_may_be_rounded_wrongly(self):
+        # The refined reciprocal errs by under 2^-43, which matters only that close to a midpoint.
+        significands = np.arange(2**23, 2**24)
+        hard = significands[np.abs(2**48 % (2 * significands) - significands) <= 32]
+        self.assertBetween(len(hard), 12, 200)
+        scale = np.float32(hard * 2.0**-23)
+        x, scale = around_ties(scale), scale[:, None, None]
+        for error, zero_point in itertools.product((-1, 0, 1), (0, 255)):
+            with je.backend(harness.KERNEL), simulator.approximation_errors({"rcp": error}):
+                got = je.quantize(x, scale, zero_point, np.uint8).values
+            np.testing.assert_array_equal(got, stored(x / scale, zero_point, np.uint8))
+
     @parameterized.product(backend=BACKENDS, dtype=STORAGE)
     def test_is_exact_around_every_tie(self, backend, dtype):
         rng = np.random.default_rng(0)
@@ -58,9 +77,7 @@ class QuantizeTest(parameterized.TestCase):
         scale = (10 ** rng.uniform(-36, 36, count)).astype(np.float32)
         scale[:6] = [0.1, 0.5, 3, np.nextafter(np.float32(2), 0), 2.0**-120, 2.0**119]
         zero_point = random_parameters(rng, dtype, count)[1]
-        ties = ((np.arange(-256, 256) + 0.5) * scale[:, None]).astype(np.float32)
-        x = (ties.view(np.int32)[..., None] + np.arange(-2, 3, dtype=np.int32)).view(np.float32)
-        scale, zero_point = scale[:, None, None], zero_point[:, None, None]
+        x, scale, zero_point = around_ties(scale), scale[:, None, None], zero_point[:, None, None]
         with je.backend(backend):
             q = je.quantize(x, scale, zero_point, dtype)
         np.testing.assert_array_equal(q.values, stored(x / scale, zero_point, dtype), strict=True)
@@ -130,8 +147,9 @@ class QuantizedOpTest(parameterized.TestCase):
             operands = [
                 je.QuantizedArray(x, *random_parameters(rng, dtype)) for x in operands_for(dtype)
             ]
-            # An op that jumps sees float32 operands, so they are what its reference must see.
-            reals = [real(q).astype(np.float32).astype(np.float64) for q in operands]
+            reals = [real(q) for q in operands]
+            if record.name in JUMPING:
+                reals = [x.astype(np.float32).astype(np.float64) for x in reals]
             with np.errstate(all="ignore"):
                 exact = jax.tree.map(np.float64, record.value(*np.broadcast_arrays(*reals)))
                 first = np.abs(jax.tree.leaves(exact)[0])

@@ -40,12 +40,15 @@ def exactly(x: Array, scale: Array, zero_point: Array, dtype: np.dtype) -> Array
     if x.dtype == np.float64:
         return _stored(jnp.rint(_float64_quotient(x, scale.astype(x.dtype))), zero_point, dtype)
     # With a correctly rounded reciprocal, one fused correction rounds the quotient correctly too
-    # (Markstein), as long as the residual neither overflows nor underflows.
-    reciprocal, limit = 1 / scale, _BEYOND * scale
+    # (Markstein), as long as the residual neither overflows nor underflows. One of Newton's steps
+    # gives that reciprocal for all but a few dozen significands, and a test tries each of those.
+    # Only the one that is all ones goes wrong.
+    rough, limit = hardware.approx_reciprocal(scale), _BEYOND * scale
+    reciprocal = hardware.mad(rough, hardware.mad(-scale, rough, 1.0), rough)
     bounded = lax.clamp(-limit, narrowing.without_nan(x), limit)
     estimate = bounded * reciprocal
     corrected = hardware.mad(hardware.mad(-estimate, scale, bounded), reciprocal, estimate)
-    extreme = (scale < 1 / _HUGE) | (scale > _HUGE)
+    extreme = (scale < 1 / _HUGE) | (scale > _HUGE) | (~bits_of(scale) << 9 == 0)
     quotient = hardware.rare(extreme, cold=narrowing.without_nan(x / scale), hot=corrected)
     return hardware.routed(
         kernel=narrowing.low_bits(quotient + ROUNDER, dtype, zero_point),

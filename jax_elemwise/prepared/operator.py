@@ -55,8 +55,15 @@ class Prepared:
         abstract = jax.tree.map(self._abstract, args)
         if self._is_replay:
             self._check(args)
-        else:
-            self._state = _specialized(self._function, abstract, self._donated)
+            return self
+        if outside := [i for i in self._donated if not -len(args) <= i < len(args)]:
+            raise ValueError(
+                f"{self.__name__}: donate_argnums has {outside[0]}, and there are only"
+                f" {len(args)} arguments"
+            )
+        with jax.disable_jit(False):
+            donated = tuple(int(i) % len(args) for i in self._donated)
+            self._state = _specialized(self._function, abstract, donated)
         return self
 
     def __call__(self, *args: Any) -> Any:
@@ -69,7 +76,8 @@ class Prepared:
             return self._function(*args)
         compiled = self._specialization().compiled
         try:
-            return compiled(*args)
+            with jax.disable_jit(False):
+                return compiled(*args)
         except (TypeError, ValueError):
             self._check(args)
             raise
@@ -268,7 +276,7 @@ def _replayed(recording: Recording, device: jax.Device) -> _Specialization:
     )
     jitted = jax.jit(exported.call, donate_argnums=recording.donate_argnums, out_shardings=here)
     # A recording's types are settled, whatever the setting is now.
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), jax.disable_jit(False):
         compiled = jitted.lower(*args).compile(_options(device))
     return _Specialization(
         compiled,

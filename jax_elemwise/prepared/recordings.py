@@ -56,6 +56,8 @@ def write(path: Path, recording: Recording) -> None:
     header, payload = json.dumps(fields).encode(), bytes(recording.exported.serialize())
     body = _PREFIX.pack(_MAGIC, VERSION, len(header), len(payload)) + header + payload
     target = pathlib.Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise FileExistsError(f"{path} exists and is not a regular file")
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with open(draft, "xb") as file:

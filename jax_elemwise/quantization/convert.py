@@ -141,7 +141,8 @@ def _quantized(
     def load(x: Any) -> Array:
         if isinstance(x, QuantizedArray):
             return _real(x, affine.nearly_real if tame else affine.real, np.dtype(np.float32))
-        return x if x.dtype == bool else real_array(name, x)
+        array = define.as_array(name, x)
+        return array if array.dtype == bool else real_array(name, array)
 
     def store(y: Any) -> Array:
         wide = real_array(name, define.as_array(name, y))

@@ -40,7 +40,7 @@ def reorder(x: ArrayLike, source: str, target: str, *, channels: int | None = No
     """
     name = "reorder"
     source, target = resolve(name, (source, target))
-    return _reorder(define.operand(name, x), source, target, checked_count(name, channels))
+    return _reorder(define.as_array(name, x), source, target, checked_count(name, channels))
 
 
 @define.op("source", "target", "channels")
@@ -106,14 +106,15 @@ def moved(x: Array, source: str, target: str, channels: int) -> Array:
     if target not in BLOCKS:
         return x if target == "nchw" else x.transpose(0, 2, 3, 1)
     (n, held, h, w), k = x.shape, BLOCKS[target]
-    full = lax.slice_in_dim(x, 0, held - held % k, axis=1).reshape(n, held // k, k, h, w)
-    blocked = full.transpose(0, 1, 3, 4, 2)
-    if not held % k:
-        return blocked
+    whole, parts = held - held % k, []
+    if whole or not held:
+        full = lax.slice_in_dim(x, 0, whole, axis=1).reshape(n, whole // k, k, h, w)
+        parts.append(full.transpose(0, 1, 3, 4, 2))
     # Joined lane by lane, the last block is k parts of one size, so one thread writes all of it.
-    lanes = [lax.slice_in_dim(x, c, c + 1, axis=1) for c in range(held - held % k, held)]
-    lanes += [jnp.zeros_like(lanes[0])] * (k - len(lanes))
-    return jnp.concatenate([blocked, jnp.stack(lanes, axis=-1)], axis=1)
+    if lanes := [lax.slice_in_dim(x, c, c + 1, axis=1) for c in range(whole, held)]:
+        padding = [jnp.zeros_like(lanes[0])] * (k - len(lanes))
+        parts.append(jnp.stack(lanes + padding, axis=-1))
+    return jnp.concatenate(parts, axis=1)
 
 
 def spread(x: Array, source: str, target: str) -> Array:

@@ -144,6 +144,9 @@ def _is_short_integer(dtype: np.dtype) -> bool:
 def _binary(
     recipe: _Recipe, sources: list[Array], scales: list[Any], operands: list[tuple[Array, ...]]
 ) -> Array:
+    # Under `jax.disable_jit`, numbers arrive as they were given.
+    sources, scales, operands = jax.tree.map(jnp.asarray, (sources, scales, operands))
+
     def compute() -> Array:
         given = list(sources)
         if recipe.layouts:
@@ -206,6 +209,8 @@ def _laid_out(x: Array, source: str | None, count: int, target: str, channels: i
 
 
 def _float32(x: Any) -> Array:
+    if isinstance(x, tuple | list | dict):
+        raise TypeError(f"{_NAME}: an op must return one array, not a {type(x).__name__}")
     array = define.as_array(_NAME, x)
     if _is_short_integer(array.dtype):
         return mapped("widen", narrowing.offset_from, array)
