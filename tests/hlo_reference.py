@@ -106,9 +106,10 @@ def _shift(function, signed):
     return shifted
 
 
+_AS_IN_NUMPY = ("abs", "add", "subtract", "multiply", "floor", "ceil", "sign", "sqrt")
 EXACT = {
     **{
-        name: getattr(np, name) for name in "abs add subtract multiply floor ceil sign sqrt".split()
+        for name in _AS_IN_NUMPY
     },
     **{f"{name}": getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     "negate": np.negative,
@@ -128,7 +129,7 @@ EXACT = {
     "copy": lambda x: x,
 }
 INEXACT = {
-    **{name: getattr(np, name) for name in "log tanh power tan cbrt".split()},
+    **{name: getattr(np, name) for name in ["log", "tanh", "power", "tan", "cbrt"]},
     "exponential": np.exp,
     "exponential-minus-one": np.expm1,
     "log-plus-one": np.log1p,
@@ -139,8 +140,8 @@ INEXACT = {
     "rsqrt": lambda x: x**-0.5,
 }
 _COMPARE = {
-    **{"EQ": np.equal, "NE": np.not_equal, "LT": np.less, "LE": np.less_equal},
-    **{"GT": np.greater, "GE": np.greater_equal},
+    "EQ": np.equal, "NE": np.not_equal, "LT": np.less, "LE": np.less_equal,
+    "GT": np.greater, "GE": np.greater_equal,
 }
 
 
@@ -310,7 +311,7 @@ class Memory:
             case "conditional":
                 before, outcomes = self.contents, []
                 keys = ("branch_computations", "true_computation", "false_computation")
-                for branch, x in zip(sum(map(called, keys), []), xs[1:], strict=True):
+                for branch, x in zip([x for key in keys for x in called(key)], xs[1:], strict=True):
                     self.contents = dict(before)
                     self._read(line.name, line.name, self._run(branch, [x]))
                     outcomes.append(self.contents.items())

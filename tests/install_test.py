@@ -10,19 +10,19 @@ import tempfile
 import textwrap
 from unittest import mock
 
-import harness  # noqa: F401
 import jax
 import jax.numpy as jnp
 import numpy as np
-import swapping
 from absl.testing import absltest, parameterized
 from jax._src import compilation_cache
-from swapping import QUICK, installed, shaped
 
+import harness  # noqa: F401
 import jax_elemwise as je
+import swapping
 from jax_elemwise import offline
 from jax_elemwise.nn import _replaced
 from jax_elemwise.plugin import script, swap, tags
+from swapping import QUICK, installed, shaped
 
 X = shaped(16384, 512)
 

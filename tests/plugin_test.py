@@ -7,16 +7,15 @@ import sys
 import threading
 from unittest import mock
 
-import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
-import swapping
 from absl.testing import absltest, parameterized
 from jax.extend import xla
-from swapping import QUICK, shaped
 
+import harness
 import jax_elemwise as je
+import swapping
 from benchmarks.models import figures
 from jax_elemwise import compat, offline
 from jax_elemwise.fusion import sections
@@ -24,6 +23,7 @@ from jax_elemwise.nn import _replaced
 from jax_elemwise.offline import compiler
 from jax_elemwise.pallas import launch
 from jax_elemwise.plugin import buffers, calls, hlo, hook, swap, tags, translate
+from swapping import QUICK, shaped
 
 X, W, B = shaped(16384, 1024), shaped(1024, 1024), shaped(1024)
 WIDE = shaped(16384, 1024, dtype=jnp.float32)
@@ -153,7 +153,7 @@ class RuleTest(parameterized.TestCase):
         ("library_math", False, "arithmetic", lambda x: je.relu(jnp.sin(x) * jnp.tanh(x)), X),
         ("transpose", False, "transposes", lambda x: je.relu(x.T), X),
         ("strided", False, "line up", lambda x: je.relu(x[:, ::17]), shaped(65536, 1024)),
-        ("other_sum", False, "not the gradient", lambda x: je.relu(x).sum(0), X),
+        ("other_sum", False, "other than a bias gradient", lambda x: je.relu(x).sum(0), X),
     )
     def test_decision_and_reason(self, swapped, reason, fn, x):
         decision = next(d for d in swapping.compiled(fn, x).decisions if d.ops)
@@ -188,6 +188,15 @@ class NoWorseTest(parameterized.TestCase):
         _, ours = self.assert_no_worse(CHAINS[name], (X, W, B), triton)
         if not triton and name != "gelu":
             self.assertEqual(ours["kernels"], 1)
+
+    @parameterized.parameters(1, 2, 3, 4)
+    def test_temporaries_still_take_turns_in_the_output(self, layers):
+        def chain(np_, nn, x, w):
+            for _ in range(layers):
+                x = nn.mish(x @ w)
+            return x
+
+        self.assert_no_worse(chain, (X, W), triton=True)
 
     @swapping.needs_pass
     def test_a_partitioned_training_step(self):

@@ -3,20 +3,20 @@
 import functools
 from unittest import mock
 
-import harness
-import hlo_reference
 import jax
 import jax.numpy as jnp
 import numpy as np
-import swapping
 from absl.testing import absltest, parameterized
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
-from swapping import shaped
 
+import harness
+import hlo_reference
 import jax_elemwise as je
+import swapping
 from benchmarks.models import measurement, networks
 from jax_elemwise.plugin import buffers, hlo, instructions
+from swapping import shaped
 
 X, SQUARE, INDEX = shaped(16, 32), shaped(32, 32), shaped(dtype=jnp.int32)
 FLOATS, INTEGERS = shaped(16, 32, dtype=jnp.float32), shaped(16, 32, dtype=jnp.int32)
@@ -47,19 +47,34 @@ FEATURES = {
     "bit_patterns": ("u32[16,32]{1,0} bitcast", lambda a: a.view(jnp.uint32) >> 9, FLOATS),
     "slices": ("slice", lambda a: a[1:9, :16] * a[::2, 16:], X),
     "reversal": ("reverse", lambda a: a[::-1] - a, X),
-    "dynamic_slice": ("dynamic-slice", lambda a, i: lax.dynamic_slice(a, (i, i), (12, 8)) * 3, X, INDEX),
+    "dynamic_slice": (
+        "dynamic-slice",
+        lambda a, i: lax.dynamic_slice(a, (i, i), (12, 8)) * 3,
+        X,
+        INDEX,
+    ),
     "concatenate": ("concatenate", lambda a, b: jnp.concatenate([a * b, a - b], 1), X, X),
     "pad": ("pad", lambda a: lax.pad(a * 3, jnp.bfloat16(7), ((1, -2, 0), (2, 3, 1))), X),
     "transpose": ("transpose", lambda a: a.T * a, SQUARE),
     "layouts": ("{1,0,2}", lambda a: barrier(_column_major(a)) + a, shaped(4, 6, 8)),
     "integers": ("shift-left", _integer_steps, INTEGERS, INTEGERS),
-    "conversions": ("convert", lambda a: (jnp.round(a * 90).astype("int8"), a.astype("f2")), FLOATS),
+    "conversions": (
+        "convert",
+        lambda a: (jnp.round(a * 90).astype("int8"), a.astype("f2")),
+        FLOATS,
+    ),
     "library_functions": ("tanh", _library, FLOATS),
     "loop": ("multiply", lambda a: lax.fori_loop(0, 9, lambda i, y: y * y - 1, a), X),
-    "branches": ("subtract", lambda a, i: lax.cond(i > 0, lambda y: y * y, lambda y: 1 - y, a), X, INDEX),
+    "branches": (
+        "subtract",
+        lambda a, i: lax.cond(i > 0, lambda y: y * y, lambda y: 1 - y, a),
+        X,
+        INDEX,
+    ),
     "scan": ("dynamic-update-slice", lambda a: lax.scan(lambda c, y: (c + y, c * y), a[0], a), X),
-    "column_sums": ("reduce", lambda a, b: (a * b, (a * b).sum(0)), X, X),
-}  # fmt: skip
+    "short_sums": ("reduce", lambda a: (a.reshape(2, 8, 32).sum(0) * 3).astype("f2"), FLOATS),
+    "column_sums": ("reduce", lambda a: (a * a, (a * a).sum(0)), shaped(256, 32)),
+}
 
 
 @swapping.needs_pass
@@ -80,7 +95,7 @@ class TranslationTest(parameterized.TestCase):
 
     @parameterized.named_parameters(
         ("gather", lambda a, i: a[i[0]] * 2, "gather", X, INTEGERS),
-        ("row_sum", lambda a: (a * a).sum(1), "sums along rows", X),
+        ("row_sum", lambda a: (a * a).sum(1), "sums along rows", shaped(16, 256)),
         ("maximum", lambda a: (a * a).max(0), "not a sum", X),
         ("complex", lambda a: a * a, "element type", shaped(64, dtype=jnp.complex64)),
     )
@@ -153,9 +168,17 @@ ALIASES = {
     "a_temporary_read_elsewhere": (0, lambda a, w: ((y := a @ w) * y[::-1]) @ w, ()),
     # The result is tied to `a`, so the product would be written over its own operand.
     "a_temporary_made_from_the_donated": (0, lambda a, w: jnp.square(a @ w), (0,)),
-    "a_temporary_made_from_the_carry": (0, lambda a, w: lax.while_loop(lambda y: y[0, 0] < 1, lambda y: jnp.square(y @ w), a), ()),
-    "an_update": (1, lambda a, w: lax.dynamic_update_slice(a, w[:2] * 2, (w[0, 0].astype(int), 0)), (0,)),
-}  # fmt: skip
+    "a_temporary_made_from_the_carry": (
+        0,
+        lambda a, w: lax.while_loop(lambda y: y[0, 0] < 1, lambda y: jnp.square(y @ w), a),
+        (),
+    ),
+    "an_update": (
+        1,
+        lambda a, w: lax.dynamic_update_slice(a, w[:2] * 2, (w[0, 0].astype(int), 0)),
+        (0,),
+    ),
+}
 
 
 @swapping.needs_pass

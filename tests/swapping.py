@@ -7,14 +7,14 @@ import tempfile
 import unittest
 from unittest import mock
 
-import hlo_reference
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+import hlo_reference
 import jax_elemwise as je
 from jax_elemwise import compat, offline, simulator
-from jax_elemwise.plugin import rule, swap
+from jax_elemwise.plugin import buffers, rule, swap
 
 needs_pass = unittest.skipUnless(compat.HAS_GPU_PASSES, "the pass needs JAX 0.11")
 # The autotuner has nothing to measure without a device, and the dump of machine code is slow.
@@ -36,9 +36,10 @@ def installed(**options):
 
 @contextlib.contextmanager
 def every_swap():
-    """Swaps whatever can be translated, so that small programs exercise the pass."""
+    """Swaps whatever translates, in place wherever that is safe, even in a small program."""
     with (
         mock.patch.object(rule, "MIN_BYTES", 0),
+        mock.patch.object(buffers.Buffers, "crowds_output", lambda *_: False),
         mock.patch.object(rule, "verdict", lambda *_: rule.Verdict(True, "forced")),
         mock.patch("jax_elemwise.plugin.hook._everything", True),
     ):

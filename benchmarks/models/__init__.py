@@ -1,4 +1,4 @@
-"""Whole models, stock against drop-in against `install`. Run it as `python -m benchmarks.models`."""
+"""Whole models, stock against drop-in against `install`. Run `python -m benchmarks.models`."""
 
 from benchmarks.models.measurement import NAMES, measure
 

@@ -6,7 +6,6 @@ So this module works out, as XLA will, which arrays share a buffer and when each
 
 import collections
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 
 from jax_elemwise.plugin import hlo
@@ -55,12 +54,13 @@ class Buffers:
         self._surely, self._perhaps = _Classes(), _Classes()
         self._born: dict[Node, float] = {}
         self._last_read: dict[Node, float] = {}
+        self._nbytes: dict[Node, int] = {}
         self._untouchable: set[Node] = set()
         self._visited: set[int] = set()
         self._now = 0
 
         entry = graph.entry
-        self._walk(entry)
+        self._outputs = frozenset(self._walk(entry)[1])
         parameters = graph.parameters(entry)
         self._untouchable.update(n for p in parameters for n in self._nodes(entry, p.id))
         for x in graph.module.input_output_alias.entries:
@@ -106,6 +106,26 @@ class Buffers:
             for a, b in itertools.product(old, new)
         )
 
+    def crowds_output(self, fusion: hlo.Fusion, pair: tuple[int, int]) -> bool:
+        """Whether the alias would cost memory, by evicting a temporary from an output's buffer.
+
+        Until an output is written, XLA keeps temporaries in it, taking the earliest that fit.
+        """
+        operands, results = self._ends(fusion)
+        old, new = self._perhaps.of(operands[pair[0]]), self._perhaps.of(results[pair[1]])
+        if self._outputs.isdisjoint(new):
+            return False
+        size, free_from = self._nbytes[operands[pair[0]]], 0.0
+        alike = (self._perhaps.of(node) for node in self._born if self._nbytes[node] == size)
+        for members in {id(x): x for x in alike}.values():
+            fixed = not all(map(frozenset(members).isdisjoint, (self._outputs, self._untouchable)))
+            fits = not fixed and min(self._born[node] for node in members) > free_from
+            if members is old:
+                return not fits
+            if fits:
+                free_from = max(self._last_read[node] for node in members)
+        return False
+
     def overwrite(self, fusion: hlo.Fusion, pairs: Iterable[tuple[int, int]]) -> None:
         """Records aliases that have been declared, for the fusions still to be decided."""
         operands, results = self._ends(fusion)
@@ -121,7 +141,9 @@ class Buffers:
         shape = self._graph.instructions(where)[instruction].shape
         for i in prefix:
             shape = shape.tuple_shapes[i]
-        return [(where.id, instruction, index) for index, _ in hlo.leaves(shape, prefix)]
+        nodes = {(where.id, instruction, index): leaf for index, leaf in hlo.leaves(shape, prefix)}
+        self._nbytes.update((n, hlo.nbytes(x)) for n, x in nodes.items() if n not in self._nbytes)
+        return list(nodes)
 
     def _share(self, first: Iterable[Node], second: Iterable[Node]) -> None:
         for a, b in zip(first, second, strict=True):
@@ -223,13 +245,10 @@ class Buffers:
                     self._surely.join(operand, result)
 
     def _perhaps_share(self, nodes: Iterable[Node]) -> None:
-        """Arrays that share a buffer have the same number of elements."""
+        """Only arrays of one size can."""
         by_size = collections.defaultdict(list)
         for node in nodes:
-            shape = self._graph.instructions(self._graph.computations[node[0]])[node[1]].shape
-            for i in node[2]:
-                shape = shape.tuple_shapes[i]
-            by_size[math.prod(shape.dimensions)].append(node)
+            by_size[self._nbytes[node]].append(node)
         for first, *others in by_size.values():
             for other in others:
                 self._perhaps.join(first, other)

@@ -16,10 +16,20 @@ Index = tuple[int, ...]
 TUPLE = 13
 # XLA's number for each element type that kernels cover, and the field of a literal that holds it.
 _TYPES = {
-    **{1: (np.bool_, "pred"), 2: (np.int8, "s8"), 3: (np.int16, "s16"), 4: (np.int32, "s32")},
-    **{5: (np.int64, "s64"), 6: (np.uint8, "u8"), 7: (np.uint16, "u16"), 8: (np.uint32, "u32")},
-    **{9: (np.uint64, "u64"), 10: (np.float16, "f16"), 11: (np.float32, "f32")},
-    **{12: (np.float64, "f64"), 16: (jnp.bfloat16, "bf16"), 19: (jnp.float8_e5m2, "f8e5m2")},
+    1: (np.bool_, "pred"),
+    2: (np.int8, "s8"),
+    3: (np.int16, "s16"),
+    4: (np.int32, "s32"),
+    5: (np.int64, "s64"),
+    6: (np.uint8, "u8"),
+    7: (np.uint16, "u16"),
+    8: (np.uint32, "u32"),
+    9: (np.uint64, "u64"),
+    10: (np.float16, "f16"),
+    11: (np.float32, "f32"),
+    12: (np.float64, "f64"),
+    16: (jnp.bfloat16, "bf16"),
+    19: (jnp.float8_e5m2, "f8e5m2"),
     20: (jnp.float8_e4m3fn, "f8e4m3fn"),
 }
 CONTROL_FLOW = ("while", "conditional", "call")

@@ -35,12 +35,12 @@ def too_small(nbytes: int) -> Verdict | None:
     return None
 
 
-def verdict(kernel: spec.Kernel, ops: tuple[str, ...]) -> Verdict:
-    """`ops` names the ops of ours that the fusion holds."""
+def verdict(kernel: spec.Kernel, ops: tuple[str, ...], reduces: bool) -> Verdict:
+    """`ops` names the ops of ours that the fusion holds, and `reduces` if it holds a reduction."""
     moved = traffic(kernel)
     if small := too_small(moved):
         return small
-    if reason := _access_obstacle(kernel) or _sum_obstacle(kernel, ops):
+    if reason := (reduces and _sum_obstacle(kernel, ops)) or _access_obstacle(kernel):
         return Verdict(False, reason)
     steps = [(s.size, step) for s in kernel.sections for step in s.program.listing("hot").steps]
     routines = any(step.primitive.name in _ROUTINES for _, step in steps)
@@ -118,10 +118,8 @@ def _access_obstacle(kernel: spec.Kernel) -> str | None:
 
 def _sum_obstacle(kernel: spec.Kernel, ops: tuple[str, ...]) -> str | None:
     parts = [part for part in plan.plan(kernel).parts if part.section.summed]
-    if not parts:
-        return None
-    if not any(name.endswith("_vjp") for name in ops):
-        return "it holds a reduction, and not the gradient of one of our ops"
+    if not parts or not any(name.endswith("_vjp") for name in ops):
+        return "it holds a reduction other than a bias gradient behind one of our ops"
     if sum(part.layout.blocks for part in parts) * plan.THREADS < MIN_SUM_THREADS:
         return "its sums are too few to fill the GPU with one thread each"
     return None

@@ -118,7 +118,8 @@ class _Module:
                 reason = support.kernel_obstacle(kernel, capability)
             if not reason:
                 assert kernel and capability
-                pays, reason = rule.verdict(kernel, ops)
+                reduces = any(x.opcode == "reduce" for x in fusion.body.instructions)
+                pays, reason = rule.verdict(kernel, ops, reduces)
                 if pays:
                     kernel, call = self._call(fusion, kernel, capability)
         except NotImplementedError as obstacle:
@@ -140,7 +141,8 @@ class _Module:
         """Writes results over dead operands wherever that is safe, as the fusion would have."""
         for j, i in itertools.product(range(len(kernel.results)), range(len(kernel.operands))):
             alike = kernel.operands[i] == kernel.results[j]
-            if alike and self._buffers.may_overwrite(fusion, (i, j), kernel.aliases):
+            safe = alike and self._buffers.may_overwrite(fusion, (i, j), kernel.aliases)
+            if safe and not self._buffers.crowds_output(fusion, (i, j)):
                 candidate = dataclasses.replace(kernel, aliases=(*kernel.aliases, (i, j)))
                 with contextlib.suppress(aliasing.UnsafeAliasError):
                     aliasing.check(candidate)

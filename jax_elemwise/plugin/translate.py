@@ -1,6 +1,7 @@
 """Translates a fusion to a JAX function of its buffers, and that to a kernel."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,9 +16,11 @@ from jax_elemwise.pallas import spec
 from jax_elemwise.plugin import hlo, instructions
 from jax_elemwise.plugin.proto import Message
 
+_MOST_TERMS = 32
+
 
 def kernel(fusion: hlo.Fusion, aliases: Sequence[tuple[int, int]] = ()) -> spec.Kernel:
-    """The kernel with the fusion's operands and results, or `NotImplementedError` with the reason."""
+    """The kernel on the fusion's operands and results, or `NotImplementedError` with a reason."""
     operands = [hlo.array_type(x.shape) for x in fusion.graph.parameters(fusion.body)]
     results = [hlo.array_type(shape) for _, shape in fusion.results]
     if any(len(index) > 1 for index, _ in fusion.results):
@@ -66,6 +69,8 @@ class _Translation:
 
     def _translate(self, instruction: Message) -> Array:
         opcode = instruction.opcode
+        if opcode == "reduce":
+            return self._short_sum(instruction)
         if opcode not in (*_ELEMENTWISE, *_WITH_ATTRIBUTES, "parameter", "bitcast"):
             raise NotImplementedError(f"it holds a {opcode}")
         if instruction.result_accuracy:
@@ -93,7 +98,7 @@ class _Translation:
         chain = [output]
         while chain[-1].opcode == "bitcast" or (chain[-1] is output and output.opcode == "convert"):
             chain.append(self._operands(chain[-1])[0])
-        if chain[-1].opcode != "reduce":
+        if chain[-1].opcode != "reduce" or self._fusion.instruction.fusion_kind == "kLoop":
             return []
         types = [hlo.array_type(x.shape) for x in chain]
         plain = all(x.order == tuple(sorted(x.order)) for x in types)
@@ -103,17 +108,30 @@ class _Translation:
             raise NotImplementedError("it holds a reduction that is not a sum of floats")
         return chain
 
-    def _sum(self, reduce: Message) -> Array:
-        """XLA splits a long sum in two, and fuses the first step, over short runs of rows."""
+    def _terms(self, reduce: Message) -> Array:
+        """What a reduction adds up, in float32 or wider."""
         terms, start = self._operands(reduce)[:2]
         (combiner,) = self._fusion.graph.called(reduce)
         steps = [x for x in combiner.instructions if x.opcode != "parameter"]
         adds = [x.opcode for x in steps if x.opcode != "convert"] == ["add"]
         adds = adds and all(len(set(x.operand_ids)) == len(x.operand_ids) for x in steps)
-        source = hlo.array_type(terms.shape)
+        dtype = hlo.array_type(terms.shape).dtype
         from_zero = start.opcode == "constant" and hlo.literal(start) == 0
-        if not (adds and from_zero and jnp.issubdtype(source.dtype, jnp.floating)):
+        if not (adds and from_zero and jnp.issubdtype(dtype, jnp.floating)):
             raise NotImplementedError("it holds a reduction that is not a sum of floats")
+        return lax.convert_element_type(self._value(terms), "f8" if dtype == np.float64 else "f4")
+
+    def _short_sum(self, reduce: Message) -> Array:
+        """Term by term, as in a loop fusion that adds the parts of a split matrix product."""
+        terms, axes = self._terms(reduce), reduce.dimensions
+        if len(axes) != 1 or not 0 < terms.shape[axes[0]] <= _MOST_TERMS:
+            raise NotImplementedError("it holds a long reduction")
+        total = functools.reduce(lax.add, jnp.unstack(terms, axis=axes[0]), terms.dtype.type(0))
+        return lax.convert_element_type(total, hlo.array_type(reduce.shape).dtype)
+
+    def _sum(self, reduce: Message) -> Array:
+        """XLA splits a long sum in two, and fuses the first step, over short runs of rows."""
+        source = self._terms(reduce)
         axes = sorted(reduce.dimensions)
         if not axes or axes != list(range(axes[0], axes[-1] + 1)):
             raise NotImplementedError("it sums over axes that are not adjacent")
@@ -121,8 +139,7 @@ class _Translation:
         outer, rows, inner = map(math.prod, (*parts, source.shape[axes[-1] + 1 :]))
         if inner == 1 or rows == 1:
             raise NotImplementedError("it sums along rows, and kernels sum only down columns")
-        wide = lax.convert_element_type(self._value(terms), np.promote_types("f4", source.dtype))
-        return sums.partial_sum_p.bind(wide, layout=sums.Layout(outer, rows, inner, run=rows))
+        return sums.partial_sum_p.bind(source, layout=sums.Layout(outer, rows, inner, run=rows))
 
 
 def _stored(x: Array, type_: hlo.ArrayType) -> Array:

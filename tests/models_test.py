@@ -1,0 +1,85 @@
+"""Whole models at their real sizes are no worse off than with `jax.nn`, and the benchmark works."""
+
+import contextlib
+import io
+from unittest import mock
+
+import jax
+from absl.testing import absltest, parameterized
+
+import harness
+import jax_elemwise as je
+import swapping
+from benchmarks import models
+from benchmarks.models import __main__ as command
+from benchmarks.models import measurement, networks
+
+QUICK_MODELS = ("gelu_mlp-training", "mish_mlp-forward", "conv-forward")
+
+
+@swapping.needs_pass
+class RealSizeTest(parameterized.TestCase):
+    @parameterized.product(
+        name=models.NAMES if harness.FULL else QUICK_MODELS,
+        triton=(False, True) if harness.FULL else (False,),
+    )
+    def test_no_more_kernels_or_memory(self, name, triton):
+        options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": triton}
+        stock, *others = models.measure(name, timed=False, compiler_options=options).values()
+        self.assertEqual(stock["share"], 0)
+        for ours in others:
+            self.assertLessEqual(ours["kernels"], stock["kernels"])
+            self.assertLessEqual(ours["collectives"], stock["collectives"])
+            self.assertLessEqual(ours["temporary_bytes"], 1.02 * stock["temporary_bytes"])
+            self.assertGreaterEqual(ours["translatable"], 0.9)
+            if name != "decode-forward":  # whose activations are too small to swap
+                self.assertGreater(ours["share"], 0)
+
+    @parameterized.parameters(list(models.NAMES) if harness.FULL else ["mish_mlp-training"])
+    def test_no_live_buffer_is_overwritten(self, name):
+        family, kind = name.split("-")
+        make, size = networks.MODELS[family]
+        model = make(size)
+        with measurement.using("install") as nn:
+            step, donated = model.step(kind, nn)
+            result = swapping.compiled(step, model.weights, model.inputs, donate_argnums=donated)
+        self.assertNotIn("failed", result.reasons)
+        in_place = sum(len(decision.kernel.aliases) for decision in result.swapped)
+        self.assertGreaterEqual(result.check_memory(), in_place)
+
+
+class BenchmarkTest(absltest.TestCase):
+    def test_a_timed_run_compares_results_and_leaves_nothing_installed(self):
+        results = models.measure("mish_mlp-training", timed=True, small=True)
+        self.assertEqual(tuple(results), measurement.VARIANTS)
+        self.assertTrue(all(x["microseconds"] > 0 for x in results.values()))
+        self.assertIs(jax.nn.mish, je.compat.stock_nn.mish)
+
+    def test_a_wrong_result_is_not_timed(self):
+        with (
+            mock.patch.object(je.nn, "mish", je.relu),
+            self.assertRaisesRegex(AssertionError, "drop-in"),
+        ):
+            models.measure("mish_mlp-forward", timed=True, small=True)
+
+    def test_a_missed_target_is_named(self):
+        times = {"stock": 145, "drop-in": 99, "install": 101}
+        results = {variant: {"microseconds": time} for variant, time in times.items()}
+        (missed,) = command.misses("mish_mlp-forward", results)
+        self.assertIn("install: 1.44 times", missed)
+        self.assertEmpty(list(command.misses("gpt2-forward", results)))
+
+    @absltest.skipIf(harness.ON_GPU, "it takes timings here")
+    def test_without_a_gpu_it_says_that_there_are_no_timings(self):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            self.assertEqual(command.main(["mish_mlp-forward", "--small", "--no-triton"]), 0)
+        self.assertIn("not timings", printed.getvalue())
+        self.assertNotIn("µs", printed.getvalue())
+
+    def test_an_unknown_model_is_refused(self):
+        with self.assertRaisesRegex(ValueError, "Unknown model 'bert'"):
+            models.measure("bert", timed=False)
+
+
+if __name__ == "__main__":
+    absltest.main()
