@@ -45,8 +45,10 @@ class DifferencesTest(parameterized.TestCase):
         for backend in operands.BACKENDS if harness.FULL else ["xla"]:
             with operands.backend(backend):
                 self.assertEqual(shown(call, je), ours, backend)
-        with jax.default_device(jax.devices("cpu")[0]):
-            self.assertEqual(shown(call, Jax()), theirs)
+        # The page gives JAX 0.11's values. Later versions have corrected some of them.
+        if jax.__version_info__ < (0, 12):
+            with jax.default_device(jax.devices("cpu")[0]):
+                self.assertEqual(shown(call, Jax()), theirs)
 
 
 if __name__ == "__main__":

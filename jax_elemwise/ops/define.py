@@ -52,6 +52,8 @@ def alias(name: str, original: Callable[P, T]) -> Callable[P, T]:
 class Ufunc(jnp.ufunc, Generic[P]):
     """An op that is a `jnp.ufunc` in JAX. Reductions, scans and scatters remain JAX's own."""
 
+    __name__: str
+
     def __init__(self, function: Callable[P, Array]) -> None:
         theirs, compiled = getattr(jnp, function.__name__), op()(function)
         super().__init__(
@@ -185,7 +187,7 @@ def _apply(
         return [compat.convert(y, want.dtype, want.weak_type) for y, want in pairs]
 
     traced = program.trace(name, typed, avals, stock=lambda *xs: jax.tree.leaves(like(*xs)))
-    return structure.unflatten(primitive.bind(traced, *arrays))
+    return jax.tree.unflatten(structure, primitive.bind(traced, *arrays))
 
 
 def operand(name: str, x: Any, position: int = 0) -> Any:
