@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas import activation_fits as fits
-from jax_elemwise.hardware import approx_exp2, approx_reciprocal, mad, routed
+from jax_elemwise.hardware import Native, approx_exp2, approx_reciprocal, mad, routed
 
 LOG2E = math.log2(math.e)
 LN2 = Fraction("0.693147180559945309417232121458176568")
@@ -30,6 +30,9 @@ HEADROOM, DROP = 2.0**HEADROOM_BITS, 2.0**-HEADROOM_BITS
 # The short formulas divide x by theirs, which must not take a small x out of the normal range.
 _SHORT_HEADROOM_BITS = 6
 SHORT_HEADROOM, SHORT_DROP = 2.0**_SHORT_HEADROOM_BITS, 2.0**-_SHORT_HEADROOM_BITS
+
+# Named outright, because the LLVM in JAX 0.10 does not order the two zeros.
+_maximum = Native("max.NaN.f32", lax.max)
 
 
 def is_short(dtype: np.dtype) -> bool:
@@ -60,7 +63,7 @@ def horner(x: Array, coefficients: Sequence[float]) -> Array:
 
 def positive_part(x: Array) -> Array:
     """max(x, -0), to which adding a negative term gives a zero the sign of x."""
-    return jnp.maximum(x, -0.0)
+    return _maximum(x, -0.0) if bits(x) == 32 else jnp.where(x < 0, -0.0, x)
 
 
 def split_constant(value: Fraction, significant_bits: int) -> tuple[float, float]:
@@ -93,6 +96,12 @@ def leading(x: Array) -> Array:
     return routed(kernel=x, xla=upper_half(x))
 
 
+def _leading_product_minus(high: Array | float, b: Array, c: Array) -> Array:
+    """As `product_minus`, for a first factor that is already `leading`."""
+    b_high = upper_half(b)
+    return routed(kernel=mad(high, b, -c), xla=mad(high, b - b_high, mad(high, b_high, -c)))
+
+
 @dataclasses.dataclass(frozen=True)
 class Pair:
     """A value as `high + low`, to about 1.4 times the precision, and as one `rounded` number."""
@@ -105,7 +114,7 @@ class Pair:
 def constant_times(constant: Fraction, x: Array) -> Pair:
     high, low = split_constant(constant, precision(x) // 2)
     rounded = x * float(constant)
-    rest = product_minus(x, jnp.full_like(x, high), leading(rounded))
+    rest = _leading_product_minus(high, x, leading(rounded))
     return Pair(rounded, leading(rounded), mad(x, low, rest))
 
 
@@ -180,7 +189,7 @@ def power_of_two(u: Pair, w: Pair | Array) -> Exponential:
     if isinstance(w, Pair):
         r = mad(u.high, w.low, mad(u.high, w.high, -n))
     else:
-        r = product_minus(u.high, w, n)
+        r = _leading_product_minus(u.high, w, n)
     r = mad(u.low, rounded, r)
     return Exponential(scale, r * horner(r, fits.EXP2M1[bits(r)]))
 
