@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import jax
 
-from benchmarks import chart, report, results, runner
+from benchmarks import chart, page, report, results, runner
 from jax_elemwise import measuring
 from jax_elemwise.offline import toolchain
 
@@ -37,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
         ("show", "print a result file", ["file"]),
         ("compare", "compare two result files", ["before", "after"]),
         ("chart", "draw a result file as an .svg or .png image", ["file", "image"]),
+        ("publish", "write a result file's figures and chart into docs/", ["file"]),
     ):
         command = commands.add_parser(name, help=summary)
         for path in paths:
@@ -105,6 +106,8 @@ def main(argv: Sequence[str]) -> int:
             print(report.compare(results.load(options.before), results.load(options.after)))
         elif options.command == "chart":
             chart.draw(results.load(options.file), options.image)
+        elif options.command == "publish":
+            page.publish(results.load(options.file), pathlib.Path(__file__).parents[1] / "docs")
         else:
             return _measure(parser, options)
     except (results.BadFile, ImportError) as error:

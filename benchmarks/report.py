@@ -39,7 +39,7 @@ def describe(results: Results) -> str:
         f"{environment}\n{MEANING[results.mode]}\n'error' is our largest, in ULP.",
         _table(cases, (*_COLUMNS[results.mode], "error")),
         *(_model_table(row) for row in models),
-        "\n".join(_summary(results.mode, cases)),
+        "\n".join(summary(results.mode, cases)),
         "\n".join(f"FAILED {r.id}: {r.failure}" for r in results.rows.values() if r.failure),
     ]
     return "\n\n".join(filter(None, parts))
@@ -81,7 +81,8 @@ def ratios(rows: Iterable[Row], column: str, others: Sequence[str]) -> dict[str,
     return found
 
 
-def _summary(mode: str, rows: list[Row]) -> Iterator[str]:
+def summary(mode: str, rows: list[Row]) -> Iterator[str]:
+    """Findings, each followed by indented lines for the cases beyond its limit."""
     if mode == "gpu":
         large = [row for row in rows if row.bytes_moved >= LARGE]
         small = [row for row in rows if row.bytes_moved < LARGE]
@@ -89,7 +90,7 @@ def _summary(mode: str, rows: list[Row]) -> Iterator[str]:
         yield from _spread("16 MB or more, ours/best peer", ratios(large, "ours", PEERS), 1.03)
         yield from _spread("Under 16 MB, ours/xla", ratios(small, "ours", ["xla"]), 1.1)
     else:
-        limit = {"static": 1.0, "cpu": 1.5, "host": 1.2}[mode]
+        limit = {"static": 1.03, "cpu": 1.5, "host": 1.2}[mode]
         yield from _spread("ours/xla", ratios(rows, "ours", ["xla"]), limit)
     if split := sum("xla" not in row.figures or "ours" not in row.figures for row in rows):
         yield f"Cases left out of that, because one side takes several kernels: {split}"
@@ -97,8 +98,9 @@ def _summary(mode: str, rows: list[Row]) -> Iterator[str]:
         if times := [row.figures[column] for row in rows if column in row.figures]:
             yield f"{column}: median {statistics.median(times):.2f}, longest {max(times):.2f}"
     if mode in ("gpu", "static") and rows:
-        spent = [row.id for row in rows if row.figures.get("temporary bytes")]
-        yield f"Cases that use memory beyond their results: {', '.join(spent) or 'none'}"
+        # XLA counts a table of 8 bytes per result as temporary memory when there are several.
+        most = max(row.figures.get("temporary bytes", 0) for row in rows)
+        yield f"Most memory used beyond the results: {most:.0f} bytes"
 
 
 def _spread(title: str, values: dict[str, float], limit: float) -> Iterator[str]:

@@ -25,7 +25,7 @@ import jax_elemwise as je
 sys.path.insert(0, str(pathlib.Path(__file__).resolve().parent.parent))
 
 from benchmarks import __main__ as command
-from benchmarks import catalogue, chart, modes, pytorch, report, results, runner, timing
+from benchmarks import catalogue, chart, modes, page, pytorch, report, results, runner, timing
 from benchmarks.case import Case, Operand, WrongResult
 
 CASES = {case.id: case for case in catalogue.cases()}
@@ -206,6 +206,17 @@ class ReportTest(absltest.TestCase):
         for column, share in chart.points(self.RESULTS)["slow"].items():
             self.assertAlmostEqual(share, expected.pop(column))
         self.assertEmpty(expected)
+
+    def test_publishing_rewrites_only_the_section_of_its_mode(self):
+        docs = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
+        other = "<!-- /cpu -->\n<!-- host -->\nkept\n<!-- /host -->\n"
+        (docs / "performance.md").write_text(f"<!-- cpu -->\nstale\n{other}")
+        timed = gpu_results(exp={"ours": 8.0, "xla": 4.0}, log={"ours": 1.0, "xla": 8.0})
+        page.publish(dataclasses.replace(timed, mode="cpu"), docs)
+        text = (docs / "performance.md").read_text()
+        self.assertNotIn("stale", text)
+        self.assertIn("| op | 2 | 0.50 |", text)
+        self.assertEndsWith(text, f"---|\n| `op/exp(x)` | 8.00 | 4.00 | 1 |\n{other}")
 
 
 class CommandTest(parameterized.TestCase):
