@@ -108,10 +108,8 @@ def _shift(function, signed):
 
 _AS_IN_NUMPY = ("abs", "add", "subtract", "multiply", "floor", "ceil", "sign", "sqrt")
 EXACT = {
-    **{
-        for name in _AS_IN_NUMPY
-    },
-    **{f"{name}": getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
+    **{name: getattr(np, name) for name in _AS_IN_NUMPY},
+    **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     "negate": np.negative,
     "maximum": np.maximum,
     "minimum": np.minimum,
@@ -140,8 +138,12 @@ INEXACT = {
     "rsqrt": lambda x: x**-0.5,
 }
 _COMPARE = {
-    "EQ": np.equal, "NE": np.not_equal, "LT": np.less, "LE": np.less_equal,
-    "GT": np.greater, "GE": np.greater_equal,
+    "EQ": np.equal,
+    "NE": np.not_equal,
+    "LT": np.less,
+    "LE": np.less_equal,
+    "GT": np.greater,
+    "GE": np.greater_equal,
 }
 
 
