@@ -27,7 +27,7 @@ def python(code, **environment):
 
 
 def on_gpu(shape, dtype="bfloat16", target="h100"):
-    device = jax.sharding.SingleDeviceSharding(offline.devices(target)[0])
+    device = jax.sharding.make_single_device_sharding(offline.devices(target)[0])
     return jax.ShapeDtypeStruct(shape, dtype, sharding=device)
 
 

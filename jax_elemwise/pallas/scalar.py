@@ -69,7 +69,7 @@ def _emit(step: Step, operands: Sequence[Value]) -> Value:
     rule = _rules(dtype)[name]
     if name in _PARAMETERS:
         rule = functools.partial(rule, *(dict(step.params)[key] for key in _PARAMETERS[name]))
-    if not b.is_float(dtype):
+    if not b.is_float(dtype) or (dtype.itemsize == 2 and name in _IN_16_BITS):
         return rule(*operands)
     # float32 has over twice the digits of a narrower float, so that rounding a sum, product,
     # quotient or square root a second time gives the correctly rounded result.
@@ -156,6 +156,14 @@ def _divide(x: Value, y: Value) -> Value:
     return b.ptx(f"div.rn.{x.type}", x.type, x, y)
 
 
+def _extreme(which: str, x: Value, y: Value) -> Value:
+    """Keeps NaN, and orders the zeros, which the LLVM in JAX 0.10 does not."""
+    if x.type.width < 64:
+        return b.ptx(f"{which}.NaN.{x.type}", x.type, x, y)
+    result = b.ptx(f"{which}.f64", x.type, x, y)
+    return arith.select(b.compare_floats("UNO", x, y), _like(x, np.nan), result)
+
+
 def _integer_power(exponent: int, x: Value) -> Value:
     one = _like(x, 1.0)
     power = integers.by_squaring(x, abs(exponent), arith.mulf, one)
@@ -197,6 +205,8 @@ _SAME_IN_LIBDEVICE = (
     *("sinh", "tan", "tanh"),
 )
 _COMPARISONS = {"eq": "OEQ", "ne": "UNE", "lt": "OLT", "le": "OLE", "gt": "OGT", "ge": "OGE"}
+# The hardware has these for float16 and bfloat16, two lanes at a time.
+_IN_16_BITS = {"add", "add_any", "sub", "mul", "max", "min", "clamp", *_COMPARISONS}
 _FLOAT: dict[str, Rule] = {
     **{name: _library(name) for name in _SAME_IN_LIBDEVICE},
     **{name: functools.partial(b.compare_floats, p) for name, p in _COMPARISONS.items()},
@@ -209,9 +219,9 @@ _FLOAT: dict[str, Rule] = {
     "neg": arith.negf,
     "abs": mlir_math.absf,
     "sign": _sign,
-    "max": arith.maximumf,
-    "min": arith.minimumf,
-    "clamp": lambda low, x, high: arith.minimumf(arith.maximumf(low, x), high),
+    "max": functools.partial(_extreme, "max"),
+    "min": functools.partial(_extreme, "min"),
+    "clamp": lambda low, x, high: _extreme("min", _extreme("max", low, x), high),
     "square": lambda x: arith.mulf(x, x),
     "one_minus_square": lambda x: arith.mulf(
         arith.addf(_like(x, 1.0), x), arith.subf(_like(x, 1.0), x)
