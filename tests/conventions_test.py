@@ -92,10 +92,10 @@ class ConventionsTest(parameterized.TestCase):
     @parameterized.named_parameters((row.id, row) for row in ROWS)
     def test_result_types_and_errors_equal_jax(self, row):
         with jax.enable_x64():
-            self.assert_same_outcomes(row, signatures(row, None if harness.FULL else 3))
+            self.assert_same_outcomes(row, signatures(row, None if harness.FULL else 2))
         self.assert_same_outcomes(row, [python_scalars(row), *signatures(row, SAMPLES)])
 
-    @parameterized.named_parameters((row.id, row) for row in ROWS)
+    @parameterized.named_parameters((row.id, row) for row in (ROWS if harness.FULL else BINARY))
     def test_strict_promotion_accepts_what_jax_accepts(self, row):
         with jax.numpy_dtype_promotion("strict"):
             same = natural(row, [(2,)] * len(row.operands))

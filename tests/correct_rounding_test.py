@@ -78,7 +78,7 @@ class CorrectRoundingTest(parameterized.TestCase):
                 cases = list(zip(*(x[wrong][:4].tolist() for x in (*args, got, want)), strict=True))
                 self.assertFalse(cases, f"{wrong.sum()} (operands, got, want) on {backend}")
 
-    @some(["bfloat16", "float32", "float64"], FLOATS)
+    @some(["bfloat16", "float32"], FLOATS)
     def test_quotients_and_remainders_are_exact_at_any_size(self, dtype):
         digits = jnp.finfo(dtype).nmant + 1
         divisor = scaled(dtype, -3, 3, 0)
@@ -157,7 +157,7 @@ class CorrectRoundingTest(parameterized.TestCase):
     @parameterized.parameters(
         [(d, n) for d in FLOATS for n in (-9, -3, -1, 1, 2, 3, 5, 8, 12, 25)]
         if harness.FULL
-        else [("float16", 3), ("float32", 2), ("float32", -1), ("float64", 5)]
+        else [("float32", 2), ("float64", -1)]
     )
     def test_round_to_decimals_rounds_the_stored_value(self, dtype, decimals):
         digits, unit = jnp.finfo(dtype).nmant + 1, 10.0**-decimals

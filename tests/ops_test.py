@@ -17,6 +17,8 @@ import ulps
 from records import TABLE
 
 SHAPE = (3, 43)
+# Formulas that move values up and down by large powers of two.
+RESCALED = ("sigmoid", "silu", "mish", "gelu", "gelu_tanh", "softplus", "erfc", "exp", "mul_add")
 
 
 def dtypes_to_test(row):
@@ -78,7 +80,7 @@ class OpsTest(parameterized.TestCase):
     @parameterized.named_parameters(
         (row.id, row)
         for row in TABLE
-        if len(row.operands) > 1 and (harness.FULL or operands.seed(row) % 8 == 0)
+        if len(row.operands) > 1 and (harness.FULL or operands.seed(row) % 16 == 0)
     )
     @np.errstate(invalid="ignore")
     def test_maps_some_operands_and_broadcasts_the_others(self, row):
@@ -94,7 +96,7 @@ class OpsTest(parameterized.TestCase):
             self.assert_matches(row, got, args)
 
     @parameterized.named_parameters(
-        (row.id, row) for row in TABLE if any(row.partials) and (harness.FULL or not row.exact)
+        (row.id, row) for row in TABLE if any(row.partials) and (harness.FULL or row.id in RESCALED)
     )
     def test_a_single_element_gives_what_an_array_does_on_xla(self, row):
         # XLA merges more constants when they are not broadcast, which can overflow.
