@@ -29,6 +29,11 @@ def rotated(row, choices, salt=0):
     return choices if harness.FULL else [choices[(operands.seed(row) >> salt) % len(choices)]]
 
 
+def some(rows, one_in):
+    """All inexact ops and a few exact ones, which other tests compare bit for bit with JAX."""
+    return [r for r in rows if harness.FULL or not r.exact or operands.seed(r) // 64 % one_in == 0]
+
+
 def backends(row, one_in, salt):
     """A kernel is slower to compile, so the default run tries only some."""
     chosen = harness.FULL or (operands.seed(row) >> salt) % one_in == 0
@@ -52,15 +57,15 @@ class AccuracyTest(parameterized.TestCase):
     def test_unary_op_on_all_16_bit_inputs(self, row):
         self.check(row, HALVES, operands.BACKENDS)
 
-    @each(OTHERS)
+    @each(some(OTHERS, 2))
     def test_other_op_on_dense_and_special_16_bit_inputs(self, row):
         self.check(row, rotated(row, HALVES), backends(row, 4 if row.exact else 1, salt=2))
 
-    @each(row for row in ROWS if harness.FULL or operands.seed(row) // 16 % 3 == 0)
+    @each(row for row in ROWS if harness.FULL or operands.seed(row) // 16 % 5 == 0)
     def test_float8(self, row):
         self.check(row, rotated(row, operands.FLOAT8), backends(row, 4, salt=8))
 
-    @each(ROWS)
+    @each(some(ROWS, 4))
     def test_float32_and_float64_across_the_exponent_range(self, row):
         self.check(row, rotated(row, WIDE, salt=1), backends(row, 6, salt=10))
 

@@ -42,16 +42,15 @@ class Checks(parameterized.TestCase):
 class FitsTest(absltest.TestCase):
     def test_the_coefficients_are_those_of_the_script(self):
         tool = runpy.run_path(str(TOOL))
-        fits = [*tool["short_fits"](), *(tool["wide_fits"]() if harness.FULL else ())]
+        fits = [*tool["short_fits"](), *tool["wide_fits"]()]
         for fit in fits:
             with self.subTest(fit.name):
                 stored = jax.tree.leaves(getattr(transcendental_fits, fit.name))
                 # Least squares differs a little between linear algebra libraries.
                 tolerance = 0 if isinstance(fit.value, dict) else 1e-3
                 np.testing.assert_allclose(stored, jax.tree.leaves(fit.value), tolerance)
-        if harness.FULL:
-            names = filter(str.isupper, vars(transcendental_fits))
-            self.assertCountEqual(names, [fit.name for fit in fits])
+        names = filter(str.isupper, vars(transcendental_fits))
+        self.assertCountEqual(names, [fit.name for fit in fits])
 
 
 class HardInputsTest(Checks):

@@ -142,9 +142,9 @@ def wide_fits() -> Iterator[Fit]:
 
     erf = lambda s: _odd(mp.erf)(s) - 1
     yield _wide("ERF_NEAR", "erf(x) / x - 1 in x² for |x| < 1", erf, (0, 1), slack=0.25)
-    meaning = "log(erfc(x)) in x - 1 on [1, 4]; its exponential is, in absolute terms"
-    tail = lambda d: special.erfc(d + 1)
-    yield _short("ERF_FAR", meaning, lambda d: np.log(tail(d)), 0, 3, (6, 0), tail)
+    root = lambda d: special.erfc(d + 1) ** 0.25
+    meaning = "The fourth root of erfc(x) in x - 1 on [1, 4], in float32, which gives erfc(x)"
+    yield _short("ERF_FAR", meaning, root, 0, 3, (7, 0), lambda d: 4 * root(d) ** 3)
     meaning = "((1 + 2x) erfc(x) exp(x²) - 1) / t in 2t - 1, where t = x / (x + 3)"
     yield _wide("ERFCX_CORRECTION", meaning, _erfcx_correction, (-1, 0.55), (-1, 0.81), slack=0.5)
 

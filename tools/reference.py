@@ -68,9 +68,13 @@ give the signatures. `python tools/reference.py` generates this page. Nothing he
   loads and stores included, compiled for an H100 in bfloat16 (int32 for an integer op). In brackets
   are those that run at the special-function unit's rate. They are counts, not timings.
 
+A figure of ours above JAX's is from the GPU's instruction or libdevice function, where JAX's is from
+the CPU's C library, or else from a short formula that stays under 1 ULP.
+
 The tests hold every op under 1 ULP in 16-bit and float8 types, and within 4 ULP in float32 and
 float64 apart from the notes below the tables. `astype` converts between all the dtypes above, and
-rounds correctly. The gated activations, `alibi` and `sinusoidal` are in [fusion](fusion.md).
+rounds correctly. `glu`, `silu_and_mul`, `gelu_and_mul`, `gelu_tanh_and_mul`, `alibi` and
+`sinusoidal` are described under [fusion](fusion.md).
 """
 
 
@@ -87,7 +91,7 @@ def dtypes(row: Record) -> str:
         try:
             with jax.enable_x64():
                 jax.eval_shape(row.ours, *args)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, KeyError, NotImplementedError):  # JAX raises each of them
             return False
         return True
 
@@ -178,7 +182,7 @@ def render(cells: dict[str, list[str]]) -> str:
         parts.append("\n".join(f"| {' | '.join(line)} |" for line in table))
         notes = [f"- {label(row)}: {row.ulp:g} ULP, {row.why}." for row in family if row.why]
         notes += [
-            f"- The gradient of {label(row)}: {row.gradient_ulp:g} ULP."
+            f"- The gradient of {label(row)}: {row.gradient_ulp:g} ULP, {row.gradient_why}."
             for row in family
             if row.gradient_ulp
         ]

@@ -28,24 +28,24 @@ def erf(x: Array, dtype: np.dtype) -> Array:
     if dtype == np.float64:
         tail = erfc(abs(x), dtype=dtype)
     else:
-        tail = lax.exp(horner(jnp.minimum(abs(x), 4) - 1, fits.ERF_FAR))
+        tail = horner(jnp.minimum(abs(x), 4) - 1, fits.ERF_FAR) ** 4
     near = mad(x, horner(x * x, fits.ERF_NEAR[x.dtype.itemsize]), x)
     result = jnp.where(abs(x) < 1, near, copysign(1 - tail, x))
     return routed(kernel=result, xla=lax.erf(x)) if dtype == np.float64 else result
 
 
-def _erfcx(x: Array, dtype: np.dtype) -> Array:
-    """erfc(a) exp(a²) for a = |x|, as far as erfc(a) is not zero. It is near 1 / (1 + 2a)."""
+def _erfcx(x: Array, dtype: np.dtype, factor: float = 1) -> Array:
+    """`factor erfc(a) exp(a²)` for a = |x|, until erfc(a) is 0. It nears factor / (1 + 2a)."""
     a = jnp.minimum(abs(x), horizon(x) ** 0.5)
     if is_short(dtype):
-        return ratio(a, fits.ERFCX)
+        return ratio(a, fits.ERFCX) * factor
     t = a / (a + 3)
     correction = t * horner(mad(t, 2, -1), fits.ERFCX_CORRECTION[x.dtype.itemsize])
     # The divisor's rounding error is exact, and joins the correction.
     divisor = mad(a, 2, 1)
-    inverse = 1 / divisor
+    inverse = factor / divisor
     lost = mad(a, 2, 1 - abs(divisor))  # `abs` is free, and keeps XLA from cancelling the 1
-    return mad(inverse, mad(-lost, inverse, correction), inverse)
+    return mad(inverse, mad(lost * (-1 / factor), inverse, correction), inverse)
 
 
 @with_derivatives(lambda x, dtype: -_erf_slope(x, dtype=dtype))
@@ -78,7 +78,7 @@ def _inverse(x: Array, below: Array, above: Array, dtype: np.dtype) -> Array:
 
 def _inverse_slope(y: Array, tail: Array, dtype: np.dtype) -> Array:
     """1 / erf'(y), given erfc(|y|). Computing exp(y²) would magnify the error of y."""
-    return _erfcx(y, dtype) * (1 / _SLOPE_AT_ZERO) / tail
+    return _erfcx(y, dtype, 1 / _SLOPE_AT_ZERO) / tail
 
 
 @with_derivatives(lambda x, dtype: 2 * erfinv(x, dtype=dtype) * _erfinv_slope(x, dtype=dtype) ** 2)

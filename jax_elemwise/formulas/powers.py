@@ -9,6 +9,7 @@ from jax_elemwise.formulas.logarithms import log, short_log2
 from jax_elemwise.formulas.transcendental_parts import (
     approx_sqrt,
     copysign,
+    full_range_exp2,
     full_range_log2,
     full_range_rsqrt,
     sealed,
@@ -121,20 +122,34 @@ def power(x: Array, y: Array, dtype: np.dtype) -> Array:
     return _signed(approx_exp2(_short_exponent(x, y)), x, _is_odd(y))
 
 
+def _lift(alpha: Array, shrinking: Array) -> Array:
+    """A factor for alpha, where a later product may bring back a value that has underflowed."""
+    room = abs(alpha) < 2.0 ** (jnp.finfo(alpha.dtype).maxexp - 28)
+    return jnp.where(shrinking & room, 2.0**24, jnp.ones_like(alpha))
+
+
 def _scaled_base_slope(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
     exponent, divisor = _lowered(x, beta)
-    value = scaled_power(x, alpha, exponent, dtype=dtype)
+    lift = _lift(alpha, (abs(beta) > 1) & ((abs(x) > 1) == (beta < 0)))
+    # Here it is the division that brings a value back, so alpha comes last.
+    late = (abs(divisor) < 1) & (beta > 0) & (beta < 1)
+    value = scaled_power(x, jnp.where(late, 1, alpha * lift), exponent, dtype=dtype)
     # Where the two factors pull in opposite directions, either alone could leave the range.
     opposed = (abs(divisor) < 1) == (abs(beta) < 1)
-    return value / jnp.where(opposed, 1, divisor) * (beta / jnp.where(opposed, divisor, 1))
+    factor = beta * (1 / lift) / jnp.where(opposed, divisor, 1)
+    return value / jnp.where(opposed, 1, divisor) * factor * jnp.where(late, alpha, 1)
+
+
+def _scaled_exponent_slope(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
+    size = _log_of_base(x, dtype)
+    lift = _lift(alpha, beta * size < 1)
+    return size / lift * scaled_power(x, alpha * lift, beta, dtype=dtype)
 
 
 @with_derivatives(
     _scaled_base_slope,
     lambda x, alpha, beta, dtype: power(x, beta, dtype=dtype),
-    lambda x, alpha, beta, dtype: (
-        _log_of_base(x, dtype) * scaled_power(x, alpha, beta, dtype=dtype)
-    ),
+    _scaled_exponent_slope,
 )
 def scaled_power(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
     """alpha x^beta. A power out of range is applied in halves, in case alpha brings it back."""
@@ -144,7 +159,7 @@ def scaled_power(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
     decided = ((alpha == 0) | jnp.isinf(alpha)) & ordinary
     if is_short(dtype):
         bits = jnp.where(decided, 0, _short_exponent(x, beta)) + full_range_log2(abs(alpha))
-        return _signed(approx_exp2(bits), x, odd) * copysign(1.0, alpha)
+        return _signed(full_range_exp2(bits), x, odd) * copysign(1.0, alpha)
     extreme = abs(beta * lax.log(base)) > 0.68 * jnp.finfo(x.dtype).maxexp
     halved = extreme & ordinary
     part = jnp.where(decided, 1, lax.pow(base, jnp.where(halved, beta * 0.5, beta)))

@@ -119,9 +119,10 @@ ERF_NEAR: dict[int, tuple[float, ...]] = {
     ),
 }
 
-# log(erfc(x)) in x - 1 on [1, 4]; its exponential is, in absolute terms, within 1e-09.
+# The fourth root of erfc(x) in x - 1 on [1, 4], in float32, which gives erfc(x), within 2e-08.
 ERF_FAR = (
-    -1.8496056, -2.6389668, -0.8431183, -0.041500688, 0.0098908935, -0.0018261644, 0.00018557436,
+    0.62976956, -0.41548797, 0.004361143, 0.050608844, -0.0032093776, -0.0061912984, 0.0018282873,
+    -0.00015709279,
 )
 
 # ((1 + 2x) erfc(x) exp(x²) - 1) / t in 2t - 1, where t = x / (x + 3).

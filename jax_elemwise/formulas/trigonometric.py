@@ -60,8 +60,15 @@ def cos(x: Array, dtype: np.dtype) -> Array:
 
 
 def _tan_slope(x: Array, dtype: np.dtype) -> Array:
-    tangent = tan(x, dtype=dtype)
-    return mad(tangent, tangent, 1)
+    tangent, cosine = tan(x, dtype=dtype), cos(x, dtype=dtype)
+    plain = mad(tangent, tangent, 1)
+    if is_short(dtype):
+        return plain
+    # Squaring doubles an error. libdevice's cosine has the smaller one where the tangent is large.
+    square = cosine * cosine
+    secant = 1 / square
+    secant = mad(mad(cosine, -cosine, square) * secant, secant, secant)
+    return routed(kernel=jnp.where(abs(tangent) < 1.25, plain, secant), xla=plain)
 
 
 @with_derivatives(_tan_slope)

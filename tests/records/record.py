@@ -32,6 +32,7 @@ class Record:
     partials: tuple[Callable | None, ...] = ()
     # Their bound in float32 and float64, where it is not `ulp`.
     gradient_ulp: float | None = None
+    gradient_why: str = ""
     # Where ordinary inputs lie, and the points where the derivative jumps.
     domain: tuple[float, float] = (-4.0, 4.0)
     kinks: tuple[float, ...] = ()

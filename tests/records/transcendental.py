@@ -140,7 +140,13 @@ POWERS = [
 TRIGONOMETRY = [
     row("sin", mp.sin, np.cos),
     row("cos", mp.cos, lambda x: -np.sin(x)),
-    row("tan", mp.tan, lambda x: np.cos(x) ** -2),
+    row(
+        "tan",
+        mp.tan,
+        lambda x: np.cos(x) ** -2,
+        gradient_ulp=5,
+        gradient_why="because squaring doubles the error of libdevice's cosine",
+    ),
     row("arcsin", mp.asin, lambda x: ((1 - x) * (1 + x)) ** -0.5, domain=INSIDE),
     row("arccos", mp.acos, lambda x: -(((1 - x) * (1 + x)) ** -0.5), domain=INSIDE),
     row("arctan", mp.atan, lambda x: 1 / (1 + x * x)),
