@@ -1,0 +1,47 @@
+"""`dev.py` and the lock files, which set up a fresh machine."""
+
+import pathlib
+import re
+import runpy
+import sys
+import tomllib
+from unittest import mock
+
+from absl.testing import absltest, parameterized
+
+import harness  # noqa: F401
+
+ROOT = pathlib.Path(__file__).resolve().parent.parent
+DEV = runpy.run_path(str(ROOT / "dev.py"))["main"].__globals__
+
+
+class SetupTest(parameterized.TestCase):
+    @parameterized.parameters(*DEV["OLDEST_PYTHON"])
+    def test_lock_pins_every_requirement(self, version):
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        groups = (project["dependencies"], *project["optional-dependencies"].values())
+        names = {re.match(r"[\w-]+", line)[0] for group in groups for line in group}
+        lines = (ROOT / "locks" / f"jax-{version}.txt").read_text().splitlines()
+        pins = dict(re.fullmatch(r"([\w.-]+)==([\w.]+)(?: ; .*)?", line).groups() for line in lines)
+        self.assertEmpty(names - set(pins) - {project["name"]}, "run: python3 dev.py lock")
+        self.assertEqual(pins["jax"], version)
+
+    def test_interpreters_that_are_missing_or_too_old_are_passed_over(self):
+        with mock.patch.dict(DEV, interpreters=lambda: ["no-such-python", sys.executable]):
+            self.assertEqual(DEV["find_python"]((3, 11)), sys.executable)
+            self.assertIsNone(DEV["find_python"]((4, 0)))
+
+    def test_python_3_11_alone_gets_the_oldest_jax(self):
+        with mock.patch.dict(DEV, find_python={(3, 11): "python3"}.get):
+            self.assertEqual(DEV["choose_jax"](None), ("0.10.2", "python3"))
+            with self.assertRaisesRegex(SystemExit, "no Python 3.12 or later"):
+                DEV["choose_jax"]("0.11.2")
+
+    @parameterized.parameters(("", None), ("570.86.15", "cuda12"), ("580.65\n580.65", "cuda13"))
+    def test_extra_follows_the_driver(self, reported, extra):
+        with mock.patch.dict(DEV, output_of=lambda *command: reported):
+            self.assertEqual(DEV["cuda_extra"](), extra)
+
+
+if __name__ == "__main__":
+    absltest.main()
