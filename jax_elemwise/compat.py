@@ -232,12 +232,6 @@ stock_nn = types.SimpleNamespace(**vars(jax.nn))
 INLINE_WHEN_TRACED: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 
-def is_later_release(version: str) -> bool:
-    """Whether JAX `version` is newer than this one, whose compiler may not know its kernels."""
-    numbers = version.split(".")[:3]
-    return tuple(int(n) for n in numbers if n.isdigit()) > JAX_VERSION
-
-
 def mosaic_kernel(
     body: Callable[..., None], *, in_place: bool, out_type: Sequence[Any], **options: Any
 ) -> Any:

@@ -189,7 +189,7 @@ def load_recording(path: recordings.Path, *, device: jax.Device | None = None) -
 
     Raises:
       ValueError: if the file is truncated, damaged, foreign or of a newer format, or was recorded
-        for another platform or a newer GPU.
+        for another platform, or has kernels for a newer GPU or from another release of JAX.
     """
     recording = recordings.read(path)
     target = device or _default_device()
@@ -271,9 +271,9 @@ def _exported(
 
 def _replayed(recording: Recording, device: jax.Device) -> _Specialization:
     exported, here = recording.exported, jax.sharding.make_single_device_sharding(device)
-    args, _ = exported.in_tree.unflatten(
-        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in exported.in_avals
-    )
+    placed = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for x in exported.in_avals]
+    args, _ = jax.tree.unflatten(exported.in_tree, placed)
+    results = jax.tree.unflatten(exported.out_tree, exported.out_avals)
     jitted = jax.jit(exported.call, donate_argnums=recording.donate_argnums, out_shardings=here)
     # A recording's types are settled, whatever the setting is now.
     with jax.enable_x64(True), jax.disable_jit(False):
@@ -281,7 +281,7 @@ def _replayed(recording: Recording, device: jax.Device) -> _Specialization:
     return _Specialization(
         compiled,
         _described(args, recording.operand_layouts),
-        _described(exported.out_tree.unflatten(exported.out_avals), recording.result_layouts),
+        _described(results, recording.result_layouts),
         recording,
         _platform(device),
     )
@@ -293,14 +293,14 @@ def _replay_obstacle(recording: Recording, device: jax.Device) -> str | None:
         return f"it is for {', '.join(recording.exported.platforms)}, and the device is {platform}"
     if recording.capability is None:
         return None
-    needed = max(recording.capability, compat.OLDEST_CAPABILITY)
-    if (found := _capability(device) or (0, 0)) < needed:
+    if (found := _capability(device) or (0, 0)) < (needed := recording.capability):
         return (
             f"its kernels need compute capability {needed[0]}.{needed[1]}, and the GPU has"
             f" {found[0]}.{found[1]}"
         )
-    if compat.is_later_release(recording.jax_version):
-        return f"its kernels are from JAX {recording.jax_version}, newer than {jax.__version__}"
+    # A kernel's launch code calls into Mosaic's runtime, whose symbols change between releases.
+    if (made_by := recording.jax_version) != jax.__version__:
+        return f"its kernels are from JAX {made_by}, and this is JAX {jax.__version__}"
     return None
 
 
@@ -327,7 +327,8 @@ def _options(device: jax.Device) -> dict[str, Any] | None:
 def _described(tree: Any, layouts: Sequence[str | None] | None = None) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     pairs = zip(leaves, layouts or [None] * len(leaves), strict=True)
-    return structure.unflatten(Description(tuple(x.shape), x.dtype, name) for x, name in pairs)
+    described = [Description(tuple(x.shape), x.dtype, name) for x, name in pairs]
+    return jax.tree.unflatten(structure, described)
 
 
 def _listed(args: Sequence[Any]) -> str:

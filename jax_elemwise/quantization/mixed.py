@@ -108,7 +108,7 @@ def binary(
 
 
 def _counted(what: str, items: Any, count: int) -> Sequence[Any]:
-    sized = isinstance(items, Sequence) or getattr(items, "ndim", 0)
+    sized = isinstance(items, Sequence) or getattr(items, "ndim", 0) > 0
     if not sized or isinstance(items, str) or len(items) != count:
         raise ValueError(f"{_NAME}: {what} needs {count} entries, got {items!r}")
     return list(items)
