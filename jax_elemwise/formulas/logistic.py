@@ -32,7 +32,7 @@ from jax_elemwise.formulas.activation_parts import (
     sum_pair,
     upper_half,
 )
-from jax_elemwise.hardware import approx_exp2, approx_reciprocal, mad
+from jax_elemwise.hardware import approx_exp2, approx_reciprocal, mad, routed
 from jax_elemwise.ops.define import with_derivatives
 
 
@@ -45,7 +45,7 @@ def _sigmoid(x: Array, low: Array | None, dtype: np.dtype) -> Array:
 
 def _over_square(factor: Array | None, power: Exponential) -> Array:
     """`factor e / (1 + e)^2`."""
-    e = power.value * DROP
+    e = _dropped(power.value)
     numerator = power.value if factor is None else power.times(factor)
     return quotient(numerator, 1, mad(e, e, e + e)) * DROP
 
@@ -100,7 +100,7 @@ def self_gated(x: Array, a: Array, power: Exponential) -> Array:
 def self_gated_slope(
     x: Array, power: Exponential, one_less_w: Array, w_low: Array | None = None
 ) -> Array:
-    e = power.value * DROP
+    e = _dropped(power.value)
     return mirrored_slope(x, _over_square(one_less_w + (e if w_low is None else e - w_low), power))
 
 
@@ -235,7 +235,7 @@ def _mish_slope(x: Array, dtype: np.dtype) -> Array:
     # For x <= 0 it is e (1 - a + e (3/2 - a + e + e^2 / 4)) / (1 + m)^2 with m = e + e^2 / 2,
     # and otherwise 1 + 4 e^2 (a - 1/2 + e (a - 1 - e)) / (1 + m)^2 with m = 2 e + 2 e^2.
     a, power = decay(x)
-    e, positive = power.value * DROP, x > 0
+    e, positive = _dropped(power.value), x > 0
     left = mad(e * e, mad(e, 0.25, 1), mad(e, 1.5 - a, 1 - a))
     right = 4 * e * mad(e, (a - 1) - e, a - 0.5)
     # 1 + m is taken as base + rest, with the base that leaves the smaller rest to be rounded.
@@ -261,3 +261,9 @@ def mish(x: Array, dtype: np.dtype) -> Array:
     lifted, drop = exponential(finite, lift=lift).value, 2.0**-lift
     n = mad(lifted, lifted * drop, lifted + lifted)
     return jnp.where(x > _MISH_LINEAR, x, finite * quotient(n, 2, n * drop) * drop)
+
+
+def _dropped(lifted: Array) -> Array:
+    """`lifted * DROP`, safe to square. For scalars XLA would square each factor, giving inf * 0."""
+    e = lifted * DROP
+    return routed(kernel=e, xla=jnp.maximum(e, 0))
