@@ -33,7 +33,7 @@ def erfc(x: ArrayLike) -> Array:
 
     Examples:
       >>> je.erfc(jnp.bfloat16(9))
-      Array(4.14354e-37, dtype=bfloat16)
+      Array(4.14362e-37, dtype=bfloat16)
     """
     return floating("erfc", error_functions.erfc, x, like=_scipy("erfc"))
 
