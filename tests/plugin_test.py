@@ -92,6 +92,26 @@ class AutoTest(parameterized.TestCase):
         self.assertGreater(len(edited), 1)
         self.assertEqual([name for name, module in edited.items() if module], ["jit__lambda"])
 
+    def test_the_target_is_read_from_the_devices_that_will_run_the_program(self):
+        def target(*capabilities):
+            devices = [mock.Mock(compute_capability=name) for name in capabilities]
+            client = mock.Mock(local_devices=lambda: devices)
+            with mock.patch.object(hook.clients, "get_backend", lambda _: client):
+                return hook._target(client), hook._target(mock.Mock())
+
+        self.assertEqual(target("10.0", "10.0"), ((10, 0), None))
+        self.assertEqual(target("8.0", "9.0"), (None, None))
+
+    def test_lowering_names_the_devices_own_client(self):
+        """The pass finds a real GPU by this identity, which the default backend can show."""
+        own, x = hook.clients.get_backend(), np.ones(4, np.float32)
+        with (
+            mock.patch.object(compat, "lowering_platforms", lambda _: ("cuda",)),
+            mock.patch.object(hook, "_target", return_value=None) as target,
+        ):
+            jax.jit(lambda x: je.relu(x) + 1).lower(x)
+        self.assertIs(target.call_args.args[0], own)
+
     def test_an_exported_program_carries_no_tags(self):
         with compat.mosaic_architecture((9, 0)):
             exported = jax.export.export(jax.jit(mlp), platforms=["cuda"])(X, W)
@@ -130,13 +150,12 @@ class AutoTest(parameterized.TestCase):
         self.assertNotRegex(offline.kernel_ptx(summing), r"\b(atom|red)\.")
         result.check_memory()
 
-    def test_the_bias_sum_is_right_and_repeatable(self):
-        def backward(x, g):
-            dx = jax.vjp(je.silu, x)[1](g)[0]
-            return dx, dx.sum(0)
+    def test_the_bias_sum_is_right(self):
+        def backward(x, b, g):
+            return jax.vjp(lambda x, b: je.silu(x + b), x, b)[1](g)
 
         with swapping.every_swap():
-            result = swapping.compiled(backward, shaped(4096, 64), shaped(4096, 64))
+            result = swapping.compiled(backward, shaped(16384, 32), shaped(32), shaped(16384, 32))
         self.assertTrue(any(d.ops and d.kernel.sections[0].summed for d in result.swapped))
         result.check_values()
 

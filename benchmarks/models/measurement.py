@@ -18,8 +18,14 @@ SMALL = networks.Size(batch=2, length=8, width=32, layers=2, head=16)
 NAMES = tuple(
     f"{name}-{step}" for name, (make, _) in networks.MODELS.items() for step in make(SMALL).steps
 )
-# The dump from which an offline build reads machine code takes most of its time.
-NO_DUMP = {"xla_dump_to": "", "xla_dump_emitter_re": ""}
+# Without a device nothing can be tuned, and no figure depends on the machine code.
+_OFFLINE = {
+    "xla_gpu_autotune_level": 0,
+    "xla_dump_to": "",
+    "xla_dump_emitter_re": "",
+    "xla_gpu_disable_gpuasm_optimizations": True,
+    "xla_llvm_disable_expensive_passes": True,
+}
 # The variants round differently, and bfloat16 has 8 bits.
 _TOLERANCE = 0.05
 
@@ -55,7 +61,7 @@ def measure(
                     *arguments,
                     target=target,
                     donate_argnums=donated,
-                    compiler_options={**NO_DUMP, **options},
+                    compiler_options={**_OFFLINE, **options},
                 ).compiled
         results[variant], steps[variant] = figures.of(compiled, decisions), compiled
     if timed:
