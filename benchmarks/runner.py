@@ -88,7 +88,7 @@ def run(
             progress.set_postfix_str(key[:50])
             try:
                 moved, figures = work[key]()
-                rounded = {name: float(f"{x:.6g}") for name, x in figures.items()}
+                rounded = {name: round(float(x), 5) for name, x in figures.items()}
                 rows[key] = results.Row(key, moved, rounded)
             except Exception as error:  # Recorded and reported; the other cases still count.
                 rows[key] = results.Row(key, 0, {}, f"{type(error).__name__}: {error}"[:500])
