@@ -93,7 +93,8 @@ class Reference:
             flushed.append(at_edge & (got == 0))
             if got.dtype == self.dtype and not self.row.exact:  # a subnormal term of a sum
                 with np.errstate(all="ignore"):
-                    lost = ulps.subnormal(ulps.widen(got) - self.value, self.dtype)
+                    gap = abs(ulps.widen(got) - self.value)
+                lost = (gap > 0) & (gap <= ulps.smallest_kept(self.dtype))
                 flushed.append(lost & (error > self.bound) & (len(floats) > 1))
             error = np.where(np.any(flushed, axis=0), 0, error)
         return error

@@ -110,6 +110,7 @@ def precisely(function, estimate, *operands):
     with mpmath.workprec(160 if len(operands) < 3 else 4400):
         for i in np.flatnonzero(ordinary):
             value = mpmath.mpf(function(*(mpmath.mpf(float(x[i])) for x in operands)))
-            want[i] = float(value) or np.copysign(0, want[i])
-            residue[i] = float(value - want[i]) if np.isfinite(want[i]) else 0
+            # An underflow must not pass for an exact zero, which it does not in narrower types.
+            want[i] = float(value) or np.copysign(5e-324 if value else 0, want[i])
+            residue[i] = float(value - want[i]) if 5e-324 < abs(want[i]) < np.inf else 0
     return want, residue
