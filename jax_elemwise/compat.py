@@ -244,3 +244,9 @@ def mosaic_kernel(
     compiler_params = options.pop("compiler_params")
     mesh = plgpu.Mesh(**options)
     return pl.kernel(body, out_type=tuple(out_type), mesh=mesh, compiler_params=compiler_params)
+
+
+def is_later_release(version: str) -> bool:
+    """Whether JAX `version` is newer than this one, whose compiler may not know its kernels."""
+    numbers = version.split(".")[:3]
+    return tuple(int(n) for n in numbers if n.isdigit()) > JAX_VERSION

@@ -161,8 +161,13 @@ class RecordingTest(parameterized.TestCase):
         x = np.random.default_rng(0).normal(size=(64, 8)).astype(np.float32)
         sequence.specialize(np.zeros_like(x), jax.random.key(0)).save(self.path)
         np.save(self.folder / "x.npy", x)
+        # The new process has never lowered a kernel, and must be able to compile one all the same.
+        first.specialize(on_gpu(x.shape)).save(self.folder / "gpu.recording")
+        gpu = "jax.devices()[0]" if harness.ON_GPU else "offline.devices('h100')[0]"
         script = (
+            "from jax_elemwise import offline;"
             "import jax, numpy as np, jax_elemwise as je;"
+            f"je.load_recording('gpu.recording', device={gpu});"
             "op = je.load_recording('op.recording');"
             "np.save('y.npy', op(np.load('x.npy'), jax.random.key(5)))"
         )
@@ -254,7 +259,7 @@ class RecordingTest(parameterized.TestCase):
             je.prepare(lambda p: p.x + p.y).specialize(Pair(X, X)).save(self.path)
         self.assertEmpty(list(self.folder.iterdir()))
 
-    def test_kernels_are_refused_on_another_platform_an_older_gpu_or_another_jax(self):
+    def test_kernels_are_refused_on_another_platform_or_an_older_gpu_or_jax(self):
         x = on_gpu((4096,))
         (gpu,) = x.sharding.device_set
         je.prepare(je.silu).specialize(x).save(self.path)
@@ -265,10 +270,9 @@ class RecordingTest(parameterized.TestCase):
         if recording.capability > (8, 0):
             with self.assertRaisesRegex(ValueError, r"need compute capability .* GPU has 8\.0"):
                 je.load_recording(self.path, device=offline.devices("a100")[0])
-        for version in ("0.10.1", "99.0.0"):
-            recordings.write(self.path, dataclasses.replace(recording, jax_version=version))
-            with self.assertRaisesRegex(ValueError, f"kernels are from JAX {version}"):
-                je.load_recording(self.path, device=gpu)
+        recordings.write(self.path, dataclasses.replace(recording, jax_version="99.0.0"))
+        with self.assertRaisesRegex(ValueError, "kernels are from JAX 99.0.0"):
+            je.load_recording(self.path, device=gpu)
 
     @parameterized.parameters(1, 2)
     def test_a_replay_is_one_cuda_graph(self, kernels):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -189,12 +190,15 @@ def load_recording(path: recordings.Path, *, device: jax.Device | None = None) -
 
     Raises:
       ValueError: if the file is truncated, damaged, foreign or of a newer format, or was recorded
-        for another platform, or has kernels for a newer GPU or from another release of JAX.
+        for another platform, or has kernels for a newer GPU or from a newer JAX.
     """
     recording = recordings.read(path)
     target = device or _default_device()
     if reason := _replay_obstacle(recording, target):
         raise ValueError(f"{path} cannot run here: {reason}. Record it again on this machine.")
+    if recording.capability is not None:
+        # Importing Mosaic tells the compiler where its runtime and libdevice are.
+        importlib.import_module("jax.experimental.mosaic.gpu")
     operator = Prepared(recording.exported.call, recording.donate_argnums)
     operator.__name__, operator._is_replay = recording.exported.fun_name, True
     operator._state = _replayed(recording, target)
@@ -298,8 +302,7 @@ def _replay_obstacle(recording: Recording, device: jax.Device) -> str | None:
             f"its kernels need compute capability {needed[0]}.{needed[1]}, and the GPU has"
             f" {found[0]}.{found[1]}"
         )
-    # A kernel's launch code calls into Mosaic's runtime, whose symbols change between releases.
-    if (made_by := recording.jax_version) != jax.__version__:
+    if compat.is_later_release(made_by := recording.jax_version):
         return f"its kernels are from JAX {made_by}, and this is JAX {jax.__version__}"
     return None
 
