@@ -171,7 +171,8 @@ class RecordingTest(parameterized.TestCase):
             "op = je.load_recording('op.recording');"
             "np.save('y.npy', op(np.load('x.npy'), jax.random.key(5)))"
         )
-        subprocess.run([sys.executable, "-c", script], cwd=self.folder, check=True)
+        clean = {k: v for k, v in os.environ.items() if not k.startswith("MOSAIC_GPU")}
+        subprocess.run([sys.executable, "-c", script], cwd=self.folder, env=clean, check=True)
         want = np.asarray(sequence(x, jax.random.key(5)))
         self.assertGreater(len(np.unique(want)), 1000)
         self.assertEqual(np.load(self.folder / "y.npy").tobytes(), want.tobytes())
