@@ -6,12 +6,12 @@ import sys
 import unittest
 from unittest import mock
 
-import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
+import harness
 import jax_elemwise as je
 from jax_elemwise import compat, lowering, offline, simulator
 

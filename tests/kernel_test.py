@@ -3,12 +3,12 @@
 import itertools
 import math
 
-import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
+import harness
 from jax_elemwise import compat, hardware, offline, primitive, program, simulator
 from jax_elemwise.pallas import launch
 from jax_elemwise.pallas.plan import Patches, plan

@@ -2,13 +2,13 @@
 
 import math
 
-import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax.test_util import check_grads
 
+import harness
 import jax_elemwise as je
 from jax_elemwise import lowering, offline, primitive, program, simulator
 from jax_elemwise.pallas.plan import plan

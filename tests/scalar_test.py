@@ -2,13 +2,13 @@
 
 import functools
 
-import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 
+import harness
 from jax_elemwise import primitive, program, simulator
 from jax_elemwise.pallas import support
 

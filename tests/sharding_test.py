@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 
-import harness  # noqa: F401
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +14,7 @@ from absl.testing import absltest, parameterized
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import harness  # noqa: F401
 import jax_elemwise as je
 from jax_elemwise import offline, simulator
 

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 
-import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,7 @@ from jax.experimental import checkify, jet
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+import harness
 import jax_elemwise as je
 from jax_elemwise import lowering, offline
 

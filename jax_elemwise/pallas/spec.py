@@ -56,9 +56,9 @@ class Section:
     """`writes = program(*reads)` at every point of `shape`.
 
     `summed` names writes, by position, that receive the sum over the first axis. They have stride
-    0 on that axis, and are float32 or float64 until rounded to their buffer's dtype. One thread walks
-    the axis in order, so the sum is deterministic and the axis should be short: tens of points,
-    leaving partial sums.
+    0 on that axis, and are float32 or float64 until rounded to their buffer's dtype. One thread
+    walks the axis in order, so the sum is deterministic and the axis should be short: tens of
+    points, leaving partial sums.
     """
 
     shape: tuple[int, ...]
