@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from typing import Literal, cast, get_args
+from typing import Literal, get_args
 
 import jax
 
@@ -37,4 +37,4 @@ def current() -> Backend:
 def _validated(name: object, source: str) -> Backend:
     if not isinstance(name, str) or name not in NAMES:
         raise ValueError(f"{source}: unknown backend {name!r}; expected one of {', '.join(NAMES)}")
-    return cast(Backend, name)
+    return name

@@ -199,7 +199,7 @@ def lowering_client(ctx: mlir.LoweringRuleContext) -> Any:
 
 def parse_hlo_module(serialized: bytes) -> Any:
     """Raises if XLA cannot rebuild the module and its schedule."""
-    from jaxlib import _hlo
+    from jaxlib import _hlo  # type: ignore[attr-defined]
 
     return _hlo.HloModule.from_serialized_hlo_module_proto(serialized)
 

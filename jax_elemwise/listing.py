@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from jax.extend import core
@@ -99,7 +99,7 @@ class _Builder:
 
         def read(atom: Any) -> Operand:
             if isinstance(atom, core.Literal):
-                return Constant.of(atom.val, np.dtype(atom.aval.dtype))
+                return Constant.of(atom.val, np.dtype(cast(Any, atom.aval).dtype))
             return values[atom]
 
         for eqn in jaxpr.eqns:

@@ -129,7 +129,8 @@ def _kernel_rule(
 ) -> Callable[..., Any]:
     """What lowers the kernel. Every obstacle is found first, before anything is emitted."""
     capability = _SIMULATED if backend == "simulate" else _target_capability(ctx, backend)
-    if not all(isinstance(n, int) for x in (*ctx.avals_in, *ctx.avals_out) for n in x.shape):
+    avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+    if not all(isinstance(n, int) for x in avals for n in x.shape):
         raise NotImplementedError("kernels need fixed shapes, and these are symbolic")
     if not any(y.size for y in ctx.avals_out):
         return functools.partial(mlir.lower_fun(computation.inline), ctx)

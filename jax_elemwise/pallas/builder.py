@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +12,10 @@ from jaxlib.mlir.dialects import arith, llvm, scf
 from jax_elemwise.pallas.support import FLOAT8
 
 Value = Any  # an `ir.Value`; the bindings' stubs differ between JAX versions
+
+# The stubs describe the generated classes, not the wrappers that replace them.
+literal: Callable[[Any, float], Value] = cast(Any, arith.constant)
+_If, _For = cast(Any, scf.IfOp), cast(Any, scf.ForOp)
 
 BOOL, F16, BF16, F32, F64 = map(np.dtype, (bool, np.float16, jnp.bfloat16, np.float32, np.float64))
 _FLOAT_TYPES: dict[np.dtype, Any] = {
@@ -45,13 +49,13 @@ def is_float(dtype: np.dtype) -> bool:
 def integer(type_: Any, n: int) -> Value:
     """`n` modulo the type's range."""
     half = 1 << (type_.width - 1)
-    return arith.constant(type_, (n + half) % (2 * half) - half)
+    return literal(type_, (n + half) % (2 * half) - half)
 
 
 def constant(dtype: np.dtype, number: Any) -> Value:
     array = np.asarray(number).astype(dtype)
     if dtype in _FLOAT_TYPES:
-        return arith.constant(register_type(dtype), float(array))
+        return literal(register_type(dtype), float(array))
     return integer(register_type(dtype), int.from_bytes(array.tobytes(), "little"))
 
 
@@ -83,7 +87,7 @@ def compare(predicate: str, x: Value, y: Value | int) -> Value:
 
 def compare_floats(predicate: str, x: Value, y: Value | float) -> Value:
     """A float comparison, such as `OLT` (false for NaN) or `UNE` (true for NaN)."""
-    y = arith.constant(x.type, y) if isinstance(y, float) else y
+    y = literal(x.type, y) if isinstance(y, float) else y
     return arith.cmpf(getattr(arith.CmpFPredicate, predicate), x, y)
 
 
@@ -119,13 +123,13 @@ def when(condition: Value | None) -> Iterator[None]:
     if condition is None:
         yield
         return
-    with ir.InsertionPoint(scf.IfOp(condition).then_block):
+    with ir.InsertionPoint(_If(condition).then_block):
         yield
         scf.yield_([])
 
 
 def either(condition: Value, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
-    branch: Any = scf.IfOp(condition, has_else=True)
+    branch: Any = _If(condition, has_else=True)
     for block, emit in ((branch.then_block, then), (branch.else_block, otherwise)):
         with ir.InsertionPoint(block):
             emit()
@@ -140,7 +144,7 @@ def loop(
     carried: Sequence[Value] = (),
 ) -> Sequence[Value]:
     """`for i in range(0, stop, step): carried = body(i, carried)`."""
-    op: Any = scf.ForOp(integer(type_, 0), integer(type_, stop), integer(type_, step), carried)
+    op: Any = _For(integer(type_, 0), integer(type_, stop), integer(type_, step), carried)
     with ir.InsertionPoint(op.body):
         scf.yield_(list(body(op.induction_variable, list(op.inner_iter_args))))
     return list(op.results)

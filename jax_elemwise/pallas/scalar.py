@@ -127,7 +127,7 @@ def _reduce_precision(exponent_bits: int, mantissa_bits: int, x: Value) -> Value
 
 
 def _like(x: Value, number: float) -> Value:
-    return arith.constant(x.type, number)
+    return b.literal(x.type, number)
 
 
 def _library(name: str) -> Rule:
