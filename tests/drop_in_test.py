@@ -179,6 +179,11 @@ class CallsTest(parameterized.TestCase):
             args = [Wrapped(x) for x in arguments(row)]
             self.assertEqual(jax.eval_shape(row.ours, *args).shape, (4,), row.id)
 
+    def test_a_wrapped_prelu_weight_runs_along_the_channel_axis(self):
+        x, weight = -jnp.ones((1, 2, 2)), jnp.array([0.5, 0.25])
+        for args in ((x, Wrapped(weight)), (Wrapped(x), weight)):
+            np.testing.assert_array_equal(je.prelu(*args), [[[-0.5, -0.5], [-0.25, -0.25]]])
+
     def test_functions_that_jax_leaves_uncompiled_take_objects_that_are_no_pytree(self):
         x = Opaque()
         calls = {"power": (x, 2), "astype": (x, bool), "isposinf": (x,), "isneginf": (x,)}

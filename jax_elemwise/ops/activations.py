@@ -16,6 +16,7 @@ from jax_elemwise.formulas import algebraic, exponential_units, logistic
 from jax_elemwise.formulas import gelu as gelu_forms
 from jax_elemwise.ops.define import (
     Formula,
+    as_array,
     elementwise,
     floating,
     is_float,
@@ -97,8 +98,9 @@ def prelu(x: ArrayLike, weight: ArrayLike, *, axis: int | None = 1) -> Array:
     Array([[-1. , -0.5],
            [ 1. , -1. ]], dtype=float32)
     """
-    if axis is not None and isinstance(weight, Array | np.ndarray) and weight.ndim == 1:
-        weight = weight.reshape(_channel_shape(np.shape(x), weight.shape[0], axis))
+    x, weight = as_array("prelu", x), as_array("prelu", weight, 1)
+    if axis is not None and weight.ndim == 1:
+        weight = weight.reshape(_channel_shape(x.shape, weight.shape[0], axis))
     return elementwise("prelu", lambda x, w: jnp.where(x > 0, x, w * x), x, weight)
 
 
