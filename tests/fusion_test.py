@@ -315,6 +315,15 @@ class TransformsTest(FusedTestCase):
         self.assertIsNone(f(jnp.ones(2))[0].get())
         self.assertIn("nan", f(-jnp.ones(2))[0].get())
 
+    @parameterized.parameters(*BACKENDS)
+    def test_debug_nans_and_debug_infs_name_the_function(self, backend):
+        x = jnp.array([np.inf, 0.0])
+        with je.backend(backend):
+            with jax.debug_nans(), self.assertRaisesRegex(FloatingPointError, "nan.*silu_and_mul"):
+                je.silu_and_mul(x)
+            with jax.debug_infs(), self.assertRaisesRegex(FloatingPointError, "inf.*lambda"):
+                je.fuse(lambda x: 1 / x)(x)
+
     def test_jet(self):
         from jax.experimental import jet
 

@@ -32,7 +32,8 @@ def _eager(jaxpr: core.ClosedJaxpr, name: str) -> Any:
         return fused_p.bind(*operands, **params)
 
     static = ("jaxpr", "name", "aliases", "backend", "single_op")
-    return jax.jit(lowering.whole_program(call, name), static_argnames=static)
+    marked = compat.as_primitive(lowering.whole_program(call, name), name)
+    return jax.jit(marked, static_argnames=static)
 
 
 def _impl(*operands: Array, **params: Any) -> list[Array]:
