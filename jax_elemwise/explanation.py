@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -155,6 +156,9 @@ def _lowered(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> jax.
         args, kwargs = jax.tree.unflatten(structure, mixed)
         return function(*args, **kwargs)
 
+    if inspect.isfunction(function) and str(function.__module__).startswith(f"{__package__}."):
+        # An op that checks its arguments before it enters a `jit` of its own.
+        explained = lowering.whole_program(explained, function.__name__)
     return jax.jit(explained).lower(*filter(_is_array, leaves))
 
 

@@ -159,7 +159,13 @@ class ExplainTest(parameterized.TestCase):
         self.assertFalse(any(x.is_deleted() for x in args))
 
     @parameterized.parameters(
-        (je.add, X, 1.0), (je.glu, X, 0), (je.alibi, 128, 8), (je.fuse(jnp.add), 1.0, 2.0)
+        (je.add, X, 1.0),
+        (je.glu, X, 0),
+        (je.alibi, 128, 8),
+        (je.fuse(jnp.add), 1.0, 2.0),
+        (je.power, X, 2),
+        (je.where, X, X, 0.0),
+        (je.astype, X, "float32"),
     )
     def test_explains_a_direct_call_with_static_and_scalar_arguments(self, function, *args):
         report = je.explain(function, *args, target="h100")
