@@ -234,6 +234,14 @@ class QuantizedOpTest(parameterized.TestCase):
         np.testing.assert_array_equal(got["kept"].values, stored(y * mask, 5, np.int8))
         np.testing.assert_array_equal(got["root"].values, stored(np.maximum(y, 0) ** 0.5, 5, "i1"))
 
+    def test_arrays_and_none_go_by_position(self):
+        q = je.QuantizedArray(np.int8([-4, 1, 6]), 0.5, 0)
+        clip = je.quantized(je.clip, 0.5, 0, np.int8)
+        self.assertEqual(clip(q, None, np.ones(3)).values.tolist(), [-4, 1, 2])
+        for bound in (np.ones(3), jnp.ones(3), q):
+            with self.assertRaisesRegex(TypeError, "keyword 'max' is static"):
+                clip(q, max=bound)
+
     def test_new_parameters_trace_nothing(self):
         traces = []
 

@@ -120,9 +120,12 @@ def quantized(
 
     def call(*operands: Any, **keywords: Any) -> Any:
         given = [
-            x if isinstance(x, QuantizedArray) else define.operand(name, x, position)
+            x if isinstance(x, QuantizedArray | None) else define.operand(name, x, position)
             for position, x in enumerate(operands)
         ]
+        for key, value in keywords.items():
+            if isinstance(value, Array | np.ndarray | QuantizedArray):
+                raise TypeError(f"{name}: the keyword {key!r} is static; pass arrays by position")
         static = tuple(sorted(keywords.items()))
         return jax.tree.map(attach, _quantized(function, given, target, stored, static))
 
@@ -138,7 +141,9 @@ def _quantized(
     finite = all(isinstance(x, QuantizedArray) for x in operands)
     tame = finite and any(op is operators.NAMED[known] for known in _TAME)
 
-    def load(x: Any) -> Array:
+    def load(x: Any) -> Array | None:
+        if x is None:
+            return None
         if isinstance(x, QuantizedArray):
             return _real(x, affine.nearly_real if tame else affine.real, np.dtype(np.float32))
         array = define.as_array(name, x)
