@@ -97,7 +97,15 @@ class MisalignedTest(KernelTest):
     def test_dlpack_import(self, dtype, skipped):
         x = integers((self.SIZE + skipped,), dtype)
         imported = jax.dlpack.from_dlpack(Shifted(jnp.array(x), skipped))
-        np.testing.assert_array_equal(je.add(imported, imported), (x + x)[skipped:], strict=True)
+        try:
+            jnp.add(imported, imported).block_until_ready()
+        except jax.errors.JaxRuntimeError:
+            # On a GPU an import is not copied, and XLA refuses it before any kernel is launched.
+            with self.assertRaisesRegex(jax.errors.JaxRuntimeError, "must be a multiple of"):
+                je.add(imported, imported).block_until_ready()
+        else:
+            got = je.add(imported, imported)
+            np.testing.assert_array_equal(got, (x + x)[skipped:], strict=True)
 
     @parameterized.named_parameters(
         ("eager", lambda f: f), ("jit", jax.jit), ("fuse", lambda f: je.fuse(f))
