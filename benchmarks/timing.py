@@ -13,7 +13,7 @@ _RUNS = 32
 
 
 def rotation(bytes_moved: int) -> int:
-    """How many sets of operands keep a case out of the cache. Below 16 MB it stays there."""
+    """How many sets of operands keep a case out of the cache. Too small a case stays there."""
     return min(_RUNS, math.ceil(_ROTATED_BYTES / bytes_moved))
 
 
