@@ -396,6 +396,15 @@ class DonationTest(FusedTestCase):
         self.assert_close(got, f(jnp.array(x), jnp.int32(5)))
         self.assertLen(routes[0].kernel.aliases, count)
 
+    def test_a_donating_function_has_the_methods_of_jit(self):
+        traces, x = [], normal(8)
+        f = je.fuse(lambda x: traces.append(x) or x + 1, donate_argnums=0)
+        self.assertEqual(f.eval_shape(x).shape, (8,))
+        f.clear_cache()
+        f.eval_shape(x)
+        self.assertLen(traces, 2)
+        self.assertFalse(x.is_deleted())
+
     @parameterized.parameters(*BACKENDS)
     def test_an_input_that_is_still_in_use_is_intact(self, backend):
         square, x = je.fuse(lambda x: x * x, donate_argnums=0), normal(8)

@@ -121,6 +121,13 @@ class _Donating:
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         return self._direct.lower(*args, **kwargs)
 
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return self._direct.eval_shape(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        self._direct.clear_cache()
+        self._transformed.clear_cache()
+
 
 def name_of(function: Any) -> str:
     while isinstance(function, functools.partial):
