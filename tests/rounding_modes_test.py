@@ -63,7 +63,7 @@ class RoundingModesTest(parameterized.TestCase):
             checked = ~ulps.subnormal(x, x.dtype) | (backend != "xla")
             self.assertEqual(ulps.errors(got, want)[checked].max(), 0, backend)
 
-    @parameterized.parameters(*(MODES if harness.FULL else ["rn"]))
+    @parameterized.parameters(list(MODES) if harness.FULL else ["rn"])
     def test_flushing_treats_subnormals_as_zeros_of_their_sign(self, mode):
         x = inputs("float32")
         want = exact_root(np.where(ulps.subnormal(x, x.dtype), np.copysign(0, x), x), mode)
