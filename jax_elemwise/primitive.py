@@ -27,6 +27,8 @@ elementwise_p.multiple_results = True
 # at those first, and hands over to this twin.
 _cached_p = core.Primitive("elementwise")
 _cached_p.multiple_results = True
+# For each of the twin's operands, the permutation of its axes that the program sees; or none.
+Orders = tuple[tuple[int, ...], ...]
 
 
 def bind(program: Program, *operands: Any, backend: Backend | None = None) -> list[Array]:
@@ -188,10 +190,18 @@ def _remove_dead_code(
     )
 
 
-def describe(program: Program, *operands: Any) -> spec.Kernel:
+def describe(program: Program, *operands: Any, orders: Orders = ()) -> spec.Kernel:
     """The kernel that maps `program` over operands with these shapes and dtypes."""
-    shape = np.broadcast_shapes(*(x.shape for x in operands))
-    reads = tuple(spec.broadcast_view(i, x.shape, shape) for i, x in enumerate(operands))
+    orders = orders or tuple(tuple(range(x.ndim)) for x in operands)
+    shapes = [tuple(x.shape[i] for i in order) for x, order in zip(operands, orders, strict=True)]
+    shape = np.broadcast_shapes(*shapes)
+
+    def read(i: int) -> spec.View:
+        stored = spec.broadcast_view(i, operands[i].shape, operands[i].shape).strides
+        padding = (0,) * (len(shape) - len(stored))
+        return spec.View(i, padding + tuple(stored[axis] for axis in orders[i]))
+
+    reads = tuple(map(read, range(len(operands))))
     writes = tuple(spec.broadcast_view(i, shape, shape) for i in range(len(program.outputs)))
     return spec.Kernel(
         program.name,
@@ -208,14 +218,43 @@ def _lower_in_context(
         reason = "XLA can fold JAX's own form into the matrix product"
         lowering.record(lowering.Route(program.name, None, reason))
         return mlir.lower_fun(functools.partial(as_stock, program))(ctx, *values)
-    return mlir.lower_fun(_cached_p.bind)(ctx, *values, program=program, backend=backend)
+    orders: Orders = ()
+    wants_kernel = backend in ("pallas", "simulate") or lowering.is_whole_program(ctx)
+    if wants_kernel and sharding.split_of(ctx) == "none":
+        values, avals, orders = zip(*map(_untransposed, values, ctx.avals_in), strict=True)
+        ctx = ctx.replace(avals_in=avals)
+    twin = functools.partial(_cached_p.bind, program=program, backend=backend, orders=orders)
+    return mlir.lower_fun(twin)(ctx, *values)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *values: Any, program: Program, backend: Backend) -> Any:
+def _untransposed(value: Any, aval: Any) -> tuple[Any, Any, tuple[int, ...]]:
+    """Looks through a transposition, such as batching adds, which a kernel reads in place."""
+    maker = getattr(value.owner, "operation", None)
+    if maker is None or maker.name != "stablehlo.transpose" or any(aval.sharding.spec.partitions):
+        return value, aval, tuple(range(aval.ndim))
+    order = tuple(maker.attributes["permutation"])
+    shape = tuple(aval.shape[order.index(axis)] for axis in range(aval.ndim))
+    return maker.operands[0], aval.update(shape=shape), order
+
+
+def _transposed(operands: Sequence[Array], orders: Orders) -> Sequence[Array]:
+    return list(map(lax.transpose, operands, orders)) if orders else operands
+
+
+def _twin_types(*avals: Any, orders: Orders, **params: Any) -> list[Any]:
+    if orders:
+        pairs = zip(avals, orders, strict=True)
+        avals = tuple(x.update(shape=tuple(x.shape[i] for i in order)) for x, order in pairs)
+    return _result_types(*avals, **params)
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext, *values: Any, program: Program, backend: Backend, orders: Orders
+) -> Any:
     computation: lowering.Computation = lowering.Computation(
         program.name,
-        functools.partial(inline, program),
-        functools.partial(describe, program),
+        lambda *operands: inline(program, *_transposed(operands, orders)),
+        functools.partial(describe, program, orders=orders),
         lambda operands, results: (sharding.broadcast_specs(operands, results[0]), computation),
     )
     return lowering.lower(ctx, values, computation, backend, alone=lowering.is_whole_program(ctx))
@@ -228,6 +267,6 @@ ad.primitive_jvps[elementwise_p] = _jvp
 ad.primitive_transposes[elementwise_p] = _transpose
 compat.register_dce_rule(elementwise_p, _remove_dead_code)
 mlir.register_lowering(elementwise_p, _lower_in_context, cacheable=False)
-_cached_p.def_abstract_eval(_result_types)
+_cached_p.def_abstract_eval(_twin_types)
 mlir.register_lowering(_cached_p, _lower)
 interop.register(elementwise_p, lambda *xs, program, backend: as_stock(program, *xs))

@@ -130,6 +130,14 @@ class BatchingTest(KernelCase):
         self.assertEqual((batched.pallas_kernels, batched.xla_kernels), (1, 0))
         self.assertEqual(batched.opcodes, self.compiled(je.relu, x).opcodes)
 
+    def test_operands_with_different_batch_axes_are_read_in_place(self):
+        crossed = jax.vmap(je.subtract, (0, 2))
+        built = self.compiled(crossed, typed((64, 8, 128)), typed((8, 128, 64)))
+        self.assertEqual((built.pallas_kernels, built.xla_kernels), (1, 0))
+        x, y = normal((6, 4, 16)), normal((4, 16, 6), seed=1)
+        np.testing.assert_array_equal(self.on_kernels(crossed, x, y), x - y.transpose(2, 0, 1))
+        np.testing.assert_array_equal(crossed(x, y), x - y.transpose(2, 0, 1))
+
 
 class DerivativeTest(KernelCase):
     def test_both_modes_to_second_order(self):
