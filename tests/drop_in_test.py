@@ -189,6 +189,8 @@ class CallsTest(parameterized.TestCase):
         calls = {"power": (x, 2), "astype": (x, bool), "isposinf": (x,), "isneginf": (x,)}
         for name, args in calls.items():
             np.testing.assert_array_equal(getattr(je, name)(*args), theirs(name)(*args))
+        for function in (je.gelu, je.erf, je.erfc, je.erfinv):
+            np.testing.assert_array_equal(function(x), function(x.__jax_array__()))
 
     @parameterized.named_parameters(sample([r for r in TABLE if r.name in SHARED], 6))
     def test_complex_inputs_run_on_xla(self, row):

@@ -21,6 +21,7 @@ from jax_elemwise.ops.define import (
     floating,
     is_float,
     op,
+    operand,
     widen,
 )
 
@@ -154,7 +155,6 @@ def selu(x: ArrayLike) -> Array:
     return floating("selu", exponential_units.selu, x, like=stock_nn.selu)
 
 
-@op("approximate", inline=INLINE_WHEN_TRACED)  # so that lowering sees whether a product feeds it
 def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     """`x` times the normal distribution function at `x`, or by default its tanh approximation.
 
@@ -163,6 +163,12 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     >>> je.gelu(jnp.array([-3.0, 0.0, 1.0], jnp.float16), approximate=False)
     Array([-0.00405,  0.     ,  0.8413 ], dtype=float16)
     """
+    # JAX's is not compiled, and so takes any object with `__jax_array__`, which `jit` does not.
+    return _gelu(operand("gelu", x), bool(approximate))
+
+
+@op("approximate", inline=INLINE_WHEN_TRACED)  # so that lowering sees whether a product feeds it
+def _gelu(x: ArrayLike, approximate: bool) -> Array:
     like = functools.partial(stock_nn.gelu, approximate=approximate)
     if approximate:
         return floating("gelu_tanh", gelu_forms.tanh_form, x, like=like)

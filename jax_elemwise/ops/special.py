@@ -6,7 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_elemwise.formulas import error_functions, logarithms
-from jax_elemwise.ops.define import floating, op
+from jax_elemwise.ops.define import floating, op, operand
 
 
 def _scipy(name: str) -> Callable[..., Array]:
@@ -16,7 +16,12 @@ def _scipy(name: str) -> Callable[..., Array]:
     return getattr(jax.scipy.special, name)
 
 
-@op()
+@op("name")
+def _error_function(x: ArrayLike, name: str) -> Array:
+    """JAX's are not compiled, and so take any object with `__jax_array__`, which `jit` does not."""
+    return floating(name, getattr(error_functions, name), x, like=_scipy(name))
+
+
 def erf(x: ArrayLike) -> Array:
     """The error function.
 
@@ -24,10 +29,9 @@ def erf(x: ArrayLike) -> Array:
       >>> je.erf(jnp.bfloat16(1))
       Array(0.84375, dtype=bfloat16)
     """
-    return floating("erf", error_functions.erf, x, like=_scipy("erf"))
+    return _error_function(operand("erf", x), "erf")
 
 
-@op()
 def erfc(x: ArrayLike) -> Array:
     """`1 - erf(x)`, accurate in the tail.
 
@@ -35,10 +39,9 @@ def erfc(x: ArrayLike) -> Array:
       >>> je.erfc(jnp.bfloat16(9))
       Array(4.14362e-37, dtype=bfloat16)
     """
-    return floating("erfc", error_functions.erfc, x, like=_scipy("erfc"))
+    return _error_function(operand("erfc", x), "erfc")
 
 
-@op()
 def erfinv(x: ArrayLike) -> Array:
     """The inverse of `erf`, for |x| ≤ 1.
 
@@ -46,7 +49,7 @@ def erfinv(x: ArrayLike) -> Array:
       >>> je.erfinv(jnp.bfloat16(0.5))
       Array(0.476562, dtype=bfloat16)
     """
-    return floating("erfinv", error_functions.erfinv, x, like=_scipy("erfinv"))
+    return _error_function(operand("erfinv", x), "erfinv")
 
 
 @op()
