@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_elemwise import hardware
-from jax_elemwise.compat import INLINE_WHEN_TRACED, stock_nn
+from jax_elemwise.compat import stock_nn
 from jax_elemwise.formulas import algebraic, exponential_units, logistic
 from jax_elemwise.formulas import gelu as gelu_forms
 from jax_elemwise.ops.define import (
@@ -167,7 +167,7 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     return _gelu(operand("gelu", x), bool(approximate))
 
 
-@op("approximate", inline=INLINE_WHEN_TRACED)  # so that lowering sees whether a product feeds it
+@op("approximate")
 def _gelu(x: ArrayLike, approximate: bool) -> Array:
     like = functools.partial(stock_nn.gelu, approximate=approximate)
     if approximate:

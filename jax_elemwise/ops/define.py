@@ -20,14 +20,12 @@ T = TypeVar("T")
 Formula = Callable[..., Any]
 
 
-def op(
-    *static: str, inline: Any = compat.INLINE_WHEN_TRACED
-) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def op(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Makes a public function: compiled like `jnp`'s, with the `static` arguments fixed."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         renamed = lowering.whole_program(function, function.__name__)
-        compiled: Any = jax.jit(renamed, static_argnames=static, inline=inline)
+        compiled: Any = jax.jit(renamed, static_argnames=static, inline=compat.INLINE_WHEN_TRACED)
         compiled.__name__, compiled._definition = function.__name__, (function, static)
         # As for a plain function, pickling stores the name and copying returns the object itself.
         compiled.__reduce_ex__ = lambda protocol: function.__qualname__
