@@ -5,6 +5,7 @@ The default run samples the dtypes. `--full` tries every pair.
 
 import itertools
 import random
+import re
 import warnings
 
 import jax
@@ -125,6 +126,21 @@ class ConventionsTest(parameterized.TestCase):
         args = [[1, 2], *(np.ones((), x.dtype) for x in natural(row, [()] * len(row.operands))[1:])]
         with self.assertRaisesRegex(TypeError, rf"{row.name}\w* requires .*list.* at position 0"):
             row.ours(*args)
+
+    def test_what_kernels_do_not_cover_runs_on_jax_primitives_alone(self):
+        leaking = []
+        for row in ROWS:
+            traced = jax.make_jaxpr(row.ours)(*natural(row, [(2,)] * len(row.operands)))
+            for eqn in (eqn for eqn in traced.eqns if "program" in eqn.params):
+                operands = [x.aval.update(shape=(2,)) for x in eqn.invars]
+                stock = str(jax.make_jaxpr(eqn.params["program"].stock)(*operands))
+                leaking += [row.id] * bool(re.search(r"= (native|rare|recast|routed)\b", stock))
+        self.assertEmpty(leaking)
+
+    def test_euclidean_division_of_4_bit_integers(self):
+        a, b = jnp.array([-7, -7, 7, 5], jnp.int4), jnp.array([2, -3, -2, 0], jnp.int4)
+        self.assertEqual(je.euclidean_divide(a, b).tolist(), [-4, 3, -3, 0])
+        self.assertEqual(je.euclidean_mod(a, b).tolist(), [1, 2, 1, 0])
 
     def test_wrong_dtypes_are_named_with_the_op(self):
         with self.assertRaisesRegex(TypeError, r"bitwise_and\(float32\[2\], int32\[\]\)"):

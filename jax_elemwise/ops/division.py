@@ -139,7 +139,7 @@ def euclidean_divide(a: ArrayLike, b: ArrayLike) -> Array:
     def formula(x: Array, y: Array) -> Array:
         return jnp.where(y == 0, 0, quotients.integer_quotient(x, y, "euclid"))
 
-    return promoted("euclidean_divide", formula, a, b, like=integers_only(formula))
+    return promoted("euclidean_divide", formula, a, b, like=integers_only(_euclidean_divide))
 
 
 @op()
@@ -151,7 +151,16 @@ def euclidean_mod(a: ArrayLike, b: ArrayLike) -> Array:
       Array([1, 2, 0], dtype=int32)
     """
     formula = functools.partial(quotients.integer_remainder, direction="euclid")
-    return promoted("euclidean_mod", formula, a, b, like=integers_only(formula))
+    return promoted("euclidean_mod", formula, a, b, like=integers_only(_euclidean_mod))
+
+
+def _euclidean_divide(x: Array, y: Array) -> Array:
+    adjustment = jnp.where(lax.rem(x, y) < 0, lax.sign(y), 0)
+    return jnp.where(y == 0, 0, lax.div(x, y) - adjustment)
+
+
+def _euclidean_mod(x: Array, y: Array) -> Array:
+    return jnp.where(y == 0, 0, x - _euclidean_divide(x, y) * y)
 
 
 def _floor_divide(x: Array, y: Array) -> Array:
