@@ -112,7 +112,7 @@ def expectations(row, args):
 
 
 def bound(row, dtype):
-    return 1 if dtype.itemsize < 4 else row.gradient_ulp or row.ulp
+    return 1 if dtype.itemsize < 4 else row.ulp
 
 
 def at_both_ends_of_error(function, backend):

@@ -181,11 +181,6 @@ def render(cells: dict[str, list[str]]) -> str:
         parts.append(f"## {title}" if inexact else f"## {title} (exact)")
         parts.append("\n".join(f"| {' | '.join(line)} |" for line in table))
         notes = [f"- {label(row)}: {row.ulp:g} ULP, {row.why}." for row in family if row.why]
-        notes += [
-            f"- The gradient of {label(row)}: {row.gradient_ulp:g} ULP, {row.gradient_why}."
-            for row in family
-            if row.gradient_ulp
-        ]
         if notes:
             parts += ["Bounds in float32 and float64:", "\n".join(notes)]
     return "\n\n".join([*parts, _aliases()]) + "\n"

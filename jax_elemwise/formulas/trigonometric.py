@@ -12,7 +12,7 @@ from jax_elemwise.formulas.activation_parts import horner, is_short
 from jax_elemwise.formulas.powers import scaled_squares
 from jax_elemwise.formulas.significands import bits_of
 from jax_elemwise.formulas.transcendental_parts import approx_sqrt, copysign, odd_series
-from jax_elemwise.hardware import approx_reciprocal, mad, rare, routed
+from jax_elemwise.hardware import Native, approx_reciprocal, mad, rare, routed
 from jax_elemwise.ops.define import with_derivatives
 
 # Three float32 values that add up to π within 2^-70. All are positive, which keeps the sign of -0.
@@ -59,12 +59,24 @@ def cos(x: Array, dtype: np.dtype) -> Array:
     return _within_reach(x, _short_sine(r, shifted), lax.cos)
 
 
+def _secant_squared(x: Array) -> Array:
+    """For float32, in float64. The instructions are named so that x64 need not be enabled."""
+    wide = Native("cvt.f64.f32", lambda v: v.astype(np.float64), np.float64)(x)
+    cosine = Native("__nv_cos", lax.cos)(wide)
+    slope = Native("rcp.rn.f64", lax.reciprocal)(Native("mul.rn.f64", lax.mul)(cosine, cosine))
+    return Native("cvt.rn.f32.f64", lambda v: v.astype(np.float32), np.float32)(slope)
+
+
+@with_derivatives(lambda x, dtype: 2 * tan(x, dtype=dtype) * _tan_slope(x, dtype=dtype))
 def _tan_slope(x: Array, dtype: np.dtype) -> Array:
     tangent, cosine = tan(x, dtype=dtype), cos(x, dtype=dtype)
     plain = mad(tangent, tangent, 1)
     if is_short(dtype):
         return plain
-    # Squaring doubles an error. libdevice's cosine has the smaller one where the tangent is large.
+    # Squaring doubles an error, which takes libdevice's float32 functions past 4 ULP.
+    if dtype == np.float32:
+        return routed(kernel=_secant_squared(x), xla=plain)
+    # Its cosine has the smaller error where the tangent is large.
     square = cosine * cosine
     secant = 1 / square
     secant = mad(mad(cosine, -cosine, square) * secant, secant, secant)

@@ -30,9 +30,6 @@ class Record:
     precise: Callable | None = None
     # One partial derivative per operand, on float64 arrays; `None` where there is none.
     partials: tuple[Callable | None, ...] = ()
-    # Their bound in float32 and float64, where it is not `ulp`.
-    gradient_ulp: float | None = None
-    gradient_why: str = ""
     # Where ordinary inputs lie, and the points where the derivative jumps.
     domain: tuple[float, float] = (-4.0, 4.0)
     kinks: tuple[float, ...] = ()

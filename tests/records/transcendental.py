@@ -144,8 +144,6 @@ TRIGONOMETRY = [
         "tan",
         mp.tan,
         lambda x: np.cos(x) ** -2,
-        gradient_ulp=5,
-        gradient_why="because squaring doubles the error of libdevice's cosine",
     ),
     row("arcsin", mp.asin, lambda x: ((1 - x) * (1 + x)) ** -0.5, domain=INSIDE),
     row("arccos", mp.acos, lambda x: -(((1 - x) * (1 + x)) ** -0.5), domain=INSIDE),
