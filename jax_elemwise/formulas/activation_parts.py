@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas import activation_fits as fits
-from jax_elemwise.hardware import Native, approx_exp2, approx_reciprocal, mad, routed
+from jax_elemwise.hardware import approx_exp2, approx_reciprocal, mad, routed
 
 LOG2E = math.log2(math.e)
 LN2 = Fraction("0.693147180559945309417232121458176568")
@@ -30,9 +30,6 @@ HEADROOM, DROP = 2.0**HEADROOM_BITS, 2.0**-HEADROOM_BITS
 # The short formulas divide x by theirs, which must not take a small x out of the normal range.
 _SHORT_HEADROOM_BITS = 6
 SHORT_HEADROOM, SHORT_DROP = 2.0**_SHORT_HEADROOM_BITS, 2.0**-_SHORT_HEADROOM_BITS
-
-# Named outright, because the LLVM in JAX 0.10 does not order the two zeros.
-_maximum = Native("max.NaN.f32", lax.max)
 
 
 def is_short(dtype: np.dtype) -> bool:
@@ -63,7 +60,7 @@ def horner(x: Array, coefficients: Sequence[float]) -> Array:
 
 def positive_part(x: Array) -> Array:
     """max(x, -0), to which adding a negative term gives a zero the sign of x."""
-    return _maximum(x, -0.0) if bits(x) == 32 else jnp.where(x < 0, -0.0, x)
+    return lax.max(x, np.float32(-0.0)) if bits(x) == 32 else jnp.where(x < 0, -0.0, x)
 
 
 def split_constant(value: Fraction, significant_bits: int) -> tuple[float, float]:
