@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import jax
 
 from benchmarks import chart, page, report, results, runner
-from jax_elemwise import measuring
+from jax_elemwise.diagnostics import measuring
 from jax_elemwise.offline import toolchain
 
 

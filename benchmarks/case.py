@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_elemwise import measuring
+from jax_elemwise.diagnostics import measuring
 
 # Large operands repeat this many values. It is prime, so a wrong index still reads a wrong value.
 _PERIOD = 1_000_003

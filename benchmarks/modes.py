@@ -14,7 +14,9 @@ import numpy as np
 import jax_elemwise as je
 from benchmarks import pytorch, timing
 from benchmarks.case import Case, Operand
-from jax_elemwise import backends, measuring, offline
+from jax_elemwise import offline
+from jax_elemwise.core import backends
+from jax_elemwise.diagnostics import measuring
 
 Figures = dict[str, float]
 

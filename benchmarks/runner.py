@@ -14,7 +14,7 @@ import tqdm
 
 from benchmarks import catalogue, modes, pytorch, results
 from benchmarks.case import Case
-from jax_elemwise import backends
+from jax_elemwise.core import backends
 from jax_elemwise.offline import toolchain
 
 # Measures one case, and returns the bytes that it moves with its figures.

@@ -2,8 +2,8 @@
 
 from jax_elemwise import nn as nn
 from jax_elemwise import numpy as numpy
-from jax_elemwise.backends import backend
-from jax_elemwise.explanation import explain
+from jax_elemwise.core.backends import backend
+from jax_elemwise.diagnostics.explanation import explain
 from jax_elemwise.fusion.api import fuse
 from jax_elemwise.ops.activations import (
     add_hard_swish,

@@ -4,7 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jax_elemwise import backends, measuring
+from jax_elemwise.core import backends
+from jax_elemwise.diagnostics import measuring
 
 
 def main(argv: Sequence[str]) -> None:
@@ -27,7 +28,7 @@ def main(argv: Sequence[str]) -> None:
         script.run(argv[1:])
         return
 
-    from jax_elemwise import demo
+    from jax_elemwise.diagnostics import demo
 
     measuring.select_platform()
     try:

@@ -15,7 +15,7 @@ SOURCES = {
 # Imports inside a function that lead back: XLA calls the pass, which builds programs of its own,
 # and the emitter alone knows which primitives it covers.
 CALLBACKS = {
-    "jax_elemwise.plugin.hook": {"jax_elemwise.plugin.swap"},
+    "jax_elemwise.plugin.hook": {"jax_elemwise.plugin.passes.swap"},
     "jax_elemwise.pallas.support": {"jax_elemwise.pallas.scalar"},
 }
 
@@ -35,12 +35,14 @@ class ArchitectureTest(absltest.TestCase):
             name: {*imports(path)} - CALLBACKS.get(name, set()) for name, path in SOURCES.items()
         }
         order = list(graphlib.TopologicalSorter(graph).static_order())  # raises on a cycle
-        self.assertLess(order.index("jax_elemwise.lowering"), order.index("jax_elemwise.primitive"))
+        self.assertLess(
+            order.index("jax_elemwise.core.lowering"), order.index("jax_elemwise.core.primitive")
+        )
 
     def test_only_one_module_uses_private_jax_or_compares_its_version(self):
         private = re.compile(r"jax\._src|jaxlib\._|__version_info__|JAX_VERSION")
         found = [name for name, path in SOURCES.items() if private.search(path.read_text())]
-        self.assertEqual(found, ["jax_elemwise.compat"])
+        self.assertEqual(found, ["jax_elemwise._jax.compat"])
 
 
 if __name__ == "__main__":

@@ -13,7 +13,9 @@ from absl.testing import absltest, parameterized
 
 import harness
 import jax_elemwise as je
-from jax_elemwise import compat, lowering, offline, simulator
+from jax_elemwise import offline, simulator
+from jax_elemwise._jax import compat
+from jax_elemwise.core import lowering
 
 
 def python(code, **environment):

@@ -17,7 +17,7 @@ from absl.testing import absltest, parameterized
 import harness
 import jax_elemwise as je
 from jax_elemwise import __main__ as command
-from jax_elemwise import demo, measuring
+from jax_elemwise.diagnostics import demo, measuring
 from jax_elemwise.offline import toolchain
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent

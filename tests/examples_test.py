@@ -10,7 +10,7 @@ from absl.testing import absltest
 
 import harness
 import jax_elemwise as je
-from jax_elemwise import lowering
+from jax_elemwise.core import lowering
 
 EXAMPLES = pathlib.Path(__file__).resolve().parent.parent / "examples"
 

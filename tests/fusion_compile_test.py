@@ -10,7 +10,8 @@ from absl.testing import absltest, parameterized
 
 import harness
 import jax_elemwise as je
-from jax_elemwise import compat, offline
+from jax_elemwise import offline
+from jax_elemwise._jax import compat
 
 
 def like(*shape, dtype=jnp.bfloat16):

@@ -8,7 +8,7 @@ from absl.testing import absltest, parameterized
 import harness
 import jax_elemwise as je
 import ulps
-from jax_elemwise import lowering
+from jax_elemwise.core import lowering
 
 
 def logistic(x):

@@ -7,8 +7,8 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import harness
-from jax_elemwise import program
-from jax_elemwise.fusion import aliasing, sections, sums
+from jax_elemwise.analysis import aliasing, sections, sums
+from jax_elemwise.ir import program
 
 
 def positions(view, shape, buffers):

@@ -12,7 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 import harness
 import jax_elemwise as je
-from jax_elemwise import lowering, offline
+from jax_elemwise import offline
+from jax_elemwise.core import lowering
 
 COLLECTIVE = r" (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
 BOTH = P("rows", "columns")

@@ -18,7 +18,7 @@ from jax.ad_checkpoint import checkpoint_name
 import harness
 import jax_elemwise as je
 import ulps
-from jax_elemwise import lowering
+from jax_elemwise.core import lowering
 
 BACKENDS = ("xla", harness.KERNEL)
 

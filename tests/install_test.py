@@ -20,8 +20,10 @@ import harness  # noqa: F401
 import jax_elemwise as je
 import swapping
 from jax_elemwise import offline
+from jax_elemwise.ir import tags
 from jax_elemwise.nn import _replaced
-from jax_elemwise.plugin import script, swap, tags
+from jax_elemwise.plugin import script
+from jax_elemwise.plugin.passes import swap
 from swapping import QUICK, installed, shaped
 
 X = shaped(16384, 512)

@@ -9,10 +9,13 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import harness
-from jax_elemwise import compat, hardware, offline, primitive, program, simulator
+from jax_elemwise import offline, simulator
+from jax_elemwise._jax import compat
+from jax_elemwise.core import primitive
+from jax_elemwise.ir import hardware, program
+from jax_elemwise.ir.spec import Buffer, Kernel, Section, Shift, View
 from jax_elemwise.pallas import launch
 from jax_elemwise.pallas.plan import plan
-from jax_elemwise.pallas.spec import Buffer, Kernel, Section, Shift, View
 
 I8, I16, I32, F32, BF16 = map(np.dtype, (np.int8, np.int16, np.int32, np.float32, jnp.bfloat16))
 

@@ -14,6 +14,7 @@ import swapping
 from benchmarks import models
 from benchmarks.models import __main__ as command
 from benchmarks.models import compile_time, measurement, networks
+from jax_elemwise._jax import compat
 
 QUICK_MODELS = ("gelu_mlp-training", "mish_mlp-forward", "conv-training")
 
@@ -67,7 +68,7 @@ class BenchmarkTest(absltest.TestCase):
         results = models.measure("mish_mlp-training", timed=True, small=True)
         self.assertEqual(tuple(results), measurement.VARIANTS)
         self.assertTrue(all(x["microseconds"] > 0 for x in results.values()))
-        self.assertIs(jax.nn.mish, je.compat.stock_nn.mish)
+        self.assertIs(jax.nn.mish, compat.stock_nn.mish)
 
     def test_a_wrong_result_is_not_timed(self):
         with (

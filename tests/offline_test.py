@@ -18,9 +18,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import harness
-from jax_elemwise import compat, offline, program, simulator
+from jax_elemwise import offline, simulator
+from jax_elemwise._jax import compat
+from jax_elemwise.ir import program, spec
 from jax_elemwise.offline import cache, compiler, kernels, machine_code, toolchain
-from jax_elemwise.pallas import launch, spec
+from jax_elemwise.pallas import launch
 
 
 def setUpModule():

@@ -10,11 +10,13 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import harness
-from jax_elemwise import compat, hardware, simulator
+from jax_elemwise import simulator
+from jax_elemwise._jax import compat
+from jax_elemwise.ir import hardware
+from jax_elemwise.ir.spec import Buffer, Kernel, Section, Shift, View
 from jax_elemwise.offline import toolchain
 from jax_elemwise.pallas import windows
 from jax_elemwise.pallas.plan import Patches, plan
-from jax_elemwise.pallas.spec import Buffer, Kernel, Section, Shift, View
 from kernel_test import (
     BF16,
     F32,

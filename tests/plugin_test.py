@@ -17,12 +17,16 @@ import harness
 import jax_elemwise as je
 import swapping
 from benchmarks.models import figures
-from jax_elemwise import compat, offline
-from jax_elemwise.fusion import sections
+from jax_elemwise import offline
+from jax_elemwise._jax import compat
+from jax_elemwise.analysis import sections
+from jax_elemwise.ir import tags
 from jax_elemwise.nn import _replaced
 from jax_elemwise.offline import compiler
 from jax_elemwise.pallas import launch
-from jax_elemwise.plugin import buffers, calls, hlo, hook, memo, swap, tags, translate
+from jax_elemwise.plugin import hlo, hook
+from jax_elemwise.plugin.hlo import buffers
+from jax_elemwise.plugin.passes import calls, memo, swap, translate
 from swapping import QUICK, shaped
 
 X, W, B = shaped(16384, 1024), shaped(1024, 1024), shaped(1024)
@@ -364,7 +368,8 @@ class FaultTest(parameterized.TestCase):
         script = """if True:
             import jax, jax_elemwise as je
             from jax_elemwise import offline
-            from jax_elemwise.plugin import hook, swap
+            from jax_elemwise.plugin import hook
+            from jax_elemwise.plugin.passes import swap
             (device,) = offline.devices("h100")
             swap._device, hook._target = lambda: device, lambda client: (9, 0)
             place = jax.sharding.make_single_device_sharding(device)

@@ -14,7 +14,9 @@ import hlo_reference
 import jax_elemwise as je
 import swapping
 from benchmarks.models import measurement, networks
-from jax_elemwise.plugin import buffers, hlo, instructions
+from jax_elemwise.plugin import hlo
+from jax_elemwise.plugin.hlo import buffers
+from jax_elemwise.plugin.passes import instructions
 from random_programs import random_program
 from swapping import shaped
 

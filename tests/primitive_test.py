@@ -10,7 +10,9 @@ from jax.test_util import check_grads
 
 import harness
 import jax_elemwise as je
-from jax_elemwise import lowering, offline, primitive, program, simulator
+from jax_elemwise import offline, simulator
+from jax_elemwise.core import lowering, primitive
+from jax_elemwise.ir import program
 from jax_elemwise.pallas.plan import plan
 
 

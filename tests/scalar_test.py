@@ -9,7 +9,9 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import harness
-from jax_elemwise import primitive, program, simulator
+from jax_elemwise import simulator
+from jax_elemwise.core import primitive
+from jax_elemwise.ir import program
 from jax_elemwise.pallas import support
 
 COMPARISONS = (lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge)

@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 
 import harness
 from jax_elemwise import simulator
-from jax_elemwise.pallas import spec
+from jax_elemwise.ir import spec
 from jax_elemwise.simulator import launch
 
 FLOATS = {

@@ -16,7 +16,7 @@ import harness
 import jax_elemwise as je
 import records
 import ulps
-from jax_elemwise import measuring
+from jax_elemwise.diagnostics import measuring
 
 AT_SCALE = harness.ON_GPU and harness.FULL
 

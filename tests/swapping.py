@@ -13,8 +13,10 @@ import numpy as np
 
 import hlo_reference
 import jax_elemwise as je
-from jax_elemwise import compat, offline, simulator
-from jax_elemwise.plugin import buffers, rule, swap
+from jax_elemwise import offline, simulator
+from jax_elemwise._jax import compat
+from jax_elemwise.plugin.hlo import buffers
+from jax_elemwise.plugin.passes import rule, swap
 
 needs_pass = unittest.skipUnless(compat.HAS_GPU_PASSES, "the pass needs JAX 0.11")
 # The autotuner has nothing to measure without a device, and the dump of machine code is slow.

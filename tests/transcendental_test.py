@@ -15,8 +15,9 @@ import harness
 import jax_elemwise as je
 import operands
 import ulps
-from jax_elemwise import hardware, offline, simulator
+from jax_elemwise import offline, simulator
 from jax_elemwise.formulas import transcendental_fits
+from jax_elemwise.ir import hardware
 from jax_elemwise.ops import define
 from records import transcendental
 

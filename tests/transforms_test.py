@@ -17,7 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import harness
 import jax_elemwise as je
-from jax_elemwise import lowering, offline
+from jax_elemwise import offline
+from jax_elemwise.core import lowering
 
 X = np.array([-1.5, 0.25, 2.0], np.float32)
 TRANSFORMS = {

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import operands
-from jax_elemwise import measuring
+from jax_elemwise.diagnostics import measuring
 from records import TABLE
 from records.record import Record
 

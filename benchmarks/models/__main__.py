@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import jax
 
 from benchmarks.models import NAMES, compile_time, measure
-from jax_elemwise import measuring
+from jax_elemwise.diagnostics import measuring
 
 Results = Mapping[str, Mapping[str, float]]
 

@@ -11,9 +11,11 @@ from unittest import mock
 import jax
 
 from benchmarks.models import measurement, networks
-from jax_elemwise import measuring, offline
+from jax_elemwise import offline
+from jax_elemwise.diagnostics import measuring
 from jax_elemwise.offline import toolchain
-from jax_elemwise.plugin import hook, swap
+from jax_elemwise.plugin import hook
+from jax_elemwise.plugin.passes import swap
 
 LAYERS = 24
 MOST_GROWTH = 1.2

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from jax_elemwise.plugin import hlo
-from jax_elemwise.plugin.proto import Message
-from jax_elemwise.plugin.swap import Decision
+from jax_elemwise.plugin.hlo.proto import Message
+from jax_elemwise.plugin.passes.swap import Decision
 
 _COLLECTIVE = re.compile(r"(all-(gather|reduce|to-all)|reduce-scatter|collective-\w+)(-start)?")
 

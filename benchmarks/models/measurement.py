@@ -10,8 +10,9 @@ import jax.numpy as jnp
 
 import jax_elemwise as je
 from benchmarks.models import figures, networks
-from jax_elemwise import measuring, offline
-from jax_elemwise.plugin import swap
+from jax_elemwise import offline
+from jax_elemwise.diagnostics import measuring
+from jax_elemwise.plugin.passes import swap
 
 VARIANTS = ("stock", "drop-in", "install")
 SMALL = networks.Size(batch=2, length=8, width=32, layers=2, head=16)

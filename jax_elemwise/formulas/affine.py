@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise import hardware
 from jax_elemwise.formulas import cpu, narrowing, significands
 from jax_elemwise.formulas.precision import ROUNDER
 from jax_elemwise.formulas.significands import bits_of, copysign
+from jax_elemwise.ir import hardware
 
 # A quotient beyond this saturates whatever the zero point is.
 _BEYOND = 256.0

@@ -13,8 +13,9 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jax_elemwise import interop, program
-from jax_elemwise.hardware import Native, routed
+from jax_elemwise._jax import interop
+from jax_elemwise.ir import program
+from jax_elemwise.ir.hardware import Native, routed
 
 # On arrays. Its first operand is the value that every other platform uses.
 _on_cpu_p = core.Primitive("on_cpu")

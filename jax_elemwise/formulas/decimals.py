@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jax_elemwise.formulas import cpu, significands
 from jax_elemwise.formulas.significands import copysign
-from jax_elemwise.hardware import mad, routed
+from jax_elemwise.ir.hardware import mad, routed
 
 
 def rounded(x: Array, decimals: int) -> Array:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jax_elemwise import hardware
 from jax_elemwise.formulas.precision import is_float, widen
+from jax_elemwise.ir import hardware
 
 Formula = Callable[..., Any]
 

@@ -14,7 +14,7 @@ from jax_elemwise.formulas.pairs import reciprocal
 from jax_elemwise.formulas.polynomials import horner, ratio
 from jax_elemwise.formulas.precision import is_short
 from jax_elemwise.formulas.significands import bits_of, copysign
-from jax_elemwise.hardware import (
+from jax_elemwise.ir.hardware import (
     approx_log2,
     approx_reciprocal,
     approx_rsqrt,

@@ -13,7 +13,7 @@ from jax_elemwise.formulas.pairs import upper_half
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, is_short
 from jax_elemwise.formulas.significands import power_of_two
-from jax_elemwise.hardware import approx_exp2, mad, routed
+from jax_elemwise.ir.hardware import approx_exp2, mad, routed
 
 
 def _single_exp(x: Array) -> Array:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise import hardware
+from jax_elemwise.ir import hardware
 
 
 def rounded_high_product(a: Array, b: Array) -> Array:

@@ -26,7 +26,7 @@ from jax_elemwise.formulas.lifted_exponentials import (
 from jax_elemwise.formulas.pairs import constant_times, quotient, split_constant, square_plus
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, digits, is_short
-from jax_elemwise.hardware import approx_exp2, approx_reciprocal, mad
+from jax_elemwise.ir.hardware import approx_exp2, approx_reciprocal, mad
 
 
 def _normal_horizon(x: Array) -> float:

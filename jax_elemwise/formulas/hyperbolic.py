@@ -15,7 +15,7 @@ from jax_elemwise.formulas.logarithms import log2_near_one
 from jax_elemwise.formulas.polynomials import horner, odd_series, ratio
 from jax_elemwise.formulas.precision import is_short
 from jax_elemwise.formulas.significands import copysign
-from jax_elemwise.hardware import (
+from jax_elemwise.ir.hardware import (
     approx_exp2,
     approx_log2,
     approx_reciprocal,

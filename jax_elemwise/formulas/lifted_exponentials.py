@@ -19,7 +19,7 @@ from jax_elemwise.formulas.pairs import Pair, leading_product_minus, split_const
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, digits, is_short, rounder
 from jax_elemwise.formulas.significands import bits_of
-from jax_elemwise.hardware import approx_exp2, mad
+from jax_elemwise.ir.hardware import approx_exp2, mad
 
 LOG2E = math.log2(math.e)
 EXACT_LN2 = Fraction("0.693147180559945309417232121458176568")

@@ -12,7 +12,7 @@ from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.lifted_exponentials import LN2, LOG2E
 from jax_elemwise.formulas.polynomials import horner, odd_series
 from jax_elemwise.formulas.precision import bits, is_short
-from jax_elemwise.hardware import Native, approx_log2, full_range_log2, mad, routed
+from jax_elemwise.ir.hardware import Native, approx_log2, full_range_log2, mad, routed
 
 _LOG10E = math.log10(math.e)
 _LIBDEVICE_LOG2 = {4: Native("__nv_log2f", jnp.log2), 8: Native("__nv_log2", jnp.log2)}

@@ -32,7 +32,7 @@ from jax_elemwise.formulas.logarithms import log1p_below_one
 from jax_elemwise.formulas.pairs import product_minus, quotient, sum_pair, upper_half
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, is_short
-from jax_elemwise.hardware import approx_exp2, approx_reciprocal, mad, routed
+from jax_elemwise.ir.hardware import approx_exp2, approx_reciprocal, mad, routed
 
 
 def positive_part(x: Array) -> Array:

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise import hardware
 from jax_elemwise.formulas.precision import ROUNDER
 from jax_elemwise.formulas.significands import bits_of
+from jax_elemwise.ir import hardware
 
 # The rounder is for kernels only: XLA would cancel the constant.
 _ROUNDER_BITS = 0x4B400000

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas.precision import bits, digits
-from jax_elemwise.hardware import approx_reciprocal, mad, routed
+from jax_elemwise.ir.hardware import approx_reciprocal, mad, routed
 
 
 def split_constant(value: Fraction, significant_bits: int) -> tuple[float, float]:

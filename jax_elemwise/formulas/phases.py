@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import is_short, working
-from jax_elemwise.hardware import Native, mad, recast, routed
+from jax_elemwise.ir.hardware import Native, mad, recast, routed
 
 _TURN = 2**32  # phases are counted in these parts of a turn, so that integers wrap as angles do
 _APPROX_SINE = Native("sin.approx.ftz.f32", lax.sin)

@@ -8,7 +8,7 @@ from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.logarithms import log, short_log2
 from jax_elemwise.formulas.precision import bits, digits, is_short
 from jax_elemwise.formulas.significands import bits_of, copysign, integer_type
-from jax_elemwise.hardware import (
+from jax_elemwise.ir.hardware import (
     Native,
     approx_exp2,
     approx_rsqrt,

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_elemwise import hardware
+from jax_elemwise.ir import hardware
 
 
 def is_float(x: Array) -> bool:

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise import hardware
 from jax_elemwise.formulas import cpu, significands
 from jax_elemwise.formulas.precision import is_short
 from jax_elemwise.formulas.significands import bits_of, copysign
-from jax_elemwise.hardware import mad, rare, routed
+from jax_elemwise.ir import hardware
+from jax_elemwise.ir.hardware import mad, rare, routed
 
 _FMA_DOWN = hardware.Native("fma.rm.f32", lambda a, b, c: a * b + c)
 _FMA_UP = hardware.Native("fma.rp.f32", lambda a, b, c: a * b + c)

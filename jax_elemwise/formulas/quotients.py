@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise import hardware
 from jax_elemwise.formulas import fixed_point, narrowing, significands
 from jax_elemwise.formulas.precision import ROUNDER, rounder
 from jax_elemwise.formulas.significands import bits_of, copysign
+from jax_elemwise.ir import hardware
 
 # "euclid" rounds so that the remainder is never negative.
 Direction = Literal["down", "up", "zero", "euclid"]

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_elemwise.hardware import Native
+from jax_elemwise.ir.hardware import Native
 
 
 def integer_type(dtype: DTypeLike) -> np.dtype:

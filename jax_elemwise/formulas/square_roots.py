@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise import hardware
 from jax_elemwise.formulas import significands
+from jax_elemwise.ir import hardware
 
 
 def root(x: Array, *, dtype: np.dtype, mode: str, flush: bool) -> Array:

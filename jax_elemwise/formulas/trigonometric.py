@@ -13,7 +13,7 @@ from jax_elemwise.formulas.polynomials import horner, odd_series
 from jax_elemwise.formulas.powers import scaled_squares
 from jax_elemwise.formulas.precision import ROUNDER, is_short
 from jax_elemwise.formulas.significands import bits_of, copysign
-from jax_elemwise.hardware import Native, approx_reciprocal, approx_sqrt, mad, rare, routed
+from jax_elemwise.ir.hardware import Native, approx_reciprocal, approx_sqrt, mad, rare, routed
 
 # Three float32 values that add up to π within 2^-70. All are positive, which keeps the sign of -0.
 _PI_PARTS = tuple(map(float.fromhex, ("0x1.921fb4p+1", "0x1.4442d0p-23", "0x1.846988p-47")))

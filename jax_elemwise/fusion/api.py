@@ -11,10 +11,13 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
-from jax_elemwise import backends, compat, hardware, primitive, program
-from jax_elemwise.fusion import jaxprs, precision, refusals
+from jax_elemwise._jax import compat
+from jax_elemwise.analysis import jaxprs
+from jax_elemwise.core import backends, primitive
+from jax_elemwise.fusion import precision, refusals
 from jax_elemwise.fusion.call import Aliases, fused_p
-from jax_elemwise.pallas.spec import MAX_BUFFERS
+from jax_elemwise.ir import hardware, program
+from jax_elemwise.ir.spec import MAX_BUFFERS
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -14,8 +14,9 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jax_elemwise import compat, interop, lowering
-from jax_elemwise.backends import Backend
+from jax_elemwise._jax import compat, interop
+from jax_elemwise.core import lowering
+from jax_elemwise.core.backends import Backend
 from jax_elemwise.fusion import precision, shards, stages
 
 Aliases = tuple[tuple[int, int], ...]

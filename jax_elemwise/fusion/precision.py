@@ -11,10 +11,12 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from jax_elemwise import compat, hardware, primitive, program
-from jax_elemwise.fusion import jaxprs
-from jax_elemwise.fusion.jaxprs import dtype_of
-from jax_elemwise.program import Program
+from jax_elemwise._jax import compat
+from jax_elemwise.analysis import jaxprs
+from jax_elemwise.analysis.jaxprs import dtype_of
+from jax_elemwise.core import primitive
+from jax_elemwise.ir import hardware, program
+from jax_elemwise.ir.program import Program
 
 _WIDE = np.dtype(np.float32)
 # These round nothing, so they run in the narrow dtype until an operand is an intermediate.

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from jax_elemwise import compat
-from jax_elemwise.fusion import jaxprs
-from jax_elemwise.fusion.jaxprs import shape_of
+from jax_elemwise._jax import compat
+from jax_elemwise.analysis import jaxprs
+from jax_elemwise.analysis.jaxprs import shape_of
 
 
 def localized(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:

@@ -13,10 +13,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
-from jax_elemwise import compat, primitive
-from jax_elemwise.fusion import aliasing, jaxprs, precision, sections, sums
-from jax_elemwise.fusion.jaxprs import shape_of
-from jax_elemwise.pallas import spec
+from jax_elemwise._jax import compat
+from jax_elemwise.analysis import aliasing, jaxprs, sections, sums
+from jax_elemwise.analysis.jaxprs import shape_of
+from jax_elemwise.core import primitive
+from jax_elemwise.fusion import precision
+from jax_elemwise.ir import spec
 
 Values = dict[Any, Any]  # by variable
 

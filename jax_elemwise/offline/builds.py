@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jax_elemwise import compat
+from jax_elemwise._jax import compat
 from jax_elemwise.offline import compiler, machine_code, mosaic_calls, toolchain
 
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%?([\w.-]+) \(.*\{\n((?:.+\n)*?)\}", re.M)

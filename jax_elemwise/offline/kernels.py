@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from jax_elemwise import compat
+from jax_elemwise._jax import compat
+from jax_elemwise.ir import spec
 from jax_elemwise.offline import compiler, mosaic_calls, toolchain
-from jax_elemwise.pallas import spec
 
 
 @functools.lru_cache(maxsize=1024)

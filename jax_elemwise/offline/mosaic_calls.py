@@ -16,7 +16,7 @@ from typing import Any
 from jax.extend import xla
 from jax.extend.mlir import ir
 
-from jax_elemwise import compat
+from jax_elemwise._jax import compat
 from jax_elemwise.plugin import hook
 
 # Of equal length, so that one can replace the other inside a serialized proto.

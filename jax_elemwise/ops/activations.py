@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_elemwise import hardware
-from jax_elemwise.compat import stock_nn
+from jax_elemwise._jax.compat import stock_nn
 from jax_elemwise.formulas import algebraic, exponential_units, logistic
 from jax_elemwise.formulas import gelu as gelu_forms
 from jax_elemwise.formulas.derivatives import Formula
 from jax_elemwise.formulas.precision import is_float, widen
+from jax_elemwise.ir import hardware
 from jax_elemwise.ops.define import as_array, elementwise, floating, op, real_operand
 
 

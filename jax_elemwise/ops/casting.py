@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_elemwise import compat
+from jax_elemwise._jax import compat
 from jax_elemwise.formulas import narrowing, stochastic
 from jax_elemwise.fusion import api
 from jax_elemwise.ops.define import as_array, elementwise, op

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_elemwise import compat
+from jax_elemwise._jax import compat
 from jax_elemwise.formulas import fixed_point, products
 from jax_elemwise.formulas.derivatives import Formula, with_derivatives, with_tangents
 from jax_elemwise.ops.define import elementwise, floating, integers_only, op, promote

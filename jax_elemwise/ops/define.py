@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_elemwise import backends, compat, hardware, lowering, primitive, program
+from jax_elemwise._jax import compat
+from jax_elemwise.core import backends, lowering, primitive
 from jax_elemwise.formulas.derivatives import Formula
 from jax_elemwise.formulas.precision import working
+from jax_elemwise.ir import hardware, program
 from jax_elemwise.pallas import support
 
 P = ParamSpec("P")

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_elemwise import hardware
 from jax_elemwise.formulas import quotients
 from jax_elemwise.formulas.derivatives import with_derivatives, with_tangents
 from jax_elemwise.formulas.precision import is_float, widen
+from jax_elemwise.ir import hardware
 from jax_elemwise.ops.define import alias, integers_only, op, promoted
 
 

@@ -9,10 +9,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_elemwise import compat, primitive, program
+from jax_elemwise._jax import compat
+from jax_elemwise.core import primitive
 from jax_elemwise.formulas import phases
 from jax_elemwise.formulas.precision import working
 from jax_elemwise.fusion import api
+from jax_elemwise.ir import program
 from jax_elemwise.ops.define import op
 
 

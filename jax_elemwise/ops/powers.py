@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_elemwise import compat, hardware
+from jax_elemwise._jax import compat
 from jax_elemwise.formulas import exponentials, log_sums, logarithms, powers
 from jax_elemwise.formulas.precision import is_float, widen
+from jax_elemwise.ir import hardware
 from jax_elemwise.ops.define import (
     Ufunc,
     alias,

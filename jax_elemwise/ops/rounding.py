@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_elemwise import hardware
 from jax_elemwise.formulas import decimals as decimal_places
 from jax_elemwise.formulas.derivatives import with_derivatives, with_tangents
+from jax_elemwise.ir import hardware
 from jax_elemwise.ops.define import alias, as_array, elementwise, floating, op, promoted
 
 

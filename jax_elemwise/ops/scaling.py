@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_elemwise import hardware
 from jax_elemwise.formulas import significands, square_roots
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.precision import widen
+from jax_elemwise.ir import hardware
 from jax_elemwise.ops.define import alias, elementwise, floating, op, promoted, result_dtype
 from jax_elemwise.ops.rounding_modes import RoundingMode, checked_flush, checked_mode
 from jax_elemwise.pallas import support

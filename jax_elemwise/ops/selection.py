@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_elemwise import compat
+from jax_elemwise._jax import compat
 from jax_elemwise.formulas.derivatives import Formula
 from jax_elemwise.ops.define import elementwise, op, operand
 

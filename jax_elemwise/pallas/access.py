@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jax_elemwise.pallas.spec import Buffer, Shift, View
+from jax_elemwise.ir.spec import Buffer, Shift, View
 
 VECTOR_BYTES, SECTOR_BYTES = 16, 32
 WARP = 32

@@ -7,9 +7,9 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from jax_elemwise.ir.spec import Section
 from jax_elemwise.pallas.access import SECTOR_BYTES, WARP, Stream, Walk, first_offsets
 from jax_elemwise.pallas.space import Space, Tile
-from jax_elemwise.pallas.spec import Section
 
 # What a thread holds at once: values of any size, and bytes of one view.
 _MAX_VALUES, _MAX_BYTES = 32, 128

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from jaxlib.mlir.dialects import arith, gpu
 
-from jax_elemwise.listing import Constant
+from jax_elemwise.ir.listing import Constant
+from jax_elemwise.ir.spec import Kernel, Section
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas import staging, summing
 from jax_elemwise.pallas.access import THREADS
@@ -17,7 +18,6 @@ from jax_elemwise.pallas.memory import Memory, Point
 from jax_elemwise.pallas.plan import TABLE_BYTES, Columns, Part, Runs, plan
 from jax_elemwise.pallas.scalar import Emitter
 from jax_elemwise.pallas.space import Tile
-from jax_elemwise.pallas.spec import Kernel, Section
 
 
 def body(

@@ -16,11 +16,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-from jax_elemwise import compat
+from jax_elemwise._jax import compat
+from jax_elemwise.ir.spec import Kernel
 from jax_elemwise.pallas import emit
 from jax_elemwise.pallas.builder import Value
 from jax_elemwise.pallas.plan import plan
-from jax_elemwise.pallas.spec import Kernel
 
 
 def call(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from jax_elemwise.ir.spec import Kernel, Section, Shift
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas import packing
 from jax_elemwise.pallas.access import VECTOR_BYTES, Chunk, Stream
@@ -16,7 +17,6 @@ from jax_elemwise.pallas.convert import convert
 from jax_elemwise.pallas.indices import Coordinates, Index
 from jax_elemwise.pallas.scalar import Emitter
 from jax_elemwise.pallas.space import Tile
-from jax_elemwise.pallas.spec import Kernel, Section, Shift
 
 Point = Index | Coordinates
 

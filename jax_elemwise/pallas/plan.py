@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 
+from jax_elemwise.ir.spec import Kernel, Section
 from jax_elemwise.pallas import access, patches
 from jax_elemwise.pallas.access import THREADS, VECTOR_BYTES, Walk
 from jax_elemwise.pallas.patches import Patches
 from jax_elemwise.pallas.space import Space, Tile
-from jax_elemwise.pallas.spec import Kernel, Section
 
 THREAD_BYTES = 2 * VECTOR_BYTES
 _MAX_UNROLL = 8

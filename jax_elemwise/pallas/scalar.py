@@ -10,7 +10,7 @@ from jax import lax
 from jaxlib.mlir.dialects import arith
 from jaxlib.mlir.dialects import math as mlir_math
 
-from jax_elemwise.listing import Constant, Listing, Operand, Step
+from jax_elemwise.ir.listing import Constant, Listing, Operand, Step
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas import integers, narrow
 from jax_elemwise.pallas.builder import BOOL, F32, F64, Value

@@ -5,9 +5,9 @@ import itertools
 import math
 from typing import NamedTuple
 
+from jax_elemwise.ir.spec import Buffer, Kernel, Section
 from jax_elemwise.pallas import access
 from jax_elemwise.pallas.access import Axis, Stream, Walk
-from jax_elemwise.pallas.spec import Buffer, Kernel, Section
 
 # A view that covers less than one part in so many of its space comes from the cache.
 _STREAMED_SHARE = 8

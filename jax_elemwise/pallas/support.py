@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_elemwise import compat
-from jax_elemwise.pallas.spec import MAX_BUFFERS, Kernel
+from jax_elemwise._jax import compat
+from jax_elemwise.ir.spec import MAX_BUFFERS, Kernel
 
 FLOAT8 = frozenset(map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2)))
 FLOAT8_CAPABILITY = (8, 9)

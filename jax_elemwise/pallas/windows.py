@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_elemwise.ir.spec import Shift
 from jax_elemwise.pallas.access import SECTOR_BYTES, VECTOR_BYTES, Axis
-from jax_elemwise.pallas.spec import Shift
 
 # A row of whole sectors gains nothing by growing past this, and can then be padded.
 _LONG_ROW_BYTES = 64

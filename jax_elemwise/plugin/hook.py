@@ -12,8 +12,9 @@ from jax.extend import backend as clients
 from jax.extend import xla
 from jax.interpreters import mlir
 
-from jax_elemwise import backends, compat
-from jax_elemwise.plugin import tags
+from jax_elemwise._jax import compat
+from jax_elemwise.core import backends
+from jax_elemwise.ir import tags
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,7 +59,7 @@ def _transform(serialized: bytes) -> bytes | None:
     if not (everything or _observed.get() or tags.OP.encode() in serialized):
         return None
     try:
-        from jax_elemwise.plugin import swap  # loads protobuf and Mosaic
+        from jax_elemwise.plugin.passes import swap  # loads protobuf and Mosaic
 
         return swap.run(serialized, everything)
     except Exception:

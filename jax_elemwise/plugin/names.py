@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from jax_elemwise import compat
+from jax_elemwise._jax import compat
 from jax_elemwise.nn import _replaced
 
 # Their modules copy JAX's functions when they are imported.

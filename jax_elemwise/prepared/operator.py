@@ -10,7 +10,8 @@ from typing import Any, Self
 import jax
 from jax import export
 
-from jax_elemwise import backends, compat
+from jax_elemwise._jax import compat
+from jax_elemwise.core import backends
 from jax_elemwise.fusion import api
 from jax_elemwise.prepared import descriptions, recordings
 from jax_elemwise.prepared.descriptions import Description

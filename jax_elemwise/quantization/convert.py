@@ -10,9 +10,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_elemwise import compat, hardware, primitive, program
+from jax_elemwise._jax import compat
+from jax_elemwise.core import primitive
 from jax_elemwise.formulas import affine
 from jax_elemwise.fusion import api
+from jax_elemwise.ir import hardware, program
 from jax_elemwise.ops import activations, define, powers, special, trigonometry
 from jax_elemwise.quantization import arrays, operators
 from jax_elemwise.quantization.arrays import Parameters, QuantizedArray

@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_elemwise import primitive, program
+from jax_elemwise.core import primitive
 from jax_elemwise.fusion import api
+from jax_elemwise.ir import program
 from jax_elemwise.ops import define
 from jax_elemwise.pallas import support
 

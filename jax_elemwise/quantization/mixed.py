@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_elemwise import compat
+from jax_elemwise._jax import compat
 from jax_elemwise.formulas import narrowing
 from jax_elemwise.fusion import api
 from jax_elemwise.ops import casting, define

@@ -14,7 +14,8 @@ import numpy as np
 from jax import lax
 
 from jax_elemwise import offline
-from jax_elemwise.pallas import plan, spec
+from jax_elemwise.ir import spec
+from jax_elemwise.pallas import plan
 from jax_elemwise.simulator import machine, memory, settings
 from jax_elemwise.simulator.errors import SimulationError
 from jax_elemwise.simulator.semantics import Lanes

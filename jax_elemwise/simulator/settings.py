@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import jax
 
-from jax_elemwise.pallas import spec
+from jax_elemwise.ir import spec
 from jax_elemwise.simulator import approximate, memory
 
 

@@ -1,0 +1,43 @@
+"""Teaches JAX's other interpreters a primitive: `checkify`, `jet` and Pallas's own lowerings.
+
+Each knows only JAX's primitives, so each is shown an equivalent written with those. Modules that
+are slow to import, or that load CUDA, are taught only once somebody else imports them.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import wrapt
+from jax import Array
+from jax.extend import core
+
+from jax_elemwise._jax import compat
+
+_log = logging.getLogger(__name__)
+
+
+def register(primitive: core.Primitive, equivalent: Callable[..., Sequence[Array]]) -> None:
+    """`equivalent(*operands, **params)` computes the primitive's results with JAX's primitives."""
+    compat.register_checkify_rule(primitive, equivalent)
+    for name, teach in {**compat.PALLAS_LOWERINGS, "jax.experimental.jet": _teach_jet}.items():
+        wrapt.register_post_import_hook(functools.partial(_try, teach, primitive, equivalent), name)
+
+
+def _try(
+    teach: Callable[..., None], primitive: core.Primitive, equivalent: Any, module: Any
+) -> None:
+    # This runs inside somebody else's import, which a newer JAX's internals must not break.
+    try:
+        teach(module, primitive, equivalent)
+    except (AttributeError, TypeError):
+        _log.warning("%s will not know jax_elemwise's ops", module.__name__, exc_info=True)
+
+
+def _teach_jet(jet: Any, primitive: core.Primitive, equivalent: Callable[..., Any]) -> None:
+    def rule(primals: Sequence[Array], series: Sequence[Any], **params: Any) -> Any:
+        _, terms = jet.jet2(functools.partial(equivalent, **params), primals, series)
+        return primitive.bind(*primals, **params), terms
+
+    jet.jet_rules[primitive] = rule

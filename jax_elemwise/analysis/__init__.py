@@ -1,0 +1,1 @@
+"""Turns array code into a kernel's views: slices, joins, reshapes, sums and aliases."""

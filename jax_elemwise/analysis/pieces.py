@@ -1,0 +1,225 @@
+"""Pulls results back through the graph, on spaces fine enough that every access is affine."""
+
+import dataclasses
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+
+from jax_elemwise.analysis import graph
+from jax_elemwise.analysis.graph import Node
+from jax_elemwise.analysis.indexing import Cut, Index, Refine, Shape, row_major
+
+MAX_PIECES = 256
+# Shifted copies of shifted copies multiply the work: this stops a stencil of stencils early.
+MAX_READS = 512
+_MAX_STATES = 2**18
+
+Element = tuple[Node, Index]
+
+
+@dataclasses.dataclass(frozen=True)
+class Store:
+    """The element `index` of `node` goes to the element `target` of a result, or of its `window`.
+
+    Each target receives the sum of `terms` elements.
+    """
+
+    result: int
+    node: Node
+    index: Index
+    target: Index
+    window: graph.Strided | None = None
+    terms: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """Stores made at every point of `shape`, which has no axis of extent 1."""
+
+    shape: Shape
+    stores: tuple[Store, ...]
+
+    def split_axis(self, axis: int, first: int, extents: Sequence[int]) -> "Piece":
+        """Keeps `prod(extents)` points of `axis` from `first` on, as axes of these extents."""
+        steps = [math.prod(extents[i + 1 :]) for i, n in enumerate(extents) if n != 1]
+        stores = [
+            dataclasses.replace(
+                store,
+                index=store.index.split_axis(axis, first, steps),
+                target=store.target.split_axis(axis, first, steps),
+            )
+            for store in self.stores
+        ]
+        kept = [n for n in extents if n != 1]
+        return Piece((*self.shape[:axis], *kept, *self.shape[axis + 1 :]), tuple(stores))
+
+    def summed_axis(self) -> int | None:
+        """The axis along which the sums run. Raises unless each lies whole on that one axis."""
+        found = set()
+        for store in self.stores:
+            axes = [i for i, stride in enumerate(store.target.strides) if not stride]
+            found.update(axes)
+            if math.prod(self.shape[i] for i in axes) != store.terms or len(found) > 1:
+                raise NotImplementedError("a sum runs across the parts of a joined or tiled array")
+        return found.pop() if found else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Pulled:
+    """A piece with what it computes at one point.
+
+    `steps` gives the operands of each constant and operation, in the order of evaluation.
+    `values` and `targets` are those of the piece's stores.
+    """
+
+    piece: Piece
+    reads: tuple[tuple[graph.Input, Index], ...]
+    steps: dict[Element, list[Element]]
+    values: tuple[Element, ...]
+    targets: tuple[Index, ...]
+
+
+def whole(shape: Shape, stores: Sequence[Store]) -> Piece:
+    """A piece from a shape that may have unit axes."""
+    piece = Piece(shape, tuple(stores))
+    for axis in reversed(range(len(shape))):
+        piece = piece.split_axis(axis, 0, shape[axis : axis + 1])
+    return piece
+
+
+def divided(piece: Piece) -> list[Pulled]:
+    """Refines and cuts a piece until each part can be pulled."""
+    done: list[Pulled] = []
+    pending = [piece]
+    while pending:
+        piece = pending.pop()
+        try:
+            done.append(pull(piece))
+            piece.summed_axis()
+        except Refine as ask:
+            outer = piece.shape[ask.axis] // ask.inner
+            pending.append(piece.split_axis(ask.axis, 0, (outer, ask.inner)))
+        except Cut as ask:
+            pending.append(piece.split_axis(ask.axis, ask.at, (piece.shape[ask.axis] - ask.at,)))
+            pending.append(piece.split_axis(ask.axis, 0, (ask.at,)))
+        if len(done) + len(pending) > MAX_PIECES:
+            raise NotImplementedError(
+                f"its slices, joins and reshapes cut a result into over {MAX_PIECES} strided parts"
+            )
+    return done
+
+
+def pull(piece: Piece) -> Pulled:
+    """Visits each element that the stores need once, without recursion."""
+    shape = piece.shape
+    targets = [s.window.locate(s.target, shape)[1] if s.window else s.target for s in piece.stores]
+    values = [_origin(store.node, store.index, shape) for store in piece.stores]
+    reads: dict[tuple[graph.Input, Index], None] = {}
+    steps: dict[Element, list[Element]] = {}
+    stack: list[tuple[Element, list[Element] | None]] = [(x, None) for x in reversed(values)]
+    while stack:
+        element, operands = stack.pop()
+        node, index = element
+        if operands is not None:
+            steps[element] = operands
+        elif isinstance(node, graph.Input):
+            reads[node, index] = None
+        elif element not in steps:
+            operands = [_origin(source, index, shape) for source in node.sources]
+            stack.append((element, operands))
+            stack.extend((x, None) for x in reversed(operands))
+        if len(reads) > MAX_READS or len(steps) > _MAX_STATES:
+            raise NotImplementedError(f"one element of a result needs over {MAX_READS} reads")
+    return Pulled(piece, tuple(reads), steps, tuple(values), tuple(targets))
+
+
+def _origin(node: Node, index: Index, shape: Shape) -> Element:
+    """Follows views to where an element is read or computed."""
+    while isinstance(node, graph.Moved):
+        node, index = node.locate(index, shape)
+    match node:
+        case graph.Unsupported(reason=reason):
+            raise NotImplementedError(reason)
+        case graph.Updated():
+            raise NotImplementedError(
+                "dynamic_update_slice at a run-time index must be a result that overwrites its"
+                " operand"
+            )
+        case graph.Summed():
+            raise NotImplementedError("a sum can only be a result, not an intermediate")
+    return node, index
+
+
+def merged(parts: Sequence[Pulled]) -> list[Pulled]:
+    """Joins parts of equal size that read the same elements, or write interleaved ones."""
+    groups: list[list[Pulled]] = []
+    for part in parts:
+        for group in groups:
+            if _gains(group[0], part) and _joined([p.piece for p in (*group, part)]):
+                group.append(part)
+                break
+        else:
+            groups.append([part])
+    together = [_joined([p.piece for p in group]) if group[1:] else None for group in groups]
+    return [pull(both) if both else g[0] for both, g in zip(together, groups, strict=True)]
+
+
+def _gains(a: Pulled, b: Pulled) -> bool:
+    shape = _common_shape([a.piece.shape, b.piece.shape])
+    return shape is not None and not set(_traffic(a, shape)).isdisjoint(_traffic(b, shape))
+
+
+def _traffic(part: Pulled, shape: Shape) -> Iterator[object]:
+    """What two parts have in common if running them together saves memory traffic."""
+
+    def refined(index: Index) -> Index:
+        for axis, extents in reversed(list(enumerate(_factors(part.piece.shape, shape)))):
+            index = index.split_axis(axis, 0, row_major(extents))
+        return index
+
+    for node, index in part.reads:
+        if any(index.strides):
+            yield node, refined(index)
+    for store, target in zip(part.piece.stores, part.targets, strict=True):
+        gap = min((abs(stride) for stride in target.strides if stride), default=1)
+        if gap > 1:
+            yield store.result, refined(target).strides, target.offset // gap
+
+
+def _common_shape(shapes: Sequence[Shape]) -> Shape | None:
+    """The coarsest shape that is a refinement of all."""
+    if len(set(map(math.prod, shapes))) > 1:
+        return None
+    ends = sorted({1, *(n for s in shapes for n in itertools.accumulate(s, operator.mul))})
+    pairs = list(itertools.pairwise(ends))
+    return None if any(b % a for a, b in pairs) else tuple(b // a for a, b in pairs)
+
+
+def _factors(coarse: Shape, fine: Shape) -> list[list[int]]:
+    """The axes of `fine` that make up each axis of `coarse`."""
+    extents = iter(fine)
+    found: list[list[int]] = [[] for _ in coarse]
+    for n, factors in zip(coarse, found, strict=True):
+        while math.prod(factors) < n:
+            factors.append(next(extents))
+    return found
+
+
+def _joined(pieces: Sequence[Piece]) -> Piece | None:
+    shape = _common_shape([piece.shape for piece in pieces])
+    # One thread holds all the values of a point, so very many would spill its registers.
+    if shape is None or len(pieces) > 16:
+        return None
+    stores: list[Store] = []
+    for piece in pieces:
+        refined = piece
+        for axis, extents in reversed(list(enumerate(_factors(piece.shape, shape)))):
+            refined = refined.split_axis(axis, 0, extents)
+        stores += refined.stores
+    both = Piece(shape, tuple(stores))
+    try:
+        both.summed_axis()
+    except NotImplementedError:
+        return None
+    return both

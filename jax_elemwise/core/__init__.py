@@ -1,0 +1,1 @@
+"""Backends, the elementwise primitive, its lowering and its sharding."""

@@ -1,0 +1,272 @@
+"""The primitive behind every op: a scalar program mapped over operands that broadcast."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jax_elemwise._jax import compat, interop
+from jax_elemwise.core import backends, lowering, products, sharding
+from jax_elemwise.core.backends import Backend
+from jax_elemwise.ir import spec
+from jax_elemwise.ir.listing import Slot
+from jax_elemwise.ir.program import Program, evaluate
+
+# Operands are 0-d or of one rank, as for `lax.add`. Every result has their broadcast shape.
+elementwise_p = core.Primitive("elementwise")
+elementwise_p.multiple_results = True
+# JAX lowers equal equations once, but then hides where their operands come from. So our rule looks
+# at those first, and hands over to this twin.
+_cached_p = core.Primitive("elementwise")
+_cached_p.multiple_results = True
+# For each of the twin's operands, the permutation of its axes that the program sees; or none.
+Orders = tuple[tuple[int, ...], ...]
+
+
+def bind(program: Program, *operands: Any, backend: Backend | None = None) -> list[Array]:
+    """Maps `program` over one or more operands that broadcast as in NumPy."""
+    rank = max(map(np.ndim, operands))
+    arrays = [x if np.ndim(x) in (0, rank) else lax.broadcast_to_rank(x, rank) for x in operands]
+    return elementwise_p.bind(
+        *compat.match_varying(*arrays), program=program, backend=backend or backends.current()
+    )
+
+
+def inline(program: Program, *operands: Array) -> list[Array]:
+    """What the primitive computes, as plain JAX operations."""
+    avals = _result_types(*map(jax.typeof, operands), program=program)
+    results = evaluate(program, *operands)
+    return [_expand(x, aval) for x, aval in zip(results, avals, strict=True)]
+
+
+def as_stock(program: Program, *operands: Array) -> list[Array]:
+    """As `inline`, but with JAX's own formula where there is one."""
+    if program.stock is None:
+        return inline(program, *operands)
+    avals = _result_types(*map(jax.typeof, operands), program=program)
+    with jax.numpy_dtype_promotion("standard"):
+        results = program.stock(*jnp.broadcast_arrays(*operands))
+    return [_expand(x, aval) for x, aval in zip(results, avals, strict=True)]
+
+
+def _expand(x: Array, aval: Any) -> Array:
+    """Gives `x` the type `aval`, of which it may lack some extents or varying axes."""
+    own = jax.typeof(x)
+    if own.shape != aval.shape or own.sharding.spec != aval.sharding.spec:
+        layout = aval.sharding if aval.sharding.mesh.explicit_axes else None
+        axes = range(aval.ndim - own.ndim, aval.ndim)
+        x = lax.broadcast_in_dim(x, aval.shape, tuple(axes), out_sharding=layout)
+    if missing := compat.varying_axes(aval) - compat.varying_axes(own):
+        x = lax.pcast(x, tuple(missing), to="varying")
+    return compat.convert(x, aval.dtype, aval.weak_type)
+
+
+def _result_types(*avals: Any, program: Program, **_: Any) -> list[Any]:
+    given, expected = ([str(a.dtype) for a in group] for group in (avals, program.inputs))
+    if given != expected:
+        raise TypeError(f"{program.name} was traced for {expected}, but got {given}")
+    common = compat.broadcast_aval(program.name, avals)
+    return [common.update(dtype=out.dtype, weak_type=out.weak_type) for out in program.outputs]
+
+
+@functools.lru_cache(maxsize=1024)
+def _eager(program: Program, backend: Backend) -> Any:
+    bound = functools.partial(elementwise_p.bind, program=program, backend=backend)
+    return jax.jit(compat.as_primitive(lowering.whole_program(bound, program.name), program.name))
+
+
+def _impl(*operands: Array, program: Program, backend: Backend) -> list[Array]:
+    with jax.disable_jit(False):
+        return _eager(program, backend)(*operands)
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
+    """The batch axis becomes one more axis of the broadcast."""
+    pairs = list(zip(operands, axes, strict=True))
+    rank = max(np.ndim(x) - (axis is not None) for x, axis in pairs)
+    # Following the largest operand leaves it in place; only unit axes are added to unmapped ones.
+    full_rank = [(x, axis) for x, axis in pairs if axis is not None and x.ndim > rank]
+    target = max(full_rank, key=lambda pair: _static_size(pair[0]))[1] if full_rank else 0
+
+    def align(x: Array, axis: int | None) -> Array:
+        if axis is None:
+            return lax.expand_dims(x, [target]) if np.ndim(x) else x
+        if x.ndim <= rank:
+            return lax.expand_dims(x, [i for i in range(rank + 1) if i != target])
+        return jnp.moveaxis(x, axis, target)
+
+    aligned = compat.match_varying(*itertools.starmap(align, pairs))
+    results = elementwise_p.bind(*aligned, **params)
+    return results, [target] * len(results)
+
+
+def _static_size(x: Array) -> int:
+    return math.prod(n for n in x.shape if isinstance(n, int))
+
+
+def _bind_needed(
+    program: Program, operands: Sequence[Any], avals: Sequence[Any], backend: Backend
+) -> list[Array]:
+    """Binds a derived program without the operands it ignores or the results it only copies."""
+    kernel, xla = (program.listing(route).outputs for route in ("kernel", "xla"))
+    results = {
+        i: operands[x.index]
+        for i, x in enumerate(kernel)
+        if isinstance(x, Slot) and x.index < len(operands) and x == xla[i]
+    }
+    computed = [i not in results for i in range(len(avals))]
+    if any(computed):
+        pruned, used = program.pruned(computed)
+        needed = list(itertools.compress(operands, used))
+        values = bind(pruned, *needed, backend=backend) if needed else evaluate(pruned)
+        results.update(zip(itertools.compress(itertools.count(), computed), values, strict=True))
+    return [_expand(results[i], aval) for i, aval in enumerate(avals)]
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, program: Program, backend: Backend
+) -> Any:
+    results = elementwise_p.bind(*primals, program=program, backend=backend)
+    perturbed = [not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0 for t in tangents]
+    linear, nonzero = program.tangent(perturbed)
+    avals = [jax.typeof(y).to_tangent_aval() for y in results]
+    operands = [*primals, *itertools.compress(tangents, perturbed)]
+    found = iter(_bind_needed(linear, operands, [*itertools.compress(avals, nonzero)], backend))
+    return results, [
+        next(found) if flag else ad.Zero(aval) for flag, aval in zip(nonzero, avals, strict=True)
+    ]
+
+
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, program: Program, backend: Backend
+) -> list[Any]:
+    linear = [ad.is_undefined_primal(x) for x in operands]
+    nonzero = [not isinstance(c, ad.Zero) for c in cotangents]
+    if not any(nonzero):
+        return [None] * len(operands)
+    given = list(itertools.compress(cotangents, nonzero))
+    backward = program.pruned(nonzero, keep_inputs=True)[0].transposed(linear)
+    targets = [x.aval.to_ct_aval() for x in itertools.compress(operands, linear)]
+    full = [jax.typeof(given[0]).update(dtype=a.dtype, weak_type=a.weak_type) for a in targets]
+    fixed = [x for x in operands if not ad.is_undefined_primal(x)]
+    terms = _bind_needed(backward, [*fixed, *given], full, backend)
+    sums = map(sum_to_type, terms, targets)
+    return [next(sums) if flag else None for flag in linear]
+
+
+def sum_to_type(x: Array, aval: Any) -> Array:
+    """Undoes the broadcast of an operand of type `aval`, adding in float32 or wider."""
+    own = (1,) * (x.ndim - aval.ndim) + aval.shape
+    if axes := tuple(i for i, n in enumerate(own) if n != x.shape[i]):
+        wide = np.float32 if x.dtype.itemsize < 4 else x.dtype
+        x = compat.convert(lax.reduce_sum(compat.convert(x, wide), axes), x.dtype, aval.weak_type)
+    if aval.sharding.mesh.explicit_axes:
+        return lax.reshape(x, aval.shape, out_sharding=aval.sharding)
+    return lax.reshape(x, aval.shape)
+
+
+def _remove_dead_code(
+    used_results: list[bool], eqn: core.JaxprEqn
+) -> tuple[list[bool], core.JaxprEqn | None]:
+    if not any(used_results):
+        return [False] * len(eqn.invars), None
+    outvars = list(itertools.compress(eqn.outvars, used_results))
+    program, used = eqn.params["program"].pruned(used_results)
+    avals = [x.aval for x in itertools.compress(eqn.invars, used)]
+    if not avals or _result_types(*avals, program=program) != [y.aval for y in outvars]:
+        # An operand that is never read still contributes to the results' shape or sharding.
+        program, used = eqn.params["program"].pruned(used_results, keep_inputs=True)
+    invars = list(itertools.compress(eqn.invars, used))
+    return used, eqn.replace(
+        invars=invars, outvars=outvars, params={**eqn.params, "program": program}
+    )
+
+
+def describe(program: Program, *operands: Any, orders: Orders = ()) -> spec.Kernel:
+    """The kernel that maps `program` over operands with these shapes and dtypes."""
+    orders = orders or tuple(tuple(range(x.ndim)) for x in operands)
+    shapes = [tuple(x.shape[i] for i in order) for x, order in zip(operands, orders, strict=True)]
+    shape = np.broadcast_shapes(*shapes)
+
+    def read(i: int) -> spec.View:
+        stored = spec.broadcast_view(i, operands[i].shape, operands[i].shape).strides
+        padding = (0,) * (len(shape) - len(stored))
+        return spec.View(i, padding + tuple(stored[axis] for axis in orders[i]))
+
+    reads = tuple(map(read, range(len(operands))))
+    writes = tuple(spec.broadcast_view(i, shape, shape) for i in range(len(program.outputs)))
+    return spec.Kernel(
+        program.name,
+        operands=tuple(spec.Buffer(math.prod(x.shape), x.dtype) for x in operands),
+        results=tuple(spec.Buffer(math.prod(shape), y.dtype) for y in program.outputs),
+        sections=(spec.Section(shape, program, reads, writes),),
+    )
+
+
+def _lower_in_context(
+    ctx: mlir.LoweringRuleContext, *values: Any, program: Program, backend: Backend
+) -> Any:
+    if backend == "auto" and products.may_fold(ctx, program, values[0]):
+        reason = "XLA can fold JAX's own form into the matrix product"
+        lowering.record(lowering.Route(program.name, None, reason))
+        return mlir.lower_fun(functools.partial(as_stock, program))(ctx, *values)
+    orders: Orders = ()
+    wants_kernel = backend in ("pallas", "simulate") or lowering.is_whole_program(ctx)
+    if wants_kernel and sharding.split_of(ctx) == "none":
+        values, avals, orders = zip(*map(_untransposed, values, ctx.avals_in), strict=True)
+        ctx = ctx.replace(avals_in=avals)
+    twin = functools.partial(_cached_p.bind, program=program, backend=backend, orders=orders)
+    return mlir.lower_fun(twin)(ctx, *values)
+
+
+def _untransposed(value: Any, aval: Any) -> tuple[Any, Any, tuple[int, ...]]:
+    """Looks through a transposition, such as batching adds, which a kernel reads in place."""
+    maker = getattr(value.owner, "operation", None)
+    if maker is None or maker.name != "stablehlo.transpose" or any(aval.sharding.spec.partitions):
+        return value, aval, tuple(range(aval.ndim))
+    order = tuple(maker.attributes["permutation"])
+    shape = tuple(aval.shape[order.index(axis)] for axis in range(aval.ndim))
+    return maker.operands[0], aval.update(shape=shape), order
+
+
+def _transposed(operands: Sequence[Array], orders: Orders) -> Sequence[Array]:
+    return list(map(lax.transpose, operands, orders)) if orders else operands
+
+
+def _twin_types(*avals: Any, orders: Orders, **params: Any) -> list[Any]:
+    if orders:
+        pairs = zip(avals, orders, strict=True)
+        avals = tuple(x.update(shape=tuple(x.shape[i] for i in order)) for x, order in pairs)
+    return _result_types(*avals, **params)
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext, *values: Any, program: Program, backend: Backend, orders: Orders
+) -> Any:
+    computation: lowering.Computation = lowering.Computation(
+        program.name,
+        lambda *operands: inline(program, *_transposed(operands, orders)),
+        functools.partial(describe, program, orders=orders),
+        lambda operands, results: (sharding.broadcast_specs(operands, results[0]), computation),
+    )
+    return lowering.lower(ctx, values, computation, backend, alone=lowering.is_whole_program(ctx))
+
+
+elementwise_p.def_abstract_eval(_result_types)
+elementwise_p.def_impl(_impl)
+batching.primitive_batchers[elementwise_p] = _batch
+ad.primitive_jvps[elementwise_p] = _jvp
+ad.primitive_transposes[elementwise_p] = _transpose
+compat.register_dce_rule(elementwise_p, _remove_dead_code)
+mlir.register_lowering(elementwise_p, _lower_in_context, cacheable=False)
+_cached_p.def_abstract_eval(_twin_types)
+mlir.register_lowering(_cached_p, _lower)
+interop.register(elementwise_p, lambda *xs, program, backend: as_stock(program, *xs))

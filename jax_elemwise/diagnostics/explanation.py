@@ -1,0 +1,231 @@
+"""`explain`: compiles a function without running it, and reports what it became."""
+
+import contextlib
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
+
+from jax_elemwise._jax import compat
+from jax_elemwise.core import backends, lowering
+from jax_elemwise.ir import spec
+from jax_elemwise.ops.define import Ufunc, op
+from jax_elemwise.pallas import access, plan
+
+# Routes are recorded while lowering. A new value of this keeps JAX from using a cached lowering.
+_attempt = jax.make_user_context(0)
+_attempts = itertools.count(1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """An op, a fused function or one of XLA's fusions, and what computes it.
+
+    `status` is "kernel" or "xla" for the first two, and "swapped" or "kept" for a fusion. `nbytes`
+    is what one launch reads and writes, counting a broadcast operand once.
+    """
+
+    name: str
+    status: str
+    reason: str = ""
+    nbytes: int | None = None
+    plan: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        moved = "" if self.nbytes is None else f", moves {_size(self.nbytes)}"
+        reason = f" ({self.reason})" if self.reason else ""
+        head = f"{self.name}: {_STATUSES[self.status]}{moved}{reason}"
+        return "\n".join([head, *(f"  {line}" for line in self.plan)])
+
+
+_STATUSES = {
+    "kernel": "Pallas kernel",
+    "xla": "left to XLA",
+    "swapped": "fusion swapped for a Pallas kernel",
+    "kept": "fusion kept",
+}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """Prints as a report. The counts are of places in the program, so a loop's body counts once."""
+
+    name: str
+    target: str
+    pallas_kernels: int
+    xla_kernels: int
+    entries: tuple[Entry, ...]
+    notes: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        counts = f"{self.pallas_kernels} Pallas, {self.xla_kernels} XLA"
+        head = f"Kernels of {self.name} on {self.target}: {counts}"
+        return "\n".join([head, *map(str, self.entries), *self.notes])
+
+
+def explain(
+    function: Callable[..., Any], /, *args: Any, target: str | None = None, **kwargs: Any
+) -> Explanation:
+    """Which kernels `function(*args, **kwargs)` compiles to, and why anything stays with XLA.
+
+    Nothing runs and nothing is donated. An op, or a function from `fuse` or `jax.jit`, is explained
+    as a direct call; any other function as under `jax.jit`.
+
+    Args:
+      function: What to explain, under the current backend.
+      *args: Its arguments. A `jax.ShapeDtypeStruct` may stand for an array.
+      target: `"a100"`, `"h100"` or `"b200"`, which need not be present; by default this machine.
+      **kwargs: Its keyword arguments.
+
+    Returns:
+      A report to print, with the attributes `pallas_kernels`, `xla_kernels` and `entries`. Each
+      entry has a `name`, `status`, `reason`, `nbytes` and `plan`.
+
+    Examples:
+      >>> x = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
+      >>> je.explain(je.fuse(lambda x: x * je.sigmoid(x)), x, target="h100").pallas_kernels
+      1
+    """
+    # Imported late: these load protobuf and the CUDA compiler's bindings.
+    from jax_elemwise.offline import Build, mosaic_calls, toolchain
+    from jax_elemwise.plugin import hook
+    from jax_elemwise.plugin.passes import rule, swap
+
+    if not callable(function):
+        raise TypeError(f"explain needs a function, got {type(function).__name__}")
+    on_gpu = target is not None or jax.default_backend() == "gpu"
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_attempt(next(_attempts)))
+        if target is not None:
+            stack.enter_context(compat.mosaic_architecture(toolchain.capability(target)))
+            args, kwargs = stack.enter_context(_placed((args, kwargs), target))
+            if backends.current() == "simulate":
+                stack.enter_context(backends.backend("pallas"))
+        routes = stack.enter_context(lowering.recording())
+        decisions = stack.enter_context(swap.recording()) if on_gpu else []
+        obstacle = hook.obstacle() if on_gpu else None
+        lowered = _lowered(function, args, kwargs)
+        if target is not None:
+            stack.enter_context(mosaic_calls.hidden(lowered.compiler_ir()))
+        compiled = lowered.compile(dict(mosaic_calls.COMPILER_OPTIONS) if target else None)
+    build = Build(compiled, target or "", mosaic_calls.revealed(compiled.as_text() or ""), ())
+
+    entries = [
+        Entry(r.name, "kernel", "", rule.traffic(r.kernel), _plan(r.kernel))
+        if r.kernel
+        else Entry(r.name, "xla", r.reason)
+        for r in routes
+        if r.kernel is None or r.kernel.sections
+    ]
+    for decision in decisions:
+        name = decision.name + (f" [{', '.join(decision.ops)}]" if decision.ops else "")
+        lines = _plan(decision.kernel) if decision.swapped and decision.kernel else ()
+        status = "swapped" if decision.swapped else "kept"
+        entries.append(Entry(name, status, decision.reason, decision.nbytes, lines))
+    notes = []
+    if obstacle:
+        notes.append(f"XLA's fusions are all kept, because the pass cannot run: {obstacle}.")
+    if not on_gpu:
+        notes.append('To see what a GPU would run, pass target="h100".')
+    return Explanation(
+        getattr(function, "__name__", type(function).__name__),
+        target or jax.devices()[0].device_kind,
+        build.pallas_kernels,
+        build.xla_kernels,
+        tuple(dict.fromkeys(entries)),
+        tuple(notes),
+    )
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def _lowered(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> jax.stages.Lowered:
+    if isinstance(function, Ufunc):
+        function = op()(function.__wrapped__)  # type: ignore[attr-defined]
+    if isinstance(function, jax.stages.Wrapped):
+        return function.lower(*args, **kwargs)
+    # Whatever is not an array is fixed, so that it may be a size, a flag or a name.
+    leaves, structure = jax.tree.flatten((args, kwargs))
+
+    def explained(*arrays: Any) -> Any:
+        given = iter(arrays)
+        mixed = [next(given) if _is_array(x) else x for x in leaves]
+        args, kwargs = jax.tree.unflatten(structure, mixed)
+        return function(*args, **kwargs)
+
+    if inspect.isfunction(function) and str(function.__module__).startswith("jax_elemwise."):
+        # An op that checks its arguments before it enters a `jit` of its own.
+        explained = lowering.whole_program(explained, function.__name__)
+    return jax.jit(explained).lower(*filter(_is_array, leaves))
+
+
+@contextlib.contextmanager
+def _placed(arguments: Any, target: str) -> Iterator[Any]:
+    """The arguments' types on absent GPUs, one for each device of their mesh if they have one."""
+    from jax_elemwise.offline import devices
+
+    shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(arguments))
+    own = next((s.mesh for s in shardings if isinstance(s, NamedSharding)), None)
+    gpus = devices(target, own.size if own else 1)
+    mesh = own and Mesh(np.reshape(gpus, own.axis_sizes), own.axis_names, own.axis_types)
+
+    def place(x: Any) -> Any:
+        if not _is_array(x):
+            return x
+        layout = getattr(x, "sharding", None)
+        parts = layout.spec if isinstance(layout, NamedSharding) else jax.P()
+        sharding = NamedSharding(mesh, parts) if mesh else make_single_device_sharding(gpus[0])
+        aval = jax.typeof(x) if isinstance(x, np.ndarray) else x
+        return jax.ShapeDtypeStruct(
+            x.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
+        )
+
+    placed = jax.tree.map(place, arguments)
+    # A function without array arguments goes to the default device.
+    anywhere = not any(map(_is_array, jax.tree.leaves(placed)))
+    with (
+        jax.set_mesh(mesh) if mesh else contextlib.nullcontext(),
+        jax.default_device(gpus[0]) if anywhere else contextlib.nullcontext(),
+    ):
+        yield placed
+
+
+def _size(nbytes: int) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if nbytes >= 2**power:
+            return f"{nbytes / 2**power:.1f} {unit}"
+    return f"{nbytes} B"
+
+
+def _plan(kernel: spec.Kernel) -> tuple[str, ...]:
+    lines = [f"result {j} overwrites operand {i}" for i, j in kernel.aliases]
+    for part in plan.plan(kernel).parts:
+        layout, each = part.layout, f"{part.tile.points} points"
+        if isinstance(layout, plan.Patches):
+            each = f"a transposed tile of {each}"
+        elif isinstance(layout, plan.Runs) and layout.unroll > 1:
+            each = f"{layout.unroll} x {each}"
+        if isinstance(layout, plan.Columns):
+            each += f" on each of {-(-part.section.shape[0] // layout.teams)} rows that it sums"
+        lines.append(f"{layout.blocks} blocks of {plan.THREADS} threads, each with {each}")
+        lines += [f"  {_stream('operand', x, kernel.operands)}" for x in part.tile.reads]
+        lines += [f"  {_stream('result', x, kernel.results)}" for x in part.tile.writes]
+    return tuple(lines)
+
+
+def _stream(role: str, stream: access.Stream, buffers: Sequence[spec.Buffer]) -> str:
+    if stream.buffer is None:
+        return "iota: computed from the index"
+    buffer = buffers[stream.buffer]
+    bits = 8 * stream.width * buffer.dtype.itemsize
+    verb = "load" if role == "operand" else "store"
+    how = f"{stream.pieces * len(stream.chunks)} x {bits}-bit {verb} ({stream.kind})"
+    moving = ", at a run-time offset" if stream.shifts else ""
+    return f"{role} {stream.buffer}, {buffer.dtype}[{buffer.size}]: {how}{moving}"

@@ -1,0 +1,190 @@
+"""Scalar programs: a function from N scalars to M scalars, with its derivatives."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend import core
+
+from jax_elemwise._jax import compat
+from jax_elemwise.ir import hardware, listing, tags
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A jaxpr on scalars. Compared by identity: equal code may have unequal derivatives.
+
+    `stock` is the same function as JAX itself writes it, on arrays of one shape. It stands in where
+    another interpreter needs the primitives that it knows.
+    """
+
+    name: str
+    jaxpr: core.ClosedJaxpr
+    stock: Callable[..., Sequence[Array]] | None = None
+    _derived: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def inputs(self) -> list[Any]:
+        return list(self.jaxpr.in_avals)
+
+    @property
+    def outputs(self) -> list[Any]:
+        return list(self.jaxpr.out_avals)
+
+    def __call__(self, *scalars: Any) -> list[Array]:
+        """Inlines the program in another that is being traced."""
+        return core.jaxpr_as_fun(self.jaxpr)(*scalars)
+
+    def listing(self, route: listing.Route) -> listing.Listing:
+        return self._memo(route, lambda: listing.flatten(self.jaxpr, route))
+
+    def _memo(self, key: Any, make: Callable[[], Any]) -> Any:
+        # JAX's caches compare programs by identity, so a derived program must be made only once.
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
+    def _derive(self, name: str, jaxpr: core.ClosedJaxpr, stock: Callable[..., Any]) -> "Program":
+        return Program(name, jaxpr, self.stock and functools.partial(stock, self.stock))
+
+    def pruned(
+        self, used_outputs: Sequence[bool], *, keep_inputs: bool = False
+    ) -> tuple["Program", list[bool]]:
+        """The program for some of the outputs, and which inputs it still takes."""
+
+        def make() -> tuple[Program, list[bool]]:
+            jaxpr, used_inputs = compat.prune_jaxpr(self.jaxpr, used_outputs, keep_inputs)
+            if all(used_outputs) and all(used_inputs):
+                return self, used_inputs
+
+            def stock(whole: Callable[..., Any], *arrays: Array) -> list[Array]:
+                shape = arrays[0].shape if arrays else ()
+                unused = itertools.compress(self.inputs, (not flag for flag in used_inputs))
+                fillers = (compat.convert(jnp.ones(shape), x.dtype, x.weak_type) for x in unused)
+                results = whole(*_interleave(used_inputs, arrays, fillers))
+                return list(itertools.compress(results, used_outputs))
+
+            return self._derive(self.name, jaxpr, stock), used_inputs
+
+        return self._memo(("pruned", *used_outputs, keep_inputs), make)
+
+    def tangent(self, perturbed: Sequence[bool]) -> tuple["Program", list[bool]]:
+        """The map from inputs and the perturbed ones' tangents to the outputs' nonzero tangents.
+
+        It recomputes what it needs from the inputs, so they are the only residuals.
+        """
+
+        def make() -> tuple[Program, list[bool]]:
+            with _neutral_settings():
+                both, nonzero = compat.jvp_jaxpr(self.jaxpr, list(perturbed), False)
+                used = [False] * len(nonzero) + [True] * sum(nonzero)
+                jaxpr, _ = compat.prune_jaxpr(both, used, keep_inputs=True)
+
+            def stock(whole: Callable[..., Any], *arrays: Array) -> list[Array]:
+                primals, tangents = arrays[: len(perturbed)], arrays[len(perturbed) :]
+                varied, fixed = _partition(perturbed, primals)
+                _, results = jax.jvp(_closed_over(whole, perturbed, fixed), varied, tangents)
+                return list(itertools.compress(results, nonzero))
+
+            return self._derive(f"{self.name}_jvp", jaxpr, stock), list(nonzero)
+
+        return self._memo(("tangent", *perturbed), make)
+
+    def transposed(self, linear: Sequence[bool]) -> "Program":
+        """The map from the other inputs and all cotangents to the linear inputs' cotangents."""
+        varied, fixed = _partition(linear, self.inputs)
+
+        def backward(forward: Callable[..., Any], *arrays: Array) -> Sequence[Array]:
+            given, cotangents = arrays[: len(fixed)], list(arrays[len(fixed) :])
+            types = [
+                jax.typeof(cotangents[0]).update(dtype=x.dtype, weak_type=x.weak_type)
+                for x in varied
+            ]
+            return jax.linear_transpose(_closed_over(forward, linear, given), *types)(cotangents)
+
+        def make() -> Program:
+            name = self.name.removesuffix("_jvp") + "_vjp"
+            traced = trace(name, functools.partial(backward, self), [*fixed, *self.outputs])
+            return self._derive(name, traced.jaxpr, backward)
+
+        return self._memo(("transposed", *linear), make)
+
+
+def _partition(flags: Sequence[bool], items: Sequence[Any]) -> tuple[tuple[Any, ...], ...]:
+    pairs = list(zip(flags, items, strict=True))
+    return tuple(tuple(x for flag, x in pairs if flag == side) for side in (True, False))
+
+
+def _interleave(flags: Sequence[bool], flagged: Iterable[Any], others: Iterable[Any]) -> list[Any]:
+    sources = (iter(others), iter(flagged))
+    return [next(sources[flag]) for flag in flags]
+
+
+def _closed_over(
+    function: Callable[..., Any], varied: Sequence[bool], fixed: Sequence[Any]
+) -> Callable[..., list[Array]]:
+    return lambda *xs: list(function(*_interleave(varied, xs, fixed)))
+
+
+def trace(
+    name: str,
+    function: Callable[..., Any],
+    like: Sequence[Any],
+    stock: Callable[..., Sequence[Array]] | None = None,
+) -> Program:
+    """Traces `function` on scalars with the dtypes and weak types of `like`."""
+    scalars = [
+        jax.ShapeDtypeStruct((), x.dtype, weak_type=getattr(x, "weak_type", False)) for x in like
+    ]
+    with _neutral_settings():
+        return Program(name, jax.make_jaxpr(lambda *xs: function(*xs))(*scalars), stock)
+
+
+@contextlib.contextmanager
+def _neutral_settings() -> Iterator[None]:
+    """Shields formulas from settings that are meant for the user's own code."""
+    with compat.single_device(), jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
+        yield
+
+
+def evaluate(program: Program, *arrays: Array) -> list[Array]:
+    """The program as plain JAX operations on arrays that are 0-d or of one rank.
+
+    A result that does not depend on every operand may have less than their broadcast shape.
+    """
+    code = program.listing("xla")
+    values: dict[listing.Operand, Any] = dict(zip(code.inputs, arrays, strict=True))
+
+    def read(operand: listing.Operand) -> Any:
+        return operand.value if isinstance(operand, listing.Constant) else values[operand]
+
+    with jax.numpy_dtype_promotion("standard"):
+        for step in code.steps:
+            operands = [read(x) for x in step.operands]
+            if step.primitive in hardware.PORTABLE or step.primitive.name in _EQUAL_SHAPES:
+                operands = list(jnp.broadcast_arrays(*operands))
+            apply = hardware.PORTABLE.get(step.primitive, step.primitive.bind)
+            with tags.step(_role(step)):
+                values[step.result] = apply(*compat.match_varying(*operands), **dict(step.params))
+    return [jnp.asarray(read(x), np.dtype(x.dtype)) for x in code.outputs]
+
+
+def _role(step: listing.Step) -> str | None:
+    """What the plugin pass needs to know of a step, and HLO cannot say."""
+    if step.primitive is hardware.native_p:
+        return str(dict(step.params)["native"].name)
+    return tags.RARE if step.primitive is hardware.rare_p else None
+
+
+# Elementwise `lax` primitives broadcast their operands, except these.
+_EQUAL_SHAPES = {"select_n", "clamp", "add_any"}

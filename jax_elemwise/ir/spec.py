@@ -1,0 +1,94 @@
+"""What a kernel does, stated without reference to threads or instructions."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from jax_elemwise.ir.program import Program
+
+# Kernel parameters are limited to 4 KiB, and Mosaic's compile time grows faster than their number.
+MAX_BUFFERS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """An array in device memory, as a flat run of elements."""
+
+    size: int
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """Maps a point of an iteration space to the element `offset + sum(point * strides)`.
+
+    `buffer` indexes the kernel's operands for a read, and its results for a write. A read with no
+    buffer yields the element number itself, which is how `iota` is computed. A stride may be zero
+    (a broadcast) or negative (a reversal). `shifts` add offsets known only at run time.
+    """
+
+    buffer: int | None
+    strides: tuple[int, ...]
+    offset: int = 0
+    shifts: tuple["Shift", ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Shift:
+    """The run-time offset `clip(program(*reads), 0, limit) * stride`, as in a dynamic slice.
+
+    The program yields one integer. Its reads are single elements, so they have no strides.
+    """
+
+    program: Program
+    reads: tuple[View, ...]
+    limit: int
+    stride: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    """`writes = program(*reads)` at every point of `shape`.
+
+    `summed` names writes, by position, that receive the sum over the first axis. They have stride
+    0 on that axis, and are float32 or float64 until rounded to their buffer's dtype. One thread
+    walks the axis in order, so the sum is deterministic and the axis should be short: tens of
+    points, leaving partial sums.
+    """
+
+    shape: tuple[int, ...]
+    program: Program
+    reads: tuple[View, ...]
+    writes: tuple[View, ...]
+    summed: frozenset[int] = frozenset()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One launch: sections that run side by side and write no element twice.
+
+    An `(operand, result)` pair in `aliases` shares one buffer of the same size and dtype. Such a
+    result may be written in part; any other is written whole. An element of an aliased operand
+    that is overwritten may be read only at the point, of the section, that writes it.
+    """
+
+    name: str
+    operands: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+    sections: tuple[Section, ...]
+    aliases: tuple[tuple[int, int], ...] = ()
+
+
+def broadcast_view(buffer: int, own: tuple[int, ...], shape: tuple[int, ...]) -> View:
+    """The view of a row-major array of shape `own`, broadcast to `shape` as in NumPy."""
+    own = (1,) * (len(shape) - len(own)) + own
+    return View(buffer, tuple(math.prod(own[i + 1 :]) * (n != 1) for i, n in enumerate(own)))

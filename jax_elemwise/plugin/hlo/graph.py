@@ -1,0 +1,245 @@
+"""Reads an HLO module: its shapes, constants, schedule and fusions."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_elemwise.ir import tags
+from jax_elemwise.plugin.hlo import proto
+from jax_elemwise.plugin.hlo.proto import Message
+
+Index = tuple[int, ...]
+# An array in a computation: the id of the instruction that makes it, and its place in the result.
+Origin = tuple[int, int]
+WHOLE = -1  # the place of a tuple itself
+
+TUPLE = 13
+# XLA's number for each element type that kernels cover, and the field of a literal that holds it.
+_TYPES = {
+    1: (np.bool_, "pred"),
+    2: (np.int8, "s8"),
+    3: (np.int16, "s16"),
+    4: (np.int32, "s32"),
+    5: (np.int64, "s64"),
+    6: (np.uint8, "u8"),
+    7: (np.uint16, "u16"),
+    8: (np.uint32, "u32"),
+    9: (np.uint64, "u64"),
+    10: (np.float16, "f16"),
+    11: (np.float32, "f32"),
+    12: (np.float64, "f64"),
+    16: (jnp.bfloat16, "bf16"),
+    19: (jnp.float8_e5m2, "f8e5m2"),
+    20: (jnp.float8_e4m3fn, "f8e4m3fn"),
+}
+CONTROL_FLOW = ("while", "conditional", "call")
+VIEWS = ("bitcast", "get-tuple-element")
+
+
+@dataclasses.dataclass(frozen=True)
+class ArrayType:
+    """`order` lists the axes as they lie in memory, outermost first."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    order: tuple[int, ...]
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in self.order)
+
+
+def array_type(shape: Message) -> ArrayType:
+    """Raises `NotImplementedError` unless `shape` is a dense array in device memory."""
+    if shape.element_type not in _TYPES:
+        raise NotImplementedError(f"kernels do not cover XLA's element type {shape.element_type}")
+    if any(shape.is_dynamic_dimension):
+        raise NotImplementedError("a shape is dynamic")
+    layout = shape.layout
+    if layout.tiles or layout.element_size_in_bits or layout.memory_space:
+        raise NotImplementedError("an array is tiled, packed or in a special memory space")
+    order = tuple(reversed(layout.minor_to_major))
+    if len(order) != len(shape.dimensions):
+        raise NotImplementedError("an array has no layout")
+    return ArrayType(tuple(shape.dimensions), np.dtype(_TYPES[shape.element_type][0]), order)
+
+
+def leaves(shape: Message, prefix: Index = ()) -> Iterator[tuple[Index, Message]]:
+    """The arrays in a shape that may be a nested tuple, each with its path."""
+    if shape.element_type != TUPLE:
+        yield prefix, shape
+    for i, element in enumerate(shape.tuple_shapes):
+        yield from leaves(element, (*prefix, i))
+
+
+def nbytes(shape: Message) -> int:
+    """The size of all arrays in `shape`. An element of a type not covered counts as one byte."""
+    return sum(
+        math.prod(leaf.dimensions) * np.dtype(_TYPES.get(leaf.element_type, "B")[0]).itemsize
+        for _, leaf in leaves(shape)
+    )
+
+
+def literal(constant: Message) -> np.ndarray:
+    """The one value that fills a constant, as a 0-d array."""
+    dtype = array_type(constant.shape).dtype
+    data = getattr(constant.literal, _TYPES[constant.shape.element_type][1])
+    if isinstance(data, bytes):
+        values = np.frombuffer(data, dtype)
+    else:
+        values = np.array(data, f"u{dtype.itemsize}" if dtype.kind == "f" else dtype).view(dtype)
+    if not values.size or values.tobytes() != values[:1].tobytes() * values.size:
+        raise NotImplementedError("it holds a table of constants")
+    return values[:1].reshape(())
+
+
+def tag(instruction: Message, key: str) -> str:
+    """The text of its tag called `key`, or nothing."""
+    attribute = next((x.value for x in instruction.frontend_attributes.map if x.key == key), "")
+    return attribute or tags.in_scope(instruction.metadata.op_name, key)
+
+
+def origin(instruction: Message) -> Origin:
+    if instruction.opcode == "get-tuple-element":
+        return instruction.operand_ids[0], instruction.tuple_index
+    return instruction.id, WHOLE if instruction.shape.element_type == TUPLE else 0
+
+
+class Graph:
+    """A module with its computations, instructions and schedules found by id."""
+
+    def __init__(self, serialized: bytes) -> None:
+        self.module = proto.Module.FromString(serialized)
+        self.computations = {c.id: c for c in self.module.computations}
+        self.entry = self.computations[self.module.entry_computation_id]
+        self.schedules = {s.key: s.value.instruction_ids for s in self.module.schedule.sequences}
+        self._instructions: dict[int, dict[int, Message]] = {}
+        self._readers: dict[int, dict[Origin, set[int | None]]] = {}
+
+    def instructions(self, computation: Message) -> dict[int, Message]:
+        """By id, with operands before their users."""
+        if computation.id not in self._instructions:
+            self._instructions[computation.id] = {x.id: x for x in computation.instructions}
+        return self._instructions[computation.id]
+
+    def scheduled(self, computation: Message) -> list[Message]:
+        found = self.instructions(computation)
+        return [found[i] for i in self.schedules[computation.id]]
+
+    def parameters(self, computation: Message) -> list[Message]:
+        found = (x for x in computation.instructions if x.opcode == "parameter")
+        return sorted(found, key=lambda x: x.parameter_number)
+
+    def uncast(self, computation: Message, instruction: Message) -> Message:
+        """Looks through bitcasts."""
+        while instruction.opcode == "bitcast":
+            instruction = self.instructions(computation)[instruction.operand_ids[0]]
+        return instruction
+
+    def readers(self, computation: Message) -> dict[Origin, set[int | None]]:
+        """The ids of what reads each array, through any views.
+
+        `None` is the caller, or a control dependency on a view.
+        """
+        if computation.id not in self._readers:
+            inside, found = self.instructions(computation), collections.defaultdict(set)
+            steps = [x for x in inside.values() if x.opcode not in VIEWS]
+            uses: list[tuple[int, int | None]] = [(i, x.id) for x in steps for i in x.operand_ids]
+            awaited = (i for x in inside.values() for i in x.control_predecessor_ids)
+            uses += [(i, None) for i in awaited if inside[i].opcode in VIEWS]
+            for read, reader in (*uses, (computation.root_id, None)):
+                found[origin(self.uncast(computation, inside[read]))].add(reader)
+            self._readers[computation.id] = found
+        return self._readers[computation.id]
+
+    def called(self, instruction: Message) -> list[Message]:
+        return [self.computations[i] for i in instruction.called_computation_ids]
+
+    def backend_config(self, instruction: Message) -> bytes:
+        payload = instruction.backend_config_payload
+        if payload.HasField("id"):
+            return bytes(self.module.payloads[payload.id])
+        return bytes(payload.value or instruction.backend_config)
+
+    def fusions(self, computation: Message = None, in_order: bool = True) -> Iterator["Fusion"]:
+        """Every fusion that the program launches, in the order of the schedule."""
+        computation = computation or self.entry
+        for instruction in self.scheduled(computation):
+            if instruction.opcode == "fusion":
+                yield Fusion(self, computation, instruction, in_order)
+            elif instruction.opcode in (*CONTROL_FLOW, "async-start"):
+                synchronous = in_order and instruction.opcode in CONTROL_FLOW
+                for inner in self.called(instruction):
+                    if inner.id in self.schedules:
+                        yield from self.fusions(inner, synchronous)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fusion:
+    """`in_order` is false for one that runs asynchronously, beside the schedule."""
+
+    graph: Graph
+    computation: Message
+    instruction: Message
+    in_order: bool
+
+    @property
+    def body(self) -> Message:
+        return self.graph.called(self.instruction)[0]
+
+    @property
+    def operands(self) -> list[Message]:
+        found = self.graph.instructions(self.computation)
+        return [found[i] for i in self.instruction.operand_ids]
+
+    @property
+    def arrays(self) -> list[Message]:
+        """Its operands, behind any bitcasts."""
+        return [self.graph.uncast(self.computation, x) for x in self.operands]
+
+    @property
+    def origins(self) -> list[Origin]:
+        return [(self.instruction.id, k) for k in range(len(self.results))]
+
+    @property
+    def results(self) -> list[tuple[Index, Message]]:
+        return list(leaves(self.instruction.shape))
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its operands and results. It moves less if it takes slices of them."""
+        return sum(nbytes(x.shape) for x in (*self.operands, self.instruction))
+
+    @functools.cached_property
+    def tags(self) -> tuple[tags.Tag, ...]:
+        """The ops of ours that it holds."""
+        texts = dict.fromkeys(tag(x, tags.OP) for x in self.body.instructions)
+        return tuple(filter(None, map(tags.parse, texts)))
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(tag.name for tag in self.tags))
+
+    @functools.cached_property
+    def fingerprint(self) -> bytes:
+        """Equal for fusions that differ only in names, ids and source lines."""
+        return _fingerprint(self.graph, self.body)
+
+
+def _fingerprint(graph: Graph, computation: Message) -> bytes:
+    numbers = {x.id: n for n, x in enumerate(computation.instructions)}
+    plain = proto.Computation(root_id=numbers[computation.root_id])
+    for instruction in computation.instructions:
+        copy = plain.instructions.add()
+        copy.CopyFrom(instruction)
+        for field in ("metadata", "id", "called_computation_ids", "frontend_attributes"):
+            copy.ClearField(field)
+        copy.name = f"{tag(instruction, tags.OP)}/{tag(instruction, tags.STEP)}"
+        copy.operand_ids[:] = [numbers[i] for i in instruction.operand_ids]
+        copy.backend_config = b"".join(_fingerprint(graph, c) for c in graph.called(instruction))
+    return bytes(plain.SerializeToString())

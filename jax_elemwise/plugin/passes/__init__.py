@@ -1,0 +1,1 @@
+"""The XLA pass: translates finished fusions, and swaps kernels in for them."""

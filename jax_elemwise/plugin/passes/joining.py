@@ -1,0 +1,206 @@
+"""Makes new fusions from the steps of XLA's, and puts them in the place of those."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+
+from jax_elemwise.plugin import hlo
+from jax_elemwise.plugin.hlo import proto
+from jax_elemwise.plugin.hlo.proto import Message
+from jax_elemwise.plugin.passes import rule
+
+_GONE = -1
+
+# Whether the first fusions are better than the second, which they would replace.
+Gains = Callable[[Sequence[hlo.Fusion], Sequence[hlo.Fusion]], bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class Joined:
+    """`fusion` is not yet in the module, where it would replace its `parts`.
+
+    Its result `k` is `origins[k]`.
+    """
+
+    fusion: hlo.Fusion
+    parts: tuple[hlo.Fusion, ...]
+    origins: tuple[hlo.Origin, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """What ran between the parts is to run `before` or `after` their union."""
+
+    joined: Joined
+    note: str
+    before: Sequence[Message] = ()
+    after: Sequence[Message] = ()
+
+
+def candidates(graph: hlo.Graph) -> list[hlo.Fusion]:
+    """The large, ordinary fusions that update nothing and whose results are taken one by one."""
+
+    def is_plain(fusion: hlo.Fusion) -> bool:
+        steps = {x.opcode for x in fusion.body.instructions}
+        whole = graph.readers(fusion.computation)[fusion.instruction.id, hlo.WHOLE]
+        return steps.isdisjoint(("dynamic-update-slice", "get-tuple-element")) and not whole
+
+    ordinary = (x for x in graph.fusions() if not (rule.special(x) or rule.too_small(x.nbytes)))
+    return list(filter(is_plain, ordinary))
+
+
+def join(
+    fusions: Sequence[hlo.Fusion], results: Sequence[hlo.Origin], *, replaces_all: bool = False
+) -> Joined:
+    """One fusion for some of the results of several, each of which may read the earlier ones.
+
+    It replaces all of them or only the last, and has the name and metadata of the first replaced.
+    """
+    graph, where = fusions[0].graph, fusions[0].computation
+    body = _Body(graph, where)
+    read = {hlo.origin(x) for fusion in fusions for x in fusion.arrays}
+    for fusion in fusions:
+        body.absorb(fusion, {*results, *read})
+    outputs = [body.arrays[x] for x in results]
+    shape = proto.Shape(element_type=hlo.TUPLE, tuple_shapes=[x.shape for x in outputs])
+    body.proto.root_id = body.add("tuple", shape, outputs).id
+    graph.computations[body.proto.id] = body.proto
+
+    parts = tuple(fusions if replaces_all else fusions[-1:])
+    loops = all(x.instruction.fusion_kind == "kLoop" for x in fusions)
+    instruction = proto.Instruction(
+        name=parts[0].instruction.name,
+        opcode="fusion",
+        fusion_kind="kLoop" if loops else "kInput",
+        shape=shape,
+        metadata=parts[0].instruction.metadata,
+        operand_ids=body.operands,
+        called_computation_ids=[body.proto.id],
+    )
+    return Joined(hlo.Fusion(graph, where, instruction, in_order=True), parts, tuple(results))
+
+
+class _Body:
+    """The joined computation. It takes each array once, under whatever shapes it is read."""
+
+    def __init__(self, graph: hlo.Graph, where: Message) -> None:
+        number = max(graph.computations) + 1
+        self.proto = proto.Computation(
+            name=f"elemwise_joined.{number}", id=number, is_fusion_computation=True
+        )
+        self.operands: list[int] = []
+        self._graph, self._where = graph, where
+        self.arrays: dict[hlo.Origin, Message] = {}
+
+    def add(self, opcode: str, shape: Message, operands: Sequence[Message] = ()) -> Message:
+        return self._append(proto.Instruction(opcode=opcode, shape=shape), operands)
+
+    def _append(self, instruction: Message, operands: Sequence[Message]) -> Message:
+        added = self.proto.instructions.add()
+        added.CopyFrom(instruction)
+        added.name = f"{self.proto.name}.{len(self.proto.instructions)}"
+        # XLA's ids hold the computation's in their upper half.
+        added.id = (self.proto.id << 32) + len(self.proto.instructions)
+        added.operand_ids[:] = [x.id for x in operands]
+        return added
+
+    def absorb(self, fusion: hlo.Fusion, wanted: Collection[hlo.Origin]) -> None:
+        """Copies the steps behind those of a fusion's results that are wanted."""
+        inside, copies = self._graph.instructions(fusion.body), dict[int, Message]()
+        root = inside[fusion.body.root_id]
+        outputs = root.operand_ids if root.opcode == "tuple" else [root.id]
+        results = {x: i for x, i in zip(fusion.origins, outputs, strict=True) if x in wanted}
+        needed = set(results.values())
+        for step in reversed(inside.values()):
+            needed.update(step.operand_ids if step.id in needed else ())
+        for step in (x for x in inside.values() if x.id in needed):
+            if step.opcode == "parameter":
+                copies[step.id] = self._read(fusion.operands[step.parameter_number])
+            else:
+                copies[step.id] = self._append(step, [copies[i] for i in step.operand_ids])
+        self.arrays |= {origin: copies[i] for origin, i in results.items()}
+
+    def _read(self, operand: Message) -> Message:
+        array = self._graph.uncast(self._where, operand)
+        origin = hlo.origin(array)
+        if origin not in self.arrays:
+            self.arrays[origin] = parameter = self.add("parameter", array.shape)
+            parameter.parameter_number = len(self.operands)
+            self.operands.append(array.id)
+        value = self.arrays[origin]
+        return (
+            value if value.shape == operand.shape else self.add("bitcast", operand.shape, [value])
+        )
+
+
+def applied(graph: hlo.Graph, changes: Sequence[Change]) -> hlo.Graph:
+    """The module after changes whose spans of the schedule do not overlap. It spoils `graph`."""
+    replaced = {part.body.id for change in changes for part in change.joined.parts}
+    for change in changes:
+        _commit(change.joined, change.before, change.after)
+    return _tidied(graph, [change.joined.fusion for change in changes], replaced)
+
+
+def _commit(joined: Joined, before: Sequence[Message], after: Sequence[Message]) -> None:
+    fusion, graph, where = joined.fusion, joined.fusion.graph, joined.fusion.computation
+    inside, schedule = graph.instructions(where), graph.schedules[where.id]
+    union, parts = fusion.instruction, [x.instruction for x in joined.parts]
+    union.id = max(inside) + 1
+    old = {x.id for x in parts}
+    own = old | {x.id for x in after}  # the parts, and the views of the first one's results
+    awaited = (i for x in parts for i in x.control_predecessor_ids if i not in own)
+    union.control_predecessor_ids[:] = dict.fromkeys(awaited)
+    inside[union.id] = union
+    for x in inside.values():
+        if not old.isdisjoint(x.control_predecessor_ids):
+            waits = (union.id if i in old else i for i in x.control_predecessor_ids)
+            x.control_predecessor_ids[:] = dict.fromkeys(waits)
+        if x.opcode == "get-tuple-element" and x.operand_ids[0] in old:
+            _point_at(x, joined, hlo.origin(x))
+    stand_ins = [x for x in parts if not x.shape.tuple_shapes]
+    for x in stand_ins:
+        x.CopyFrom(proto.Instruction(name=f"{x.name}.result", id=x.id, shape=x.shape))
+        _point_at(x, joined, (x.id, 0))
+    start, stop = (list(schedule).index(x.id) for x in (parts[0], parts[-1]))
+    schedule[start : stop + 1] = [x.id for x in (*before, union, *stand_ins, *after)]
+
+
+def _point_at(instruction: Message, joined: Joined, origin: hlo.Origin) -> None:
+    """A result that is no longer stored has no reader left, so what names it is then removed."""
+    instruction.opcode = "get-tuple-element"
+    instruction.operand_ids[:] = [joined.fusion.instruction.id]
+    instruction.tuple_index = joined.origins.index(origin) if origin in joined.origins else _GONE
+
+
+def _tidied(graph: hlo.Graph, added: Sequence[hlo.Fusion], replaced: set[int]) -> hlo.Graph:
+    """The edited module, without what is no longer used, and with all in an order XLA can load."""
+    edited = {x.computation.id for x in added}
+    module = proto.Module()
+    module.CopyFrom(graph.module)
+    del module.computations[:]
+    del module.schedule.sequences[:]
+    for computation in graph.module.computations:
+        if computation.id in replaced:
+            continue
+        module.computations.extend(x.body for x in added if x.computation.id == computation.id)
+        copy = module.computations.add()
+        copy.CopyFrom(computation)
+        order = graph.schedules.get(computation.id)
+        if computation.id in edited:
+            del copy.instructions[:]
+            copy.instructions.extend(_used(graph.scheduled(computation), computation.root_id))
+            order = [x.id for x in copy.instructions]
+        if order is not None:
+            module.schedule.sequences.add(key=computation.id).value.instruction_ids.extend(order)
+    return hlo.Graph(module.SerializeToString())
+
+
+def _used(scheduled: Sequence[Message], root: int) -> list[Message]:
+    used, kept = {root}, []
+    for x in reversed(scheduled):
+        if x.id in used or x.opcode not in hlo.VIEWS:
+            # XLA checks shapes only after the pass, where a mistake would fail the user's compile.
+            if x.tuple_index == _GONE:
+                raise RuntimeError(f"{x.name} needs a result that is no longer stored")
+            used.update(x.operand_ids, x.control_predecessor_ids)
+            kept.append(x)
+    return kept[::-1]

@@ -1,0 +1,123 @@
+"""Merges fusions that pass over the same large array, where that is safe and takes no memory.
+
+XLA does so too, but it prices our formulas as their portable forms, and it does not look for the
+siblings behind a Triton product. With JAX's formulas a saved intermediate ties those together.
+"""
+
+import collections
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+from jax_elemwise.plugin import hlo
+from jax_elemwise.plugin.hlo import buffers
+from jax_elemwise.plugin.hlo.proto import Message
+from jax_elemwise.plugin.passes import joining, rule
+
+# How many of an array's later readers are tried. It bounds the work where every layer reads one.
+_REACH = 3
+# These launch nothing, so they can run anywhere between their operands and their users.
+_FREE = (*hlo.VIEWS, "constant", "parameter")
+
+# What runs before the merged fusion and what runs after it, of all that ran between its parts.
+Order = tuple[list[Message], list[Message]]
+
+
+def changes(graph: hlo.Graph, gains: joining.Gains) -> Iterator[joining.Change]:
+    """Nearest first, and no two that overlap: one move would outdate the other's analysis."""
+    moves, by_computation = _Moves(graph), collections.defaultdict(list)
+    for fusion in joining.candidates(graph):
+        by_computation[fusion.computation.id].append(fusion)
+    for fusions in by_computation.values():
+        scheduled = graph.scheduled(fusions[0].computation)
+        place = {x.id: n for n, x in enumerate(scheduled)}
+        spans = [
+            (range(place[a.instruction.id], place[b.instruction.id] + 1), a, b)
+            for a, b in _neighbours(fusions)
+        ]
+        taken: set[int] = set()
+        for span, first, second in sorted(spans, key=lambda x: len(x[0])):
+            between = scheduled[span.start + 1 : span.stop - 1]
+            if taken.isdisjoint(span) and (order := moves.order(first, second, between)):
+                joined = _union(first, second)
+                if gains([joined.fusion], joined.parts):
+                    taken.update(span)
+                    note = f"does the work of {second.instruction.name}"
+                    yield joining.Change(joined, note, *order)
+
+
+def _union(first: hlo.Fusion, second: hlo.Fusion) -> joining.Joined:
+    """A result of `first` that only `second` reads is no longer stored."""
+    readers = first.graph.readers(first.computation)
+    stored = [x for x in first.origins if readers[x] != {second.instruction.id}]
+    return joining.join([first, second], [*stored, *second.origins], replaces_all=True)
+
+
+class _Moves:
+    def __init__(self, graph: hlo.Graph) -> None:
+        self._graph = graph
+
+    @functools.cached_property
+    def _buffers(self) -> buffers.Buffers:
+        return buffers.Buffers(self._graph)
+
+    def order(
+        self, first: hlo.Fusion, second: hlo.Fusion, between: Sequence[Message]
+    ) -> Order | None:
+        """Moves `second` up to `first`, or else `first` down to `second`."""
+        if any(x.opcode.endswith(("-start", "-done")) for x in between):
+            return None  # XLA has chosen what overlaps with communication
+        following, needed = {first.instruction.id}, set(_inputs(second.instruction))
+        for x in between:
+            if not following.isdisjoint(_inputs(x)):
+                following.add(x.id)
+        for x in reversed(between):
+            if x.id in needed:
+                needed.update(_inputs(x))
+        kernels = {x.id for x in between if x.opcode not in _FREE}
+        if kernels.isdisjoint(needed) and self._may_hoist(first, second, between):
+            early = needed - following
+        elif kernels.isdisjoint(following) and self._may_sink(first, second, between):
+            early = {x.id for x in between} - following
+        else:
+            return None
+        return [x for x in between if x.id in early], [x for x in between if x.id not in early]
+
+    def _may_hoist(self, first: hlo.Fusion, second: hlo.Fusion, between: Sequence[Message]) -> bool:
+        """The results of `second` live longer, and the operands that it reads last less long."""
+        if not self._buffers.may_write_at(second, first):
+            return False
+        freed = self._buffers.freed_sooner(second, first)
+        return hlo.nbytes(second.instruction.shape) <= freed or _is_slight(between)
+
+    def _may_sink(self, first: hlo.Fusion, second: hlo.Fusion, between: Sequence[Message]) -> bool:
+        """The operands of `first` live longer, and its results less long."""
+        if not self._buffers.may_read_at(first, second):
+            return False
+        held = self._buffers.held_longer(first, second)
+        return held <= hlo.nbytes(first.instruction.shape) or _is_slight(between)
+
+
+def _neighbours(fusions: Sequence[hlo.Fusion]) -> list[tuple[hlo.Fusion, hlo.Fusion]]:
+    """The pairs, each in order, that both read a large array, or of which the first writes it."""
+    touching: dict[hlo.Origin, dict[hlo.Fusion, None]] = collections.defaultdict(dict)
+    for fusion in fusions:
+        sizes = {hlo.origin(x): hlo.nbytes(x.shape) for x in fusion.arrays}
+        for origin, (_, shape) in zip(fusion.origins, fusion.results, strict=True):
+            sizes[origin] = hlo.nbytes(shape)
+        for origin, nbytes in sizes.items():
+            if not rule.too_small(2 * nbytes):
+                touching[origin][fusion] = None
+    groups = map(list, touching.values())
+    pairs = ((a, b) for x in groups for n, a in enumerate(x) for b in x[n + 1 : n + 1 + _REACH])
+    return list(dict.fromkeys((a, b) for a, b in pairs if a.tags or b.tags))
+
+
+def _inputs(instruction: Message) -> Iterator[int]:
+    return itertools.chain(instruction.operand_ids, instruction.control_predecessor_ids)
+
+
+def _is_slight(between: Sequence[Message]) -> bool:
+    """Whether all that runs in between makes too little to raise the peak of memory."""
+    made = sum(hlo.nbytes(x.shape) for x in between if x.opcode not in _FREE)
+    return bool(rule.too_small(8 * made)) and all(x.opcode not in hlo.CONTROL_FLOW for x in between)

@@ -1,0 +1,34 @@
+"""Has a fusion recompute a saved array, if it reads what that was made from anyway.
+
+XLA does so for JAX's short formulas. Ours look long to it, so it would store an activation's value
+beside its operand until the backward pass. Nothing moves in the schedule.
+"""
+
+from collections.abc import Iterator
+
+from jax_elemwise.plugin import hlo
+from jax_elemwise.plugin.passes import joining
+
+
+def changes(graph: hlo.Graph, gains: joining.Gains) -> Iterator[joining.Change]:
+    """No fusion takes part in two."""
+    free = {(x.computation.id, x.instruction.id): x for x in joining.candidates(graph)}
+    for maker in [x for x in free.values() if x.tags and len(x.results) > 1]:
+        where, own = maker.computation.id, maker.instruction.id
+        for saved in maker.origins:
+            reader_id, *others = graph.readers(maker.computation)[saved] or [None]
+            reader = None if reader_id is None else free.get((where, reader_id))
+            if others or not reader or (where, own) not in free:
+                continue
+            later = joining.join([maker, reader], reader.origins)
+            if not _arrays(later.fusion) <= _arrays(reader):
+                continue
+            earlier = joining.join([maker], [x for x in maker.origins if x != saved])
+            if gains([earlier.fusion, later.fusion], [maker, reader]):
+                del free[where, own], free[where, reader.instruction.id]
+                yield joining.Change(earlier, f"leaves one result to {reader.instruction.name}")
+                yield joining.Change(later, f"recomputes a result of {maker.instruction.name}")
+
+
+def _arrays(fusion: hlo.Fusion) -> set[hlo.Origin]:
+    return set(map(hlo.origin, fusion.arrays))

@@ -1,0 +1,171 @@
+"""When a swap pays. Neither kernel can beat a copy, so ours must remove something XLA loses to."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax_elemwise.ir import hardware, spec
+from jax_elemwise.ir.listing import Step
+from jax_elemwise.pallas import plan
+from jax_elemwise.pallas.access import VECTOR_BYTES
+from jax_elemwise.pallas.space import Space, Use
+from jax_elemwise.plugin import hlo
+
+# Our launch costs about 0.4 µs more than XLA's, and the smallest gain is a fifth of a copy's time.
+MIN_BYTES = 8 << 20
+# It takes this many threads, each walking down its columns, to keep a GPU's memory busy.
+MIN_SUM_THREADS = 32768
+# What an H200 can execute while it moves one byte.
+_INSTRUCTIONS_PER_BYTE = 7
+_XLA_ELEMENTS_PER_THREAD = 4
+# These become a routine of about so many instructions, and XLA's own is as short or shorter.
+_LONG = (
+    "acos acosh asin asinh atan2 atanh cbrt cos cosh erf expm1 log log1p logistic pow rem sin sinh"
+)
+_ROUTINES = dict.fromkeys(("div", "exp", "rsqrt", "sqrt"), 12) | dict.fromkeys(
+    (*_LONG.split(), "tan", "tanh"), 30
+)
+
+_OTHER_SUM = "it holds a reduction other than a bias gradient behind one of our ops"
+_TRANSPOSES = "it transposes or has short ragged rows, where our kernel is not known to gain"
+_WIDE = "XLA's kernel already moves 128 bits at a time"
+
+
+class Verdict(NamedTuple):
+    swap: bool
+    reason: str
+
+
+def too_small(nbytes: int) -> Verdict | None:
+    if nbytes < MIN_BYTES:
+        return Verdict(False, f"it moves under {MIN_BYTES >> 20} MiB, so the launch would dominate")
+    return None
+
+
+def special(fusion: hlo.Fusion) -> str | None:
+    """Why the fusion is no ordinary kernel, if it is not."""
+    if not fusion.in_order:
+        return "XLA runs it asynchronously"
+    # The autotuner may give any fusion to Triton. Other custom kinds are not kernels, or not ours.
+    config = fusion.graph.backend_config(fusion.instruction)
+    if fusion.instruction.fusion_kind == "kCustom" and b'"__triton"' not in config:
+        return "XLA has a special emitter for it"
+    if b"dynamic_memcpy" in config:
+        return "XLA runs it as a memory copy"
+    return None
+
+
+def evident(fusion: hlo.Fusion) -> str | None:
+    """Why to keep a fusion without our ops, if that takes no translation to see."""
+    if fusion.tags:
+        return None
+    steps = {x.opcode for x in fusion.body.instructions}
+    if "reduce" in steps:
+        return _OTHER_SUM
+    if "transpose" in steps and fusion.instruction.fusion_kind == "kInput":
+        return _TRANSPOSES
+    sizes = [(math.prod(x.dimensions), hlo.nbytes(x)) for _, x in fusion.results]
+    whole = all(count % _XLA_ELEMENTS_PER_THREAD == 0 for count, _ in sizes)
+    wide = any(_XLA_ELEMENTS_PER_THREAD * nbytes >= VECTOR_BYTES * count for count, nbytes in sizes)
+    return _WIDE if whole and wide else None
+
+
+def regrouping_pays(new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> bool:
+    """Whether kernels move a tenth less than others, in no more passes, and hide any extra work."""
+    return (
+        sum(map(traffic, new)) <= 0.9 * sum(map(traffic, old))
+        and max(len(x.sections) for x in new) <= max(len(x.sections) for x in old)
+        and (all(map(_keeps_up, new)) or sum(map(_work, new)) <= sum(map(_work, old)))
+    )
+
+
+def verdict(kernel: spec.Kernel, ops: tuple[str, ...], reduces: bool) -> Verdict:
+    """`ops` names the ops of ours that the fusion holds, and `reduces` if it holds a reduction."""
+    if small := too_small(traffic(kernel)):
+        return small
+    if reason := (reduces and _sum_obstacle(kernel, ops)) or _access_obstacle(kernel):
+        return Verdict(False, reason)
+    steps = [step for s in kernel.sections for step in s.program.listing("hot").steps]
+    routines = any(step.primitive.name in _ROUTINES for step in steps)
+    shortened = any(step.primitive is hardware.native_p for step in steps)
+    if not _keeps_up(kernel) and (routines or not shortened):
+        return Verdict(False, "it is bound by arithmetic that our kernel would not shorten")
+    if shortened:
+        return Verdict(True, "our formula takes fewer instructions in a kernel")
+    if not _streamed(kernel, kernel.sections):
+        return Verdict(False, "it only fills memory")
+    width = _xla_access_bytes(kernel)
+    if width < VECTOR_BYTES:
+        return Verdict(True, f"XLA would move only {8 * width} bits at a time")
+    return Verdict(False, _WIDE)
+
+
+def traffic(kernel: spec.Kernel) -> int:
+    """The bytes that it reads and writes, counting no more of a buffer than there is."""
+    total = 0
+    for side, buffers in (("reads", kernel.operands), ("writes", kernel.results)):
+        touched = [0] * len(buffers)
+        for section in kernel.sections:
+            for view in set(getattr(section, side)):
+                if view.buffer is not None:
+                    touched[view.buffer] += _footprint(view, section)
+        total += sum(
+            min(n, b.size) * b.dtype.itemsize for n, b in zip(touched, buffers, strict=True)
+        )
+    return total
+
+
+def _footprint(view: spec.View, section: spec.Section) -> int:
+    return math.prod(n for n, stride in zip(section.shape, view.strides, strict=True) if stride)
+
+
+def _streamed(kernel: spec.Kernel, sections: Sequence[spec.Section]) -> list[Use]:
+    """The reads that are not broadcast, and so do not come from the cache."""
+    return [use for section in sections for use in Space(kernel, section).streamed]
+
+
+def _xla_access_bytes(kernel: spec.Kernel) -> int:
+    widths = [b.dtype.itemsize for b in kernel.results]
+    widths += [use.itemsize for use in _streamed(kernel, kernel.sections)]
+    return max(widths) * math.gcd(_XLA_ELEMENTS_PER_THREAD, *(b.size for b in kernel.results))
+
+
+def _keeps_up(kernel: spec.Kernel) -> bool:
+    """Whether its arithmetic hides behind its loads and stores."""
+    return _work(kernel) <= _INSTRUCTIONS_PER_BYTE * traffic(kernel)
+
+
+def _work(kernel: spec.Kernel) -> int:
+    """About how many instructions all its threads execute."""
+    return sum(
+        section.size * sum(map(_instructions, section.program.listing("hot").steps))
+        for section in kernel.sections
+    )
+
+
+def _instructions(step: Step) -> int:
+    return _ROUTINES.get(step.primitive.name, 1) * (2 if step.result.dtype.itemsize == 8 else 1)
+
+
+def _access_obstacle(kernel: spec.Kernel) -> str | None:
+    """Only whole vectors are known to reach the speed of a copy."""
+    chosen = plan.plan(kernel)
+    for part in chosen.parts:
+        if 16 * part.layout.blocks < chosen.blocks:
+            continue  # a remainder, or the edge of a padded array
+        if isinstance(part.layout, plan.Patches):
+            return _TRANSPOSES
+        large = [use.walk.view.buffer for use in _streamed(kernel, [part.section])]
+        streams = [*part.tile.writes, *(x for x in part.tile.reads if x.buffer in large)]
+        if any(stream.kind in ("gather", "scalar") for stream in streams):
+            return "its accesses do not line up as vectors"
+    return None
+
+
+def _sum_obstacle(kernel: spec.Kernel, ops: tuple[str, ...]) -> str | None:
+    parts = [part for part in plan.plan(kernel).parts if part.section.summed]
+    if not parts or not any(name.endswith("_vjp") for name in ops):
+        return _OTHER_SUM
+    if sum(part.layout.blocks for part in parts) * plan.THREADS < MIN_SUM_THREADS:
+        return "its sums are too few to fill the GPU"
+    return None

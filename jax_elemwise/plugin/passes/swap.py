@@ -1,0 +1,222 @@
+"""The pass: decides each fusion of a scheduled module, and swaps those that gain."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jax_elemwise._jax import compat
+from jax_elemwise.analysis import aliasing
+from jax_elemwise.ir import spec
+from jax_elemwise.pallas import support
+from jax_elemwise.plugin import hlo, hook
+from jax_elemwise.plugin.hlo import buffers
+from jax_elemwise.plugin.hook import Capability, log
+from jax_elemwise.plugin.passes import calls, memo, regrouping, rule, translate
+
+_Pending = Callable[[], calls.Call]
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """What became of the fusion called `name`, which a swap does not rename.
+
+    `kernel` is its translation if it has one, swapped or not. `nbytes` is what that moves, or else
+    the size of the operands and results. `ops` names the ops of ours that it holds.
+    """
+
+    name: str
+    swapped: bool
+    reason: str
+    nbytes: int
+    kernel: spec.Kernel | None
+    ops: tuple[str, ...]
+    kind: str
+
+
+_record: contextvars.ContextVar[list[Decision] | None] = contextvars.ContextVar("record")
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Decision]]:
+    """Collects a decision for every fusion that this thread compiles for a GPU in the block.
+
+    There are none if this JAX cannot run the pass; `hook.obstacle()` then says why.
+    """
+    decisions: list[Decision] = []
+    token = _record.set(decisions)
+    try:
+        with hook.observing():
+            yield decisions
+    finally:
+        _record.reset(token)
+
+
+def run(serialized: bytes, everything: Capability | None) -> bytes | None:
+    """The edited module, or `None` to leave it as it is.
+
+    With a capability in `everything`, it also considers fusions that hold none of our ops.
+    """
+    record = _record.get(None)
+    graph = hlo.Graph(serialized)
+    # XLA's autotuner compiles fusions alone, to choose among its own kernels for them.
+    if not graph.module.name.startswith(("jit_", "pmap_")):
+        return None
+    graph, notes = _regrouped(graph, serialized, everything)
+    outcomes = _Module(graph, notes, everything, explained=record is not None).decide_all()
+    # A redrawn fusion suits our kernels and perhaps not XLA's emitters, so none is left to those.
+    if any(decision.name in notes and not call for decision, call in outcomes.values()):
+        graph = hlo.Graph(serialized)
+        outcomes = _Module(graph, {}, everything, explained=record is not None).decide_all()
+    for fusion, (_, call) in outcomes.items():
+        if call:
+            calls.replace(fusion, call)
+    edited = None
+    if any(call for _, call in outcomes.values()):
+        edited = graph.module.SerializeToString()
+        compat.parse_hlo_module(edited)
+    for decision, _ in outcomes.values():
+        log.debug(
+            "%s %s: %s", "swapped" if decision.swapped else "kept", decision.name, decision.reason
+        )
+        if record is not None:
+            record.append(decision)
+    return edited
+
+
+def _regrouped(
+    graph: hlo.Graph, serialized: bytes, everything: Capability | None
+) -> tuple[hlo.Graph, regrouping.Notes]:
+    def gains(new: Sequence[hlo.Fusion], old: Sequence[hlo.Fusion]) -> bool:
+        try:
+            kernels, before = ([_translation(x, ()) for x in side] for side in (new, old))
+        except NotImplementedError:
+            return False
+        return rule.regrouping_pays(kernels, before) and all(map(swaps, new, kernels))
+
+    def swaps(fusion: hlo.Fusion, kernel: spec.Kernel) -> bool:
+        capability = _capability(fusion, everything)
+        return capability is not None and _verdict(fusion, kernel, capability).swap
+
+    try:
+        return regrouping.regrouped(graph, gains)
+    except NotImplementedError as obstacle:
+        log.debug("Keeping XLA's fusions as they are: %s", obstacle)
+    except Exception:
+        log.warning("Keeping XLA's fusions as they are.", exc_info=True)
+    return hlo.Graph(serialized), {}
+
+
+class _Module:
+    def __init__(
+        self,
+        graph: hlo.Graph,
+        notes: regrouping.Notes,
+        everything: Capability | None,
+        explained: bool,
+    ) -> None:
+        self._graph, self._notes = graph, notes
+        self._everything, self._explained = everything, explained
+
+    @functools.cached_property
+    def _buffers(self) -> buffers.Buffers:
+        return buffers.Buffers(self._graph)
+
+    def decide_all(self) -> dict[hlo.Fusion, tuple[Decision, calls.Call | None]]:
+        """All kernels are chosen before any is awaited, so that they compile side by side.
+
+        One that then fails has had its aliases counted, which only made later choices warier.
+        """
+        chosen = {fusion: self._choose(fusion) for fusion in self._graph.fusions()}
+        return {fusion: self._conclude(fusion, *choice) for fusion, choice in chosen.items()}
+
+    def _choose(self, fusion: hlo.Fusion) -> tuple[spec.Kernel | None, str, _Pending | None]:
+        capability = _capability(fusion, self._everything)
+        kernel = pending = None
+        try:
+            reason = _unconsidered(fusion, capability)
+            if self._explained or not reason:
+                with contextlib.suppress(*[NotImplementedError] * bool(reason)):
+                    required = self._buffers.required(fusion) if fusion.in_order else []
+                    kernel = _translation(fusion, tuple(required))
+            if not reason:
+                assert kernel and capability
+                pays, reason = _verdict(fusion, kernel, capability)
+                if pays:
+                    kernel, pending = self._call(fusion, kernel, capability)
+        except Exception as error:
+            reason = _failure(fusion, error)
+        return kernel, reason, pending
+
+    def _conclude(
+        self, fusion: hlo.Fusion, kernel: spec.Kernel | None, reason: str, pending: _Pending | None
+    ) -> tuple[Decision, calls.Call | None]:
+        try:
+            call = pending() if pending else None
+        except Exception as error:
+            call, reason = None, _failure(fusion, error)
+        nbytes = rule.traffic(kernel) if kernel else fusion.nbytes
+        name, kind = fusion.instruction.name, fusion.instruction.fusion_kind
+        reason += "".join(f"; it {note}" for note in self._notes.get(name, ()))
+        return Decision(name, call is not None, reason, nbytes, kernel, fusion.ops, kind), call
+
+    def _call(
+        self, fusion: hlo.Fusion, kernel: spec.Kernel, capability: Capability
+    ) -> tuple[spec.Kernel, _Pending]:
+        """Writes results over dead operands wherever that is safe, as the fusion would have."""
+        operands = self._buffers.oldest_first(fusion)
+        for j, i in itertools.product(range(len(kernel.results)), operands):
+            alike = kernel.operands[i] == kernel.results[j]
+            safe = alike and self._buffers.may_overwrite(fusion, (i, j), kernel.aliases)
+            if safe and not self._buffers.crowds_output(fusion, (i, j)):
+                candidate = dataclasses.replace(kernel, aliases=(*kernel.aliases, (i, j)))
+                with contextlib.suppress(aliasing.UnsafeAliasError):
+                    aliasing.check(candidate)
+                    kernel = candidate
+        request = (kernel, capability, _device())
+        pending = memo.start(request, lambda: calls.build(*request))
+        self._buffers.overwrite(fusion, kernel.aliases)
+        return kernel, pending
+
+
+def _failure(fusion: hlo.Fusion, error: Exception) -> str:
+    """The reason to keep a fusion. An error that was not foreseen is logged."""
+    if isinstance(error, NotImplementedError):
+        return str(error)
+    log.warning("Keeping XLA's kernel for %s.", fusion.instruction.name, exc_info=error)
+    return f"the pass failed on it with {type(error).__name__}: {error}"
+
+
+def _capability(fusion: hlo.Fusion, everything: Capability | None) -> Capability | None:
+    return everything or min((tag.capability for tag in fusion.tags), default=None)
+
+
+def _translation(fusion: hlo.Fusion, required: tuple[tuple[int, int], ...]) -> spec.Kernel:
+    key = fusion.fingerprint, required
+    return memo.start(key, lambda: translate.kernel(fusion, required))()
+
+
+def _verdict(fusion: hlo.Fusion, kernel: spec.Kernel, capability: Capability) -> rule.Verdict:
+    if reason := support.kernel_obstacle(kernel, capability):
+        return rule.Verdict(False, reason)
+    reduces = any(x.opcode == "reduce" for x in fusion.body.instructions)
+    return rule.verdict(kernel, fusion.ops, reduces)
+
+
+def _unconsidered(fusion: hlo.Fusion, capability: Capability | None) -> str | None:
+    """The reasons to keep a fusion that take no translation to see."""
+    if capability is None:
+        return "it holds none of our ops"
+    if small := rule.too_small(fusion.nbytes):
+        return small.reason
+    return rule.special(fusion) or rule.evident(fusion)
+
+
+def _device() -> Any:
+    """The GPU to try a kernel's compile for. An offline build has none."""
+    return None if compat.forced_architecture() else jax.local_devices(backend="cuda")[0]
