@@ -2,6 +2,7 @@
 
 from jax_elemwise import nn as nn
 from jax_elemwise import numpy as numpy
+from jax_elemwise._jax import passes as _passes
 from jax_elemwise.core.backends import backend
 from jax_elemwise.diagnostics.explanation import explain
 from jax_elemwise.fusion.api import fuse
@@ -154,12 +155,16 @@ from jax_elemwise.ops.trigonometry import (
     tan,
     tanh,
 )
+from jax_elemwise.plugin import hook as _hook
 from jax_elemwise.plugin.installation import install, uninstall
 from jax_elemwise.prepared.operator import Prepared, load_recording, prepare
 from jax_elemwise.quantization.arrays import QuantizedArray
 from jax_elemwise.quantization.convert import dequantize, quantize, quantized
 from jax_elemwise.quantization.layouts import reorder
 from jax_elemwise.quantization.mixed import Sum, binary
+
+# Lowering registers the pass, which lies above it.
+_passes.connect(_hook.transform)
 
 __all__ = [
     "Prepared",

@@ -12,12 +12,24 @@ SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in ROOT.glob("jax_elemwise/**/*.py")
 }
-# Imports inside a function that lead back: XLA calls the pass, which builds programs of its own,
-# and the emitter alone knows which primitives it covers.
-CALLBACKS = {
-    "jax_elemwise.plugin.hook": {"jax_elemwise.plugin.passes.swap"},
-    "jax_elemwise.pallas.support": {"jax_elemwise.pallas.scalar"},
-}
+# Each layer imports only from earlier ones. Folders in one layer do not import each other.
+LAYERS = [
+    ["_jax"],
+    ["ir"],
+    ["formulas", "analysis"],
+    ["pallas", "cpu"],
+    ["offline"],
+    ["simulator"],
+    ["core"],
+    ["fusion"],
+    ["ops"],
+    ["numpy", "nn", "scipy", "quantization"],
+    ["prepared", "plugin"],
+    ["diagnostics"],
+    ["__main__"],
+]
+# XLA calls the pass, which is imported only then.
+CALLBACKS = {"jax_elemwise.plugin.hook": {"jax_elemwise.plugin.passes.swap"}}
 
 
 def imports(path):
@@ -34,10 +46,16 @@ class ArchitectureTest(absltest.TestCase):
         graph = {
             name: {*imports(path)} - CALLBACKS.get(name, set()) for name, path in SOURCES.items()
         }
-        order = list(graphlib.TopologicalSorter(graph).static_order())  # raises on a cycle
-        self.assertLess(
-            order.index("jax_elemwise.core.lowering"), order.index("jax_elemwise.core.primitive")
-        )
+        graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
+        level = {folder: i for i, layer in enumerate(LAYERS) for folder in layer}
+        folders = {name: name.split(".")[1] for name in SOURCES if "." in name}
+        backward = [
+            (name, other)
+            for name, own in folders.items()
+            for other in graph[name]
+            if folders.get(other, own) != own and level[folders[other]] >= level[own]
+        ]
+        self.assertEqual(backward, [])
 
     def test_only_one_module_uses_private_jax_or_compares_its_version(self):
         private = re.compile(r"jax\._src|jaxlib\._|__version_info__|JAX_VERSION")

@@ -134,7 +134,9 @@ class ConventionsTest(parameterized.TestCase):
             for eqn in (eqn for eqn in traced.eqns if "program" in eqn.params):
                 operands = [x.aval.update(shape=(2,)) for x in eqn.invars]
                 stock = str(jax.make_jaxpr(eqn.params["program"].stock)(*operands))
-                leaking += [row.id] * bool(re.search(r"= (native|rare|recast|routed)\b", stock))
+                leaking += [row.id] * bool(
+                    re.search(r"= (intrinsic|rare|recast|choice|variant)\b", stock)
+                )
         self.assertEmpty(leaking)
 
     def test_euclidean_division_of_4_bit_integers(self):

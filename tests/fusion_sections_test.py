@@ -212,7 +212,7 @@ class SectionsTest(parameterized.TestCase):
             return x
 
         (section,) = describe(chain, numbered(4)).sections
-        self.assertLen(section.program.listing("kernel").steps, 1500)
+        self.assertLen(section.program.listing().steps, 1500)
 
     def test_only_an_operation_that_a_result_needs_is_refused(self):
         self.check(lambda x: (x.sum(), -x)[1], numbered(4))

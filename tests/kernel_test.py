@@ -12,7 +12,7 @@ import harness
 from jax_elemwise import offline, simulator
 from jax_elemwise._jax import compat
 from jax_elemwise.core import primitive
-from jax_elemwise.ir import hardware, program
+from jax_elemwise.ir import intrinsics, program
 from jax_elemwise.ir.spec import Buffer, Kernel, Section, Shift, View
 from jax_elemwise.pallas import launch
 from jax_elemwise.pallas.plan import plan
@@ -160,7 +160,7 @@ class ViewTest(parameterized.TestCase):
 class ColdPathTest(absltest.TestCase):
     def kernel(self, size):
         def formula(x):
-            return hardware.rare(x > 1000, cold=jnp.sqrt(x), hot=x + 1)
+            return intrinsics.rare(x > 1000, cold=jnp.sqrt(x), hot=x + 1)
 
         return primitive.describe(traced(formula, F32), jax.ShapeDtypeStruct((size,), F32))
 

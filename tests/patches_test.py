@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 import harness
 from jax_elemwise import simulator
 from jax_elemwise._jax import compat
-from jax_elemwise.ir import hardware
+from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.spec import Buffer, Kernel, Section, Shift, View
 from jax_elemwise.offline import toolchain
 from jax_elemwise.pallas import windows
@@ -114,7 +114,7 @@ class PatchTest(parameterized.TestCase):
 
     def test_rare_elements_and_their_neighbours_are_right(self):
         def formula(x):
-            return hardware.rare(x > 1000, cold=jnp.sqrt(x), hot=x + 1)
+            return intrinsics.rare(x > 1000, cold=jnp.sqrt(x), hot=x + 1)
 
         x = numbers((2, 67, 131), F32)
         x.flat[::397] = x.flat[-1] = 4096

@@ -12,9 +12,9 @@ import harness
 import jax_elemwise as je
 import swapping
 from benchmarks.models import figures
-from jax_elemwise.pallas import launch
+from jax_elemwise.pallas import launch, rule
 from jax_elemwise.plugin.hlo import buffers
-from jax_elemwise.plugin.passes import joining, memo, merging, rule
+from jax_elemwise.plugin.passes import joining, memo, merging
 from random_programs import random_program
 from swapping import shaped
 

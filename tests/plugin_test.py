@@ -18,13 +18,16 @@ import jax_elemwise as je
 import swapping
 from benchmarks.models import figures
 from jax_elemwise import offline
-from jax_elemwise._jax import compat
+from jax_elemwise._jax import compat, passes
 from jax_elemwise.analysis import sections
+from jax_elemwise.core import targets
 from jax_elemwise.ir import tags
 from jax_elemwise.nn import _replaced
 from jax_elemwise.offline import compiler
 from jax_elemwise.pallas import launch
-from jax_elemwise.plugin import hlo, hook
+from jax_elemwise.pallas.intrinsics import DIALECT
+from jax_elemwise.pallas.target import Gpu
+from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo import buffers
 from jax_elemwise.plugin.passes import calls, memo, swap, translate
 from swapping import QUICK, shaped
@@ -68,7 +71,7 @@ class AutoTest(parameterized.TestCase):
         self.assertEqual(build(lambda x: je.silu(x), X, target=target).pallas_kernels, 1)
 
     def test_a_program_without_our_ops_is_not_touched(self):
-        self.assertIsNone(hook.obstacle())
+        self.assertIsNone(passes.unavailable_reason("cuda"))
         with mock.patch.object(swap, "run") as run:
             built = build(lambda x, w: jax.nn.relu(x) @ w, X, W)
         run.assert_not_called()
@@ -100,18 +103,18 @@ class AutoTest(parameterized.TestCase):
         def target(*capabilities):
             devices = [mock.Mock(compute_capability=name) for name in capabilities]
             client = mock.Mock(local_devices=lambda: devices)
-            with mock.patch.object(hook.clients, "get_backend", lambda _: client):
-                return hook._target(client), hook._target(mock.Mock())
+            with mock.patch.object(targets.clients, "get_backend", lambda _: client):
+                return targets.for_pass(client, "cuda"), targets.for_pass(mock.Mock(), "cuda")
 
-        self.assertEqual(target("10.0", "10.0"), ((10, 0), None))
+        self.assertEqual(target("10.0", "10.0"), (Gpu((10, 0)), None))
         self.assertEqual(target("8.0", "9.0"), (None, None))
 
     def test_lowering_names_the_devices_own_client(self):
         """The pass finds a real GPU by this identity, which the default backend can show."""
-        own, x = hook.clients.get_backend(), np.ones(4, np.float32)
+        own, x = targets.clients.get_backend(), np.ones(4, np.float32)
         with (
             mock.patch.object(compat, "lowering_platforms", lambda _: ("cuda",)),
-            mock.patch.object(hook, "_target", return_value=None) as target,
+            mock.patch.object(targets, "for_pass", return_value=None) as target,
         ):
             jax.jit(lambda x: je.relu(x) + 1).lower(x)
         self.assertIs(target.call_args.args[0], own)
@@ -156,7 +159,7 @@ class AutoTest(parameterized.TestCase):
             result = swapping.compiled(lambda a, b: je.logaddexp(a, b), *[shaped(64, 64)] * 2)
         program = result.swapped[0].kernel.sections[0].program
         self.assertLess(
-            len(program.listing("hot").steps), 0.8 * len(program.listing("kernel").steps)
+            len(program.hot_path(DIALECT).steps), 0.8 * len(program.listing(DIALECT).steps)
         )
         result.check_values()
 
@@ -368,10 +371,10 @@ class FaultTest(parameterized.TestCase):
         script = """if True:
             import jax, jax_elemwise as je
             from jax_elemwise import offline
-            from jax_elemwise.plugin import hook
+            from jax_elemwise.core import targets
             from jax_elemwise.plugin.passes import swap
             (device,) = offline.devices("h100")
-            swap._device, hook._target = lambda: device, lambda client: (9, 0)
+            swap._device, targets.for_pass = lambda: device, lambda *_: targets.named("9.0")
             place = jax.sharding.make_single_device_sharding(device)
             x = jax.ShapeDtypeStruct((4096, 4096), "bfloat16", sharding=place)
             step = jax.jit(lambda a, b: (je.mish(a) - b, a > b), donate_argnums=0)
@@ -388,9 +391,9 @@ class NoHookTest(parameterized.TestCase):
         ("refused", xla, "register_hlo_module_transformation", mock.Mock(side_effect=RuntimeError)),
     )
     def test_ops_lower_untagged_and_it_is_logged_once(self, owner, name, value):
-        unregistered = functools.cache(hook._register.__wrapped__)
+        unregistered = functools.cache(passes._register.__wrapped__)
         with (
-            mock.patch.object(hook, "_register", unregistered),
+            mock.patch.object(passes, "_register", unregistered),
             mock.patch.object(owner, name, value),
             self.assertLogs(LOG, "WARNING") as logs,
         ):

@@ -14,6 +14,7 @@ import hlo_reference
 import jax_elemwise as je
 import swapping
 from benchmarks.models import measurement, networks
+from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo import buffers
 from jax_elemwise.plugin.passes import instructions
@@ -127,8 +128,8 @@ class TranslationTest(parameterized.TestCase):
     def test_the_users_own_call_of_a_function_is_not_approximated(self, ours, exact, theirs):
         result = swapping.compiled(lambda a: (getattr(je, ours)(a), theirs(a.astype("f4"))), X)
         sections = [section for d in result.swapped for section in d.kernel.sections]
-        steps = [step for x in sections for step in x.program.listing("hot").steps]
-        self.assertContainsSubset({"native", exact}, {step.primitive.name for step in steps})
+        steps = [step for x in sections for step in x.program.hot_path(DIALECT).steps]
+        self.assertContainsSubset({"intrinsic", exact}, {step.primitive.name for step in steps})
 
     def test_the_value_check_notices_a_wrong_translation(self):
         with mock.patch.object(instructions, "_LN2", 0.7):

@@ -11,8 +11,7 @@ from jax import lax
 import harness
 from jax_elemwise import simulator
 from jax_elemwise.core import primitive
-from jax_elemwise.ir import program
-from jax_elemwise.pallas import support
+from jax_elemwise.ir import dtypes, program
 
 COMPARISONS = (lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge)
 ARITHMETIC = (lax.add, lax.sub, lax.mul, lax.div, lax.rem, lax.max, lax.min)
@@ -23,7 +22,7 @@ LIBRARY = (
     *(lax.erf, lax.erfc, lax.erf_inv, lax.exp, lax.exp2, lax.expm1, lax.log, lax.log1p),
     *(lax.logistic, lax.rsqrt, lax.sin, lax.sinh, lax.tan, lax.tanh),
 )
-DTYPES = sorted(map(str, support.DTYPES))
+DTYPES = sorted(map(str, dtypes.ALL))
 
 
 def some(dtypes, *usual):
@@ -75,7 +74,7 @@ class ScalarTest(parameterized.TestCase):
     def pairs(self, dtype):
         return [x.ravel() for x in np.meshgrid(samples(dtype), samples(dtype))]
 
-    @parameterized.parameters(some(support.INTEGERS, "int8", "uint32", "int64"))
+    @parameterized.parameters(some(dtypes.INTEGERS, "int8", "uint32", "int64"))
     def test_integer_primitives(self, dtype):
         unary = [lax.neg, lax.sign, lax.bitwise_not, lax.clz, lax.population_count, lax.square]
         unary += [functools.partial(lax.integer_pow, y=5), jnp.abs]
@@ -88,7 +87,7 @@ class ScalarTest(parameterized.TestCase):
         functions = [*COMPARISONS, *BITS, lax.max, lax.min, lambda x, y: lax.select(x, y, ~y)]
         self.assert_same(functions, *self.pairs("bool"))
 
-    @parameterized.parameters(some(support.FLOATS, "bfloat16", "float32", "float8_e5m2"))
+    @parameterized.parameters(some(dtypes.FLOATS, "bfloat16", "float32", "float8_e5m2"))
     def test_exact_float_primitives(self, dtype):
         unary = [lax.neg, lax.abs, lax.sign, lax.floor, lax.ceil, lax.round, lax.is_finite]
         unary += [lax.sqrt, lax.square, jnp.rint]

@@ -15,8 +15,9 @@ import hlo_reference
 import jax_elemwise as je
 from jax_elemwise import offline, simulator
 from jax_elemwise._jax import compat
+from jax_elemwise.pallas import rule
 from jax_elemwise.plugin.hlo import buffers
-from jax_elemwise.plugin.passes import rule, swap
+from jax_elemwise.plugin.passes import screening, swap
 
 needs_pass = unittest.skipUnless(compat.HAS_GPU_PASSES, "the pass needs JAX 0.11")
 # The autotuner has nothing to measure without a device, and the dump of machine code is slow.
@@ -40,7 +41,8 @@ def installed(**options):
 def every_swap():
     """Swaps whatever translates, in place wherever that is safe, even in a small program."""
     with (
-        mock.patch.multiple(rule, MIN_BYTES=0, evident=lambda _: None),
+        mock.patch.object(rule, "MIN_BYTES", 0),
+        mock.patch.object(screening, "evident", lambda _: None),
         mock.patch.object(buffers.Buffers, "crowds_output", lambda *_: False),
         mock.patch.object(rule, "verdict", lambda *_: rule.Verdict(True, "forced")),
         mock.patch("jax_elemwise.plugin.hook._everything", True),

@@ -17,7 +17,7 @@ import operands
 import ulps
 from jax_elemwise import offline, simulator
 from jax_elemwise.formulas import transcendental_fits
-from jax_elemwise.ir import hardware
+from jax_elemwise.ir import intrinsics
 from jax_elemwise.ops import define
 from records import transcendental
 
@@ -124,7 +124,7 @@ class HardInputsTest(Checks):
 
 def unrounded(row, x):
     """The op in float16, on a float32 value that `fuse` passes on as it is."""
-    narrow = functools.partial(hardware.recast, dtype=FLOAT16)
+    narrow = functools.partial(intrinsics.recast, dtype=FLOAT16)
     like = lambda x: x.astype(FLOAT16)
     return je.fuse(lambda x: row.ours(define.elementwise("narrow", narrow, x, like=like)))(x)
 

@@ -103,6 +103,13 @@ def single_device() -> Iterator[None]:
         slot.set_local(previous)
 
 
+@contextlib.contextmanager
+def neutral_settings() -> Iterator[None]:
+    """Shields formulas from settings that are meant for the user's own code."""
+    with single_device(), jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
+        yield
+
+
 def lowering_platforms(ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
     return tuple(ctx.platforms or ctx.module_context.platforms)
 

@@ -34,7 +34,7 @@ ELEMENTWISE = _names("""
     neg nextafter not one_minus_square or polygamma polynomial population_count pow real
     reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor zeta
-    elementwise native recast routed rare
+    elementwise intrinsic recast choice variant rare
 """)
 # These move elements, or number them, without changing any.
 VIEWS = _names("""

@@ -190,7 +190,7 @@ class _Writer:
             origin = Index(0, ())
             (part,) = pieces.divided(Piece((), (Store(0, start.source, origin, origin),)))
             code, reads = self._program(part), self._reads(part, ())
-            key = (code.listing("kernel"), reads)
+            key = (code.listing(), reads)
             self._starts[start.source] = self._starts.setdefault(key, (code, reads))
         return spec.Shift(*self._starts[start.source], start.limit, stride)
 

@@ -11,18 +11,16 @@ from typing import Any, ParamSpec, TypeVar
 from jax import Array
 from jax.interpreters import mlir
 
-from jax_elemwise._jax import compat
-from jax_elemwise.core import sharding
+from jax_elemwise._jax import compat, passes
+from jax_elemwise.core import sharding, targets
 from jax_elemwise.core.backends import Backend
-from jax_elemwise.ir import spec
-from jax_elemwise.pallas import support
-from jax_elemwise.plugin import hook
+from jax_elemwise.ir import portable, spec, tags
+from jax_elemwise.ir.target import Site, Target
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _WHOLE_PROGRAM = "elemwise_"
-_SIMULATED = (9, 0)
 _log = logging.getLogger(__name__)
 
 
@@ -54,6 +52,7 @@ class Route:
     name: str
     kernel: spec.Kernel | None
     reason: str = ""
+    target: Target | None = None
 
 
 _routes: contextvars.ContextVar[list[Route] | None] = contextvars.ContextVar("routes", default=None)
@@ -106,34 +105,54 @@ def lower(
     alone: bool,
 ) -> Any:
     """`alone` says that `auto` should prefer a kernel to XLA's fusion with the neighbours."""
-    if backend == "xla":
-        reason = "the backend is 'xla'"
-    elif backend == "auto" and not alone:
-        reason = "inside jit, XLA fuses it with its neighbours"
-    else:
-        try:
-            rule = _kernel_rule(ctx, computation, backend)
-        except NotImplementedError as obstacle:
-            reason = str(obstacle)
-            if backend != "auto":
-                raise support.refusal(computation.name, backend, reason) from None
-        else:
+    reason = "the backend is 'xla'"
+    if backend != "xla":
+        rule = _kernel_rule(ctx, computation, backend, Site("eager" if alone else "op"))
+        if not isinstance(rule, str):
             return rule(*values)
+        if backend != "auto":
+            raise unsupported(computation.name, backend, rule)
+        reason = rule
     record(Route(computation.name, None, reason))
-    inline = computation.inline
-    if backend == "auto":
-        inline = hook.tagged(ctx, computation.name, inline)
-    return mlir.lower_fun(inline)(ctx, *values)
+    inline = _tagged(ctx, computation) if backend == "auto" else computation.inline
+    with portable.compiled_for(compat.lowering_platforms(ctx)):
+        return mlir.lower_fun(inline)(ctx, *values)
+
+
+def unsupported(name: str, backend: str, reason: str) -> Exception:
+    """The error of a backend that promises a kernel and cannot make one."""
+    return NotImplementedError(
+        f"{name} cannot run on the {backend!r} backend: {reason}. The 'auto' backend uses XLA here."
+    )
+
+
+def _tagged(ctx: mlir.LoweringRuleContext, computation: Computation) -> Callable[..., Any]:
+    """The inline form, with what it traces marked for the pass if that will see this program."""
+    platform, *others = compat.lowering_platforms(ctx)
+    target = None if others else targets.for_pass(compat.lowering_client(ctx), platform)
+    if target is None or passes.unavailable_reason(platform):
+        return computation.inline
+
+    def marked(*operands: Array) -> Sequence[Array]:
+        with tags.op(computation.name, target.version):
+            return computation.inline(*operands)
+
+    return marked
 
 
 def _kernel_rule(
-    ctx: mlir.LoweringRuleContext, computation: Computation, backend: Backend
-) -> Callable[..., Any]:
-    """What lowers the kernel. Every obstacle is found first, before anything is emitted."""
-    capability = _SIMULATED if backend == "simulate" else _target_capability(ctx, backend)
+    ctx: mlir.LoweringRuleContext, computation: Computation, backend: Backend, site: Site
+) -> Callable[..., Any] | str:
+    """What lowers the kernel, or why there is none. Nothing is emitted before that is known."""
+    target = targets.for_lowering(ctx, backend)
+    if isinstance(target, str):
+        return target
     avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     if not all(isinstance(n, int) for x in avals for n in x.shape):
-        raise NotImplementedError("kernels need fixed shapes, and these are symbolic")
+        return "kernels need fixed shapes, and these are symbolic"
+    nbytes = sum(x.size * x.dtype.itemsize for x in avals)
+    if backend == "auto" and (reason := target.screen(nbytes, site)):
+        return reason
     if not any(y.size for y in ctx.avals_out):
         return functools.partial(mlir.lower_fun(computation.inline), ctx)
 
@@ -141,23 +160,29 @@ def _kernel_rule(
     if backend == "simulate" and split == "automatic":
         split = "none"  # JAX runs a callback on one device, which is slow but gives the same values
     if split == "automatic":
-        raise NotImplementedError(
+        return (
             "XLA partitions this program automatically, and would gather a kernel's operands on"
             " every device; use explicit sharding or shard_map"
         )
     operands, results = ctx.avals_in, ctx.avals_out
     if split == "explicit":
         if backend == "auto" or computation.per_shard is None:
-            raise NotImplementedError("the operands are sharded; call it inside shard_map")
+            return "the operands are sharded; call it inside shard_map"
         specs, computation = computation.per_shard(operands, results)
         operands, results = sharding.shards(operands, specs), sharding.shards(results)
 
-    kernel = computation.describe(*operands)
-    if reason := support.kernel_obstacle(kernel, capability):
-        raise NotImplementedError(reason)
+    try:
+        kernel = computation.describe(*operands)
+    except NotImplementedError as error:
+        return str(error)
+    if reason := target.unsupported_reason(kernel):
+        return reason
+    if backend == "auto" and not (verdict := target.verdict(kernel, site)).pays:
+        return verdict.reason
+    built = target.build(kernel)
 
     def launch(*arrays: Array) -> list[Array]:
-        return _launcher(backend)(kernel, [x.reshape(-1) for x in arrays])
+        return built([x.reshape(-1) for x in arrays])
 
     def call(*arrays: Array) -> list[Array]:
         if computation.around:
@@ -165,8 +190,8 @@ def _kernel_rule(
         return [x.reshape(y.shape) for x, y in zip(launch(*arrays), results, strict=True)]
 
     def rule(*values: Any) -> Any:
-        record(Route(computation.name, kernel))
-        with compat.mosaic_architecture(capability):
+        record(Route(computation.name, kernel, target=target))
+        with targets.lowering_for(target):
             if split == "explicit":
                 return mlir.lower_fun(sharding.on_each_shard(call, specs, ctx.avals_out))(
                     ctx, *values
@@ -175,27 +200,3 @@ def _kernel_rule(
                 return mlir.lower_fun(call)(sharding.without_mesh(ctx), *values)
 
     return rule
-
-
-def _target_capability(ctx: mlir.LoweringRuleContext, backend: Backend) -> tuple[int, int]:
-    """The compute capability to lower for. Mosaic aborts the process on a GPU older than that."""
-    platforms = compat.lowering_platforms(ctx)
-    if platforms != ("cuda",):
-        raise NotImplementedError(
-            f"kernels need an NVIDIA GPU, but the program is compiled for {', '.join(platforms)}"
-        )
-    capability = min(compat.target_capabilities(ctx), default=None) or compat.forced_architecture()
-    if capability is None and backend == "auto":
-        raise NotImplementedError("the GPU that will run the program is not known")
-    return capability or compat.OLDEST_CAPABILITY
-
-
-def _launcher(backend: Backend) -> Callable[[spec.Kernel, Sequence[Array]], list[Array]]:
-    # Imported late: these load Mosaic, which a process without a GPU never needs.
-    if backend == "simulate":
-        from jax_elemwise import simulator
-
-        return simulator.call
-    from jax_elemwise.pallas import launch
-
-    return launch.call

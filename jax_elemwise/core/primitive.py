@@ -18,7 +18,8 @@ from jax_elemwise.core import backends, lowering, products, sharding
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.ir import spec
 from jax_elemwise.ir.listing import Slot
-from jax_elemwise.ir.program import Program, evaluate
+from jax_elemwise.ir.portable import evaluate
+from jax_elemwise.ir.program import Program
 
 # Operands are 0-d or of one rank, as for `lax.add`. Every result has their broadcast shape.
 elementwise_p = core.Primitive("elementwise")
@@ -116,11 +117,10 @@ def _bind_needed(
     program: Program, operands: Sequence[Any], avals: Sequence[Any], backend: Backend
 ) -> list[Array]:
     """Binds a derived program without the operands it ignores or the results it only copies."""
-    kernel, xla = (program.listing(route).outputs for route in ("kernel", "xla"))
     results = {
         i: operands[x.index]
-        for i, x in enumerate(kernel)
-        if isinstance(x, Slot) and x.index < len(operands) and x == xla[i]
+        for i, x in enumerate(program.listing().outputs)
+        if isinstance(x, Slot) and x.index < len(operands)
     }
     computed = [i not in results for i in range(len(avals))]
     if any(computed):

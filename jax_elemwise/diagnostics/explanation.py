@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 
-from jax_elemwise._jax import compat
+from jax_elemwise._jax import compat, passes
 from jax_elemwise.core import backends, lowering
 from jax_elemwise.ir import spec
+from jax_elemwise.ir.target import Target
 from jax_elemwise.ops.define import Ufunc, op
-from jax_elemwise.pallas import access, plan
 
 # Routes are recorded while lowering. A new value of this keeps JAX from using a cached lowering.
 _attempt = jax.make_user_context(0)
@@ -93,8 +93,7 @@ def explain(
     """
     # Imported late: these load protobuf and the CUDA compiler's bindings.
     from jax_elemwise.offline import Build, mosaic_calls, toolchain
-    from jax_elemwise.plugin import hook
-    from jax_elemwise.plugin.passes import rule, swap
+    from jax_elemwise.plugin.passes import swap
 
     if not callable(function):
         raise TypeError(f"explain needs a function, got {type(function).__name__}")
@@ -108,7 +107,7 @@ def explain(
                 stack.enter_context(backends.backend("pallas"))
         routes = stack.enter_context(lowering.recording())
         decisions = stack.enter_context(swap.recording()) if on_gpu else []
-        obstacle = hook.obstacle() if on_gpu else None
+        obstacle = passes.unavailable_reason("cuda") if on_gpu else None
         lowered = _lowered(function, args, kwargs)
         if target is not None:
             stack.enter_context(mosaic_calls.hidden(lowered.compiler_ir()))
@@ -116,7 +115,7 @@ def explain(
     build = Build(compiled, target or "", mosaic_calls.revealed(compiled.as_text() or ""), ())
 
     entries = [
-        Entry(r.name, "kernel", "", rule.traffic(r.kernel), _plan(r.kernel))
+        Entry(r.name, "kernel", "", spec.traffic(r.kernel), _plan(r.target, r.kernel))
         if r.kernel
         else Entry(r.name, "xla", r.reason)
         for r in routes
@@ -124,7 +123,7 @@ def explain(
     ]
     for decision in decisions:
         name = decision.name + (f" [{', '.join(decision.ops)}]" if decision.ops else "")
-        lines = _plan(decision.kernel) if decision.swapped and decision.kernel else ()
+        lines = _plan(decision.target, decision.kernel) if decision.swapped else ()
         status = "swapped" if decision.swapped else "kept"
         entries.append(Entry(name, status, decision.reason, decision.nbytes, lines))
     notes = []
@@ -204,28 +203,8 @@ def _size(nbytes: int) -> str:
     return f"{nbytes} B"
 
 
-def _plan(kernel: spec.Kernel) -> tuple[str, ...]:
-    lines = [f"result {j} overwrites operand {i}" for i, j in kernel.aliases]
-    for part in plan.plan(kernel).parts:
-        layout, each = part.layout, f"{part.tile.points} points"
-        if isinstance(layout, plan.Patches):
-            each = f"a transposed tile of {each}"
-        elif isinstance(layout, plan.Runs) and layout.unroll > 1:
-            each = f"{layout.unroll} x {each}"
-        if isinstance(layout, plan.Columns):
-            each += f" on each of {-(-part.section.shape[0] // layout.teams)} rows that it sums"
-        lines.append(f"{layout.blocks} blocks of {plan.THREADS} threads, each with {each}")
-        lines += [f"  {_stream('operand', x, kernel.operands)}" for x in part.tile.reads]
-        lines += [f"  {_stream('result', x, kernel.results)}" for x in part.tile.writes]
-    return tuple(lines)
-
-
-def _stream(role: str, stream: access.Stream, buffers: Sequence[spec.Buffer]) -> str:
-    if stream.buffer is None:
-        return "iota: computed from the index"
-    buffer = buffers[stream.buffer]
-    bits = 8 * stream.width * buffer.dtype.itemsize
-    verb = "load" if role == "operand" else "store"
-    how = f"{stream.pieces * len(stream.chunks)} x {bits}-bit {verb} ({stream.kind})"
-    moving = ", at a run-time offset" if stream.shifts else ""
-    return f"{role} {stream.buffer}, {buffer.dtype}[{buffer.size}]: {how}{moving}"
+def _plan(target: Target | None, kernel: spec.Kernel | None) -> tuple[str, ...]:
+    if target is None or kernel is None:
+        return ()
+    aliases = (f"result {j} overwrites operand {i}" for i, j in kernel.aliases)
+    return (*aliases, *target.describe(kernel))

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas import cpu, narrowing, significands
+from jax_elemwise.formulas import narrowing, significands
 from jax_elemwise.formulas.precision import ROUNDER
 from jax_elemwise.formulas.significands import bits_of, copysign
-from jax_elemwise.ir import hardware
+from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir.features import Feature, if_feature, in_float64
 
 # A quotient beyond this saturates whatever the zero point is.
 _BEYOND = 256.0
@@ -30,9 +31,11 @@ def nearly_real(q: Array, scale: Array, zero_point: Array) -> Array:
     is still zero, and equal scales still cancel.
     """
     short = narrowing.as_float((bits_of(scale) + 2) & ~3)
-    fast = hardware.mad(narrowing.lifted(q, zero_point), short, -ROUNDER * short)
+    fast = intrinsics.mad(narrowing.lifted(q, zero_point), short, -ROUNDER * short)
     plain = real(q, scale, zero_point)
-    return hardware.routed(kernel=hardware.rare(scale > _HUGE, cold=plain, hot=fast), xla=plain)
+    return if_feature(
+        Feature.FMA, then=intrinsics.rare(scale > _HUGE, cold=plain, hot=fast), otherwise=plain
+    )
 
 
 def exactly(x: Array, scale: Array, zero_point: Array, dtype: np.dtype) -> Array:
@@ -43,23 +46,26 @@ def exactly(x: Array, scale: Array, zero_point: Array, dtype: np.dtype) -> Array
     # (Markstein), as long as the residual neither overflows nor underflows. One of Newton's steps
     # gives that reciprocal for all but a few dozen significands, and a test tries each of those.
     # Only the one that is all ones goes wrong.
-    rough, limit = hardware.approx_reciprocal(scale), _BEYOND * scale
-    reciprocal = hardware.mad(rough, hardware.mad(-scale, rough, 1.0), rough)
+    rough, limit = intrinsics.approx_reciprocal(scale), _BEYOND * scale
+    reciprocal = intrinsics.mad(rough, intrinsics.mad(-scale, rough, 1.0), rough)
     bounded = lax.clamp(-limit, narrowing.without_nan(x), limit)
     estimate = bounded * reciprocal
-    corrected = hardware.mad(hardware.mad(-estimate, scale, bounded), reciprocal, estimate)
+    corrected = intrinsics.mad(intrinsics.mad(-estimate, scale, bounded), reciprocal, estimate)
     extreme = (scale < 1 / _HUGE) | (scale > _HUGE) | (~bits_of(scale) << 9 == 0)
-    quotient = hardware.rare(extreme, cold=narrowing.without_nan(x / scale), hot=corrected)
-    whole = cpu.in_float64(_nearest_by_float64, x, scale, elsewhere=_nearest_quotient(x, scale))
-    return hardware.routed(
-        kernel=narrowing.lowered(quotient + ROUNDER, zero_point, dtype),
-        xla=_stored(whole, zero_point, dtype),
+    quotient = intrinsics.rare(extreme, cold=narrowing.without_nan(x / scale), hot=corrected)
+    whole = in_float64(_nearest_by_float64, x, scale, otherwise=_nearest_quotient(x, scale))
+    return if_feature(
+        Feature.STRICT,
+        then=narrowing.lowered(quotient + ROUNDER, zero_point, dtype),
+        otherwise=_stored(whole, zero_point, dtype),
     )
 
 
 def _float64_quotient(x: Array, scale: Array) -> Array:
     # XLA turns a division by a constant into a product, so its divisor has to depend on x.
-    return hardware.routed(kernel=x / scale, xla=x / jnp.where(lax.ne(x, x), x, scale))
+    return if_feature(
+        Feature.STRICT, then=x / scale, otherwise=x / jnp.where(lax.ne(x, x), x, scale)
+    )
 
 
 def _nearest_quotient(x: Array, scale: Array) -> Array:
@@ -103,11 +109,12 @@ def nearly(y: Array, scale: Array, zero_point: Array, dtype: np.dtype, may_be_na
     """As `exactly`, but by a reciprocal. It differs only within a few ULP of a tie."""
     number = narrowing.without_nan(y) if may_be_nan else y
     tiny = _reciprocal(scale * (1 / _HUGE)) * (1 / _HUGE)
-    reciprocal = hardware.rare(scale > _HUGE, cold=tiny, hot=_reciprocal(scale))
-    shifted = hardware.mad(number, reciprocal, ROUNDER)
-    return hardware.routed(
-        kernel=narrowing.lowered(shifted, zero_point, dtype),
-        xla=_stored(jnp.rint(jnp.divide(*_within_range(y, scale))), zero_point, dtype),
+    reciprocal = intrinsics.rare(scale > _HUGE, cold=tiny, hot=_reciprocal(scale))
+    shifted = intrinsics.mad(number, reciprocal, ROUNDER)
+    return if_feature(
+        Feature.STRICT,
+        then=narrowing.lowered(shifted, zero_point, dtype),
+        otherwise=_stored(jnp.rint(jnp.divide(*_within_range(y, scale))), zero_point, dtype),
     )
 
 
@@ -119,5 +126,5 @@ def _reciprocal(x: Array) -> Array:
     """
     r = narrowing.as_float(0x7EF311C7 - bits_of(x))
     for _ in range(3):
-        r = hardware.mad(r, hardware.mad(-x, r, 1.0), r)
+        r = intrinsics.mad(r, intrinsics.mad(-x, r, 1.0), r)
     return r

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.pairs import product_minus, sum_pair, upper_half
 from jax_elemwise.formulas.precision import digits, is_short
-from jax_elemwise.ir.hardware import approx_reciprocal, approx_sqrt, mad
+from jax_elemwise.ir.intrinsics import approx_reciprocal, approx_sqrt, mad
 
 
 def _divide(a: Array | float, b: Array, dtype: np.dtype) -> Array:

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas import cpu, significands
+from jax_elemwise.formulas import significands
 from jax_elemwise.formulas.significands import copysign
-from jax_elemwise.ir.hardware import mad, routed
+from jax_elemwise.ir.features import Feature, if_feature, in_float64
+from jax_elemwise.ir.intrinsics import mad
 
 
 def rounded(x: Array, decimals: int) -> Array:
@@ -24,8 +25,8 @@ def rounded(x: Array, decimals: int) -> Array:
     if decimals > 0:
         # The product is exact, and the last step is never close enough to a tie to cross it.
         power = 10.0**decimals
-        general = cpu.in_float64(lambda v: _nearest(v * power) * (1 / power), x, elsewhere=general)
-    return routed(kernel=_by_fused_products(x, decimals), xla=general)
+        general = in_float64(lambda v: _nearest(v * power) * (1 / power), x, otherwise=general)
+    return if_feature(Feature.FMA, then=_by_fused_products(x, decimals), otherwise=general)
 
 
 def _by_fused_products(x: Array, decimals: int) -> Array:

@@ -11,7 +11,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jax_elemwise.formulas.precision import is_float, widen
-from jax_elemwise.ir import hardware
+from jax_elemwise.ir import intrinsics
 
 Formula = Callable[..., Any]
 
@@ -49,7 +49,9 @@ def with_tangents(*rules: Formula | None) -> Callable[[Formula], Formula]:
                 ]
                 if not terms:
                     return result, SymbolicZero(jax.typeof(result).to_tangent_aval())
-                return result, hardware.recast(functools.reduce(operator.add, terms), result.dtype)
+                return result, intrinsics.recast(
+                    functools.reduce(operator.add, terms), result.dtype
+                )
 
             function.defjvp(jvp, symbolic_zeros=True)
             return function(*scalars)

@@ -14,14 +14,14 @@ from jax_elemwise.formulas.pairs import reciprocal
 from jax_elemwise.formulas.polynomials import horner, ratio
 from jax_elemwise.formulas.precision import is_short
 from jax_elemwise.formulas.significands import bits_of, copysign
-from jax_elemwise.ir.hardware import (
+from jax_elemwise.ir.features import Feature, if_feature
+from jax_elemwise.ir.intrinsics import (
     approx_log2,
     approx_reciprocal,
     approx_rsqrt,
     approx_sqrt,
     mad,
     rare,
-    routed,
 )
 
 _SLOPE_AT_ZERO = 2 / math.sqrt(math.pi)
@@ -43,7 +43,11 @@ def erf(x: Array, dtype: np.dtype) -> Array:
         tail = jnp.where(abs(x) > 3.92, 0, horner(abs(x) - 1, fits.ERF_FAR) ** 4)
     near = mad(x, horner(x * x, fits.ERF_NEAR[x.dtype.itemsize]), x)
     result = jnp.where(abs(x) < 1, near, copysign(1 - tail, x))
-    return routed(kernel=result, xla=lax.erf(x)) if dtype == np.float64 else result
+    return (
+        if_feature(Feature.STRICT, then=result, otherwise=lax.erf(x))
+        if dtype == np.float64
+        else result
+    )
 
 
 def _erfcx(x: Array, dtype: np.dtype, factor: float = 1) -> Array:
@@ -96,7 +100,9 @@ def _inverse(x: Array, below: Array, above: Array, dtype: np.dtype) -> Array:
     w, s = _log_and_root(below * above)
     hot = by_range(w, s, horner(s - far_centre, fits.ERFINV_FAR[size]))
     usual = below * above > math.exp(-(far_end**2))
-    return routed(kernel=rare(~usual, cold=general, hot=hot), xla=general)
+    return if_feature(
+        Feature.SPECIAL_FUNCTION_UNIT, then=rare(~usual, cold=general, hot=hot), otherwise=general
+    )
 
 
 def _log_and_root(x: Array) -> tuple[Array, Array]:

@@ -21,7 +21,7 @@ from jax_elemwise.formulas.lifted_exponentials import (
 from jax_elemwise.formulas.pairs import product_minus, quotient, sum_pair
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, digits, is_short
-from jax_elemwise.ir.hardware import approx_exp2, approx_reciprocal, mad
+from jax_elemwise.ir.intrinsics import approx_exp2, approx_reciprocal, mad
 
 _SELU_SCALE = 1.0507009873554804934193349852946
 _SELU_FLOOR = 1.7580993408473768599402175208123  # the scale times alpha

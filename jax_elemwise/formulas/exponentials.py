@@ -13,7 +13,8 @@ from jax_elemwise.formulas.pairs import upper_half
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, is_short
 from jax_elemwise.formulas.significands import power_of_two
-from jax_elemwise.ir.hardware import approx_exp2, mad, routed
+from jax_elemwise.ir.features import Feature, if_feature
+from jax_elemwise.ir.intrinsics import approx_exp2, mad
 
 
 def _single_exp(x: Array) -> Array:
@@ -29,7 +30,7 @@ def exp(x: Array, dtype: np.dtype) -> Array:
         return lax.exp(x)
     # Rounding the short formula's product costs up to 2^-17 of the result.
     kernel = approx_exp2(x * LOG2E) if is_short(dtype) else _single_exp(x)
-    return routed(kernel=kernel, xla=lax.exp(x))
+    return if_feature(Feature.STRICT, then=kernel, otherwise=lax.exp(x))
 
 
 @with_derivatives(lambda x, dtype, flush=False: exp2(x, dtype=dtype, flush=flush) * LN2)
@@ -48,7 +49,11 @@ def exp2(x: Array, dtype: np.dtype, flush: bool = False) -> Array:
         return result
     # Past a power of two, the instruction's 2 ULP would be twice as large.
     ceiling = power_of_two(jnp.ceil(jnp.maximum(bounded, -127)), x.dtype)
-    return routed(kernel=jnp.minimum(approx_exp2(x), ceiling), xla=jnp.where(x < -126, 0, result))
+    return if_feature(
+        Feature.SPECIAL_FUNCTION_UNIT,
+        then=jnp.minimum(approx_exp2(x), ceiling),
+        otherwise=jnp.where(x < -126, 0, result),
+    )
 
 
 @with_derivatives(exp)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.ir import hardware
+from jax_elemwise.ir import intrinsics
 
 
 def rounded_high_product(a: Array, b: Array) -> Array:
@@ -16,28 +16,11 @@ def rounded_high_product(a: Array, b: Array) -> Array:
         wide = np.int32 if signed else np.uint32
         product = (a.astype(wide) * b.astype(wide) + (1 << (digits - 1))) >> digits
         return jnp.minimum(product, info.max).astype(a.dtype)
-    high, low = HIGH_PRODUCT[a.dtype](a, b), a * b
+    high, low = intrinsics.high_product(a, b), a * b
     top = lax.shift_right_logical(low, jnp.asarray(digits - 1, a.dtype))
     if not signed:
         return high + top
     return jnp.where((a == info.min) & (b == info.min), info.max, 2 * high + ((top + 1) >> 1))
-
-
-def _high_product(a: Array, b: Array) -> Array:
-    """Schoolbook multiplication of half words. Arithmetic shifts carry the signs."""
-    half = 4 * a.dtype.itemsize
-    mask = (1 << half) - 1
-    (a_high, a_low), (b_high, b_low) = ((x >> half, x & mask) for x in (a, b))
-    first = a_high * b_low + ((a_low * b_low >> half) & mask)
-    second = a_low * b_high + (first & mask)
-    return a_high * b_high + (first >> half) + (second >> half)
-
-
-HIGH_PRODUCT = {
-    np.dtype(f"{kind}{size}"): hardware.Native(f"mul.hi.{letter}{8 * size}", _high_product)
-    for kind, letter in ("is", "uu")
-    for size in (4, 8)
-}
 
 
 def rounded_shift(x: Array, shift: Array, dtype: np.dtype) -> Array:

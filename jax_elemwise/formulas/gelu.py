@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas import activation_fits as fits
-from jax_elemwise.formulas import cpu, logistic
+from jax_elemwise.formulas import logistic
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.lifted_exponentials import (
     DROP,
@@ -26,7 +26,8 @@ from jax_elemwise.formulas.lifted_exponentials import (
 from jax_elemwise.formulas.pairs import constant_times, quotient, split_constant, square_plus
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, digits, is_short
-from jax_elemwise.ir.hardware import approx_exp2, approx_reciprocal, mad
+from jax_elemwise.ir.features import Feature, if_feature, in_float64
+from jax_elemwise.ir.intrinsics import approx_exp2, approx_reciprocal, mad
 
 
 def _normal_horizon(x: Array) -> float:
@@ -116,7 +117,8 @@ def _tanh_slope(x: Array, dtype: np.dtype) -> Array:
 
     def bracket(e: Array) -> Array:
         paired = mad(-u.high, v.high, 1) + (e - mad(u.low, v.rounded, u.high * v.low))
-        return cpu.in_float64(lambda a, e: 1 - _a_times_rate(a) + e, a, e, elsewhere=paired)
+        wide = in_float64(lambda a, e: 1 - _a_times_rate(a) + e, a, e, otherwise=paired)
+        return if_feature(Feature.FMA, then=paired, otherwise=wide)
 
     return logistic.self_gated_slope(x, _tanh_decay(a), bracket)
 

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas import cpu
 from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.exponentials import exp
@@ -15,7 +14,8 @@ from jax_elemwise.formulas.logarithms import log2_near_one
 from jax_elemwise.formulas.polynomials import horner, odd_series, ratio
 from jax_elemwise.formulas.precision import is_short
 from jax_elemwise.formulas.significands import copysign
-from jax_elemwise.ir.hardware import (
+from jax_elemwise.ir.features import Feature, variant
+from jax_elemwise.ir.intrinsics import (
     approx_exp2,
     approx_log2,
     approx_reciprocal,
@@ -70,7 +70,8 @@ def tanh(x: Array, dtype: np.dtype) -> Array:
     total = (approx_exp2(abs(x) * (2 * LOG2E)) if single else lax.exp(2 * abs(x))) + 1
     far = mad(approx_reciprocal(total) if single else 1 / total, -2, 1)
     size = jnp.where(abs(x) < 0.625, odd_series(x, fits.TANH_TAIL), far)
-    return cpu.on_cpu(_tanh_by_expm1, x, elsewhere=copysign(size, x))
+    result = copysign(size, x)
+    return variant(Feature.FAST_DIVISION, _tanh_by_expm1, x, otherwise=result) if single else result
 
 
 def _tanh_by_expm1(x: Array) -> Array:

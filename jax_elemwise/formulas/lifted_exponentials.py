@@ -13,13 +13,13 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas import activation_fits as fits
-from jax_elemwise.formulas import cpu
 from jax_elemwise.formulas.derivatives import Formula
 from jax_elemwise.formulas.pairs import Pair, leading_product_minus, split_constant
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, digits, is_short, rounder
 from jax_elemwise.formulas.significands import bits_of
-from jax_elemwise.ir.hardware import approx_exp2, mad
+from jax_elemwise.ir.features import Feature, if_feature, in_float64
+from jax_elemwise.ir.intrinsics import approx_exp2, mad
 
 LOG2E = math.log2(math.e)
 EXACT_LN2 = Fraction("0.693147180559945309417232121458176568")
@@ -82,7 +82,7 @@ def exponential(x: Array, low: Array | None = None, *, lift: Any = HEADROOM_BITS
 def exp2_of_product(u: Pair, w: Pair | Array, product: Formula, x: Array) -> Exponential:
     """`HEADROOM 2^(u w)`. The product is never rounded, as the power would magnify that error.
 
-    `product(x)` is u w too. A CPU is faster at that in float64 than at the pairs.
+    `product(x)` is u w too. Without a fused product, that is faster in float64 than the pairs.
     """
     rounded = w.rounded if isinstance(w, Pair) else w
     n, scale = _nearest_power(u.rounded, rounded, HEADROOM_BITS)
@@ -90,7 +90,9 @@ def exp2_of_product(u: Pair, w: Pair | Array, product: Formula, x: Array) -> Exp
         r = mad(u.high, w.low, mad(u.high, w.high, -n))
     else:
         r = leading_product_minus(u.high, w, n)
-    r = cpu.in_float64(lambda x, n: product(x) - n, x, n, elsewhere=mad(u.low, rounded, r))
+    paired = mad(u.low, rounded, r)
+    wide = in_float64(lambda x, n: product(x) - n, x, n, otherwise=paired)
+    r = if_feature(Feature.FMA, then=paired, otherwise=wide)
     return Exponential(scale, r * horner(r, fits.EXP2M1[bits(r)]))
 
 

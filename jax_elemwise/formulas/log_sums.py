@@ -19,7 +19,7 @@ from jax_elemwise.formulas.pairs import sum_pair
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import is_short
 from jax_elemwise.formulas.significands import power_of_two
-from jax_elemwise.ir.hardware import approx_log2, full_range_exp2, mad, rare
+from jax_elemwise.ir.intrinsics import approx_log2, full_range_exp2, mad, rare
 
 # ln 2 in 9 bits, so that its product with an exponent or a 16-bit float is exact.
 _LN2_HIGH = 355 / 512

@@ -6,16 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas import activation_fits, cpu
+from jax_elemwise.formulas import activation_fits
 from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.lifted_exponentials import LN2, LOG2E
 from jax_elemwise.formulas.polynomials import horner, odd_series
 from jax_elemwise.formulas.precision import bits, is_short
-from jax_elemwise.ir.hardware import Native, approx_log2, full_range_log2, mad, routed
+from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir.features import Feature, if_feature, variant
+from jax_elemwise.ir.intrinsics import approx_log2, full_range_log2, mad
 
 _LOG10E = math.log10(math.e)
-_LIBDEVICE_LOG2 = {4: Native("__nv_log2f", jnp.log2), 8: Native("__nv_log2", jnp.log2)}
 
 
 def log2_near_one(d: Array, elsewhere: Array) -> Array:
@@ -50,7 +51,7 @@ def _log(x: Array, dtype: np.dtype, unit: float) -> Array:
     if not is_short(dtype):
         return plain(x)
     short = _short_log(x - 1, _hardware_log2(x, dtype), dtype, unit)
-    return cpu.on_cpu(plain, x, elsewhere=short)
+    return variant(Feature.VECTOR_MATH, plain, x, otherwise=short)
 
 
 def log1p_below_one(scaled: Array, e: Array, dtype: np.dtype) -> Array:
@@ -72,7 +73,7 @@ def log(x: Array, dtype: np.dtype) -> Array:
 def log2(x: Array, dtype: np.dtype) -> Array:
     if is_short(dtype):
         return _log(x, dtype, LOG2E)
-    return routed(kernel=_LIBDEVICE_LOG2[x.dtype.itemsize](x), xla=jnp.log2(x))
+    return if_feature(Feature.STRICT, then=intrinsics.log2(x), otherwise=jnp.log2(x))
 
 
 @with_derivatives(lambda x, dtype: _LOG10E / x)
@@ -93,7 +94,7 @@ def logit(x: Array, dtype: np.dtype) -> Array:
         series = 2 * odd_series(centred, fits.ARCTANH_TAIL)
         return jnp.where(abs(centred) < 0.5, series, lax.log(x / (1 - x)))
     difference = (_hardware_log2(x, dtype) - approx_log2(1 - x)) * LN2
-    far = cpu.on_cpu(lambda v: lax.log(v / (1 - v)), x, elsewhere=difference)
+    far = variant(Feature.VECTOR_MATH, lambda v: lax.log(v / (1 - v)), x, otherwise=difference)
     return jnp.where(abs(centred) < 2.0**-7, 2 * centred, far)
 
 

@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas import activation_fits as fits
-from jax_elemwise.formulas import cpu
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.lifted_exponentials import (
     DROP,
@@ -32,7 +31,8 @@ from jax_elemwise.formulas.logarithms import log1p_below_one
 from jax_elemwise.formulas.pairs import product_minus, quotient, sum_pair, upper_half
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, is_short
-from jax_elemwise.ir.hardware import approx_exp2, approx_reciprocal, mad, routed
+from jax_elemwise.ir.features import Feature, if_feature
+from jax_elemwise.ir.intrinsics import approx_exp2, approx_reciprocal, mad
 
 
 def positive_part(x: Array) -> Array:
@@ -50,7 +50,9 @@ def _sigmoid(x: Array, low: Array | None, dtype: np.dtype) -> Array:
 def _over_one_plus(numerator: Array, part: Array) -> Array:
     """`quotient`, for formulas that can afford to round the divisor where division is exact."""
     careful = quotient(numerator, 1, part)
-    return cpu.on_cpu(lambda n, p: n / (1 + p), numerator, part, elsewhere=careful)
+    if bits(part) == 64:
+        return careful
+    return if_feature(Feature.FAST_DIVISION, then=numerator / (1 + part), otherwise=careful)
 
 
 def _over_square(factor: Array | None, power: Exponential) -> Array:
@@ -264,4 +266,4 @@ def mish(x: Array, dtype: np.dtype) -> Array:
 def _dropped(lifted: Array) -> Array:
     """`lifted * DROP`, safe to square. For scalars XLA would square each factor, giving inf * 0."""
     e = lifted * DROP
-    return routed(kernel=e, xla=jnp.maximum(e, 0))
+    return if_feature(Feature.STRICT, then=e, otherwise=jnp.maximum(e, 0))

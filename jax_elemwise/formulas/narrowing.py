@@ -1,14 +1,13 @@
 """Conversions that saturate, kept off the GPU's slow conversion unit."""
 
-import functools
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas.precision import ROUNDER
 from jax_elemwise.formulas.significands import bits_of
-from jax_elemwise.ir import hardware
+from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir.features import Feature, if_feature
 
 # The rounder is for kernels only: XLA would cancel the constant.
 _ROUNDER_BITS = 0x4B400000
@@ -26,7 +25,9 @@ def lifted(q: Array, origin: Array | int) -> Array:
 def offset_from(q: Array, origin: Array | int = 0) -> Array:
     """`q - origin` in float32, for the same operands as `lifted`."""
     plain = (q.astype(np.int32) - origin).astype(np.float32)
-    return hardware.routed(kernel=lifted(q, origin) - ROUNDER, xla=plain)
+    return if_feature(
+        Feature.SPECIAL_FUNCTION_UNIT, then=lifted(q, origin) - ROUNDER, otherwise=plain
+    )
 
 
 def without_nan(x: Array) -> Array:
@@ -73,8 +74,9 @@ def saturate(x: Array, dtype: np.dtype) -> Array:
     if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype == np.float64:
         return plain
     wide = x.astype(np.float32)
-    if dtype in _FLOAT8:
-        fast = lax.bitcast_convert_type(_FLOAT8[dtype](wide, wide).astype(np.uint8), dtype)
+    if dtype in intrinsics.SATURATED_PAIR:
+        pair = intrinsics.SATURATED_PAIR[dtype](wide, wide)
+        fast = lax.bitcast_convert_type(pair.astype(np.uint8), dtype)
     elif dtype.kind in "iu" and dtype.itemsize == 2:
         info = jnp.iinfo(dtype)
         bounded = lax.clamp(np.float32(info.min), without_nan(wide), np.float32(info.max))
@@ -84,18 +86,4 @@ def saturate(x: Array, dtype: np.dtype) -> Array:
         fast = lax.clamp(-largest, wide, largest).astype(dtype)
     else:
         return plain
-    return hardware.routed(kernel=fast, xla=plain)
-
-
-def _pair(dtype: np.dtype, high: Array, low: Array) -> Array:
-    codes = (lax.bitcast_convert_type(saturated(x, dtype), np.uint8) for x in (high, low))
-    upper, lower = (code.astype(np.uint16) for code in codes)
-    return upper << 8 | lower
-
-
-_FLOAT8 = {
-    dtype: hardware.Native(
-        f"cvt.rn.satfinite.{name}x2.f32", functools.partial(_pair, dtype), np.uint16
-    )
-    for name, dtype in (("e4m3", np.dtype(jnp.float8_e4m3fn)), ("e5m2", np.dtype(jnp.float8_e5m2)))
-}
+    return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=fast, otherwise=plain)

@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas.precision import bits, digits
-from jax_elemwise.ir.hardware import approx_reciprocal, mad, routed
+from jax_elemwise.ir.features import Feature, if_feature
+from jax_elemwise.ir.intrinsics import approx_reciprocal, mad
 
 
 def split_constant(value: Fraction, significant_bits: int) -> tuple[float, float]:
@@ -33,18 +34,20 @@ def product_minus(a: Array, b: Array, c: Array) -> Array:
     """`a b - c`, for a c close to the product, without the product's rounding error."""
     a_high, b_high = upper_half(a), upper_half(b)
     by_halves = (a_high * b_high - c) + mad(a_high, b - b_high, (a - a_high) * b)
-    return routed(kernel=mad(a, b, -c), xla=by_halves)
+    return if_feature(Feature.FMA, then=mad(a, b, -c), otherwise=by_halves)
 
 
 def leading(x: Array) -> Array:
     """As much of x as `mad` multiplies exactly on each route."""
-    return routed(kernel=x, xla=upper_half(x))
+    return if_feature(Feature.FMA, then=x, otherwise=upper_half(x))
 
 
 def leading_product_minus(high: Array | float, b: Array, c: Array) -> Array:
     """As `product_minus`, for a first factor that is already `leading`."""
     b_high = upper_half(b)
-    return routed(kernel=mad(high, b, -c), xla=mad(high, b - b_high, mad(high, b_high, -c)))
+    return if_feature(
+        Feature.FMA, then=mad(high, b, -c), otherwise=mad(high, b - b_high, mad(high, b_high, -c))
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,4 +96,6 @@ def reciprocal(x: Array) -> Array:
     if bits(x) == 64:
         return 1 / x
     rough = approx_reciprocal(x)
-    return routed(kernel=mad(mad(-x, rough, 1), rough, rough), xla=1 / x)
+    return if_feature(
+        Feature.SPECIAL_FUNCTION_UNIT, then=mad(mad(-x, rough, 1), rough, rough), otherwise=1 / x
+    )

@@ -9,11 +9,11 @@ from jax import Array, lax
 
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import is_short, working
-from jax_elemwise.ir.hardware import Native, mad, recast, routed
+from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir.features import Feature, if_feature
+from jax_elemwise.ir.intrinsics import mad, recast
 
 _TURN = 2**32  # phases are counted in these parts of a turn, so that integers wrap as angles do
-_APPROX_SINE = Native("sin.approx.ftz.f32", lax.sin)
-_APPROX_COSINE = Native("cos.approx.ftz.f32", lax.cos)
 _PI = decimal.Decimal("3.14159265358979323846264338327950288419716939937510")
 
 
@@ -53,9 +53,11 @@ def sine_and_cosine(
     cosine = mad(square, _series(square, 2, dtype), 1)
     if is_short(dtype):
         # The instructions' error is absolute, so a small angle stands for its own sine.
-        quick = jnp.where(abs(angle) < 2.0**-7, angle, _APPROX_SINE(angle))
-        sine = routed(kernel=quick, xla=sine)
-        cosine = routed(kernel=_APPROX_COSINE(angle), xla=cosine)
+        quick = jnp.where(abs(angle) < 2.0**-7, angle, intrinsics.approx_sin(angle))
+        sine = if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=quick, otherwise=sine)
+        cosine = if_feature(
+            Feature.SPECIAL_FUNCTION_UNIT, then=intrinsics.approx_cos(angle), otherwise=cosine
+        )
     turned = phase + quarter // 2
     swap = turned & quarter != 0
     first, second = lax.select(swap, cosine, sine), lax.select(swap, -sine, cosine)

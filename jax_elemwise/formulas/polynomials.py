@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import Array
 
-from jax_elemwise.ir.hardware import approx_reciprocal, mad
+from jax_elemwise.ir.intrinsics import approx_reciprocal, mad
 
 
 def horner(x: Array, coefficients: Sequence[float]) -> Array:

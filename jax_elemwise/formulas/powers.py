@@ -8,37 +8,23 @@ from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.logarithms import log, short_log2
 from jax_elemwise.formulas.precision import bits, digits, is_short
 from jax_elemwise.formulas.significands import bits_of, copysign, integer_type
-from jax_elemwise.ir.hardware import (
-    Native,
+from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir.features import Feature, if_feature
+from jax_elemwise.ir.intrinsics import (
     approx_exp2,
-    approx_rsqrt,
     approx_sqrt,
     full_range_exp2,
     full_range_log2,
     full_range_rsqrt,
     mad,
     rare,
-    routed,
-)
-
-# LLVM turns bit masks on a widened 16-bit operand into longer 16-bit code. It cannot see into
-# an instruction that is named, and ptxas removes the move.
-_SEALED = Native("mov.f32", lambda x: x)
-_TRUNCATE = {
-    size: Native(
-        f"cvt.rzi.s{8 * size}.f{8 * size}", lambda x: x.astype(integer_type(x.dtype)), f"i{size}"
-    )
-    for size in (4, 8)
-}
-_FLUSHING_RSQRT = Native(
-    "rsqrt.approx.ftz.f32", lambda x: approx_rsqrt.portable(jnp.where(abs(x) < 2.0**-126, x * 0, x))
 )
 
 
 @with_derivatives(lambda x, **static: -0.5 * rsqrt(x, **static) / x)
 def rsqrt(x: Array, dtype: np.dtype, flush: bool = False) -> Array:
     if flush:
-        return _FLUSHING_RSQRT(x)
+        return intrinsics.flushing_rsqrt(x)
     return full_range_rsqrt(x) if x.dtype == np.float32 else lax.rsqrt(x)
 
 
@@ -88,7 +74,7 @@ def _base_and_parity(x: Array, y: Array) -> tuple[Array, Array]:
     """|x|, or a negative x where x^y is undefined; and an integer that is odd if y is."""
     # From this bound on, every float is even.
     size = jnp.minimum(abs(y), 2.0 ** digits(y))
-    whole = _TRUNCATE[y.dtype.itemsize](size)
+    whole = intrinsics.truncate_to_integer(size)
     integral = whole.astype(y.dtype) == size
     return jnp.where(integral | (x == -np.inf), abs(x), x), jnp.where(integral, whole, 0)
 
@@ -121,7 +107,9 @@ def _base_slope(x: Array, y: Array, dtype: np.dtype) -> Array:
     # A large y would bring a subnormal power back into range without its lost digits.
     faint = (lowered != 0) & (abs(lowered) < jnp.finfo(x.dtype).tiny)
     careful = _scaled_base_slope(x, jnp.ones_like(x), y, dtype)
-    return routed(kernel=rare(faint, cold=careful, hot=slope), xla=slope)
+    return if_feature(
+        Feature.SUBNORMALS, then=rare(faint, cold=careful, hot=slope), otherwise=slope
+    )
 
 
 def _log_of_base(x: Array, dtype: np.dtype) -> Array:
@@ -137,7 +125,8 @@ def _exponent_slope(x: Array, y: Array, dtype: np.dtype) -> Array:
 def power(x: Array, y: Array, dtype: np.dtype) -> Array:
     if not is_short(dtype):
         return lax.pow(x, y)
-    x, y = _SEALED(x), _SEALED(y)
+    # LLVM would turn bit masks on a widened 16-bit operand into longer 16-bit code.
+    x, y = intrinsics.opaque(x), intrinsics.opaque(y)
     base, whole = _base_and_parity(x, y)
     return _signed(approx_exp2(_short_exponent(base, y, dtype)), x, whole)
 
@@ -180,7 +169,9 @@ def scaled_power(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
     if is_short(dtype):
         size, offset = short_log2(base, dtype), full_range_log2(abs(alpha))
         # Only an unfused product can overflow, and so cancel an infinite offset.
-        unit = routed(kernel=size == 0, xla=(size == 0) | decided) | (beta == 0)
+        unit = if_feature(Feature.FMA, then=size == 0, otherwise=(size == 0) | decided) | (
+            beta == 0
+        )
         exponent = jnp.where(unit, offset, mad(beta, size, offset))
         return _signed(full_range_exp2(exponent), x, whole) * copysign(1.0, alpha)
     extreme = abs(beta * lax.log(base)) > 0.68 * jnp.finfo(x.dtype).maxexp

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_elemwise.ir import hardware
+from jax_elemwise.ir import intrinsics
 
 
 def is_float(x: Array) -> bool:
@@ -25,7 +25,7 @@ def working(dtype: DTypeLike) -> np.dtype:
 
 def widen(x: Array) -> Array:
     """A float in its working precision."""
-    return hardware.recast(x, working(x.dtype))
+    return intrinsics.recast(x, working(x.dtype))
 
 
 def is_short(dtype: np.dtype) -> bool:

@@ -10,19 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas import cpu, significands
+from jax_elemwise.formulas import significands
 from jax_elemwise.formulas.precision import is_short
 from jax_elemwise.formulas.significands import bits_of, copysign
-from jax_elemwise.ir import hardware
-from jax_elemwise.ir.hardware import mad, rare, routed
-
-_FMA_DOWN = hardware.Native("fma.rm.f32", lambda a, b, c: a * b + c)
-_FMA_UP = hardware.Native("fma.rp.f32", lambda a, b, c: a * b + c)
+from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir.features import Feature, if_feature, in_float64
+from jax_elemwise.ir.intrinsics import mad, rare
 
 
 def _opaque(x: Array) -> Array:
     """A finite x, hidden from XLA, which would merge it into the next sum or fold it away."""
-    return routed(kernel=x, xla=jnp.where(jnp.isfinite(x), x, np.nan))
+    return if_feature(Feature.STRICT, then=x, otherwise=jnp.where(jnp.isfinite(x), x, np.nan))
 
 
 def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
@@ -41,7 +39,7 @@ def _two_product(a: Array, b: Array) -> tuple[Array, Array]:
     up, down = (jnp.where(faint, s, 1).astype(a.dtype) for s in (unit**2, unit**-2))
     smaller, larger = jnp.where(ordered, a, b), jnp.where(ordered, b, a)
     error = _product_error(smaller * (unit * up), larger * (1 / unit), product * up) * down
-    return product, routed(kernel=mad(a, b, -product), xla=error)
+    return product, if_feature(Feature.FMA, then=mad(a, b, -product), otherwise=error)
 
 
 def _product_error(a: Array, b: Array, product: Array) -> Array:
@@ -65,13 +63,16 @@ def _odd_sum(a: Array, b: Array) -> Array:
 
 def fused(a: Array, b: Array, c: Array, *, dtype: np.dtype) -> Array:
     """`a * b + c`, rounded once."""
-    kernel = mad(a, b, c)
-    if dtype != a.dtype:
-        down, up = _FMA_DOWN(a, b, c), _FMA_UP(a, b, c)
-        kernel = jnp.where(bits_of(down) & 1, down, up)
-    emulated = _emulated_fma(a, b, c, to_odd=dtype != a.dtype)
-    in_float64 = functools.partial(_float64_fma, to_odd=dtype != a.dtype)
-    return routed(kernel=kernel, xla=cpu.in_float64(in_float64, a, b, c, elsewhere=emulated))
+    narrow = dtype != a.dtype
+    emulated = _emulated_fma(a, b, c, to_odd=narrow)
+    general = in_float64(
+        functools.partial(_float64_fma, to_odd=narrow), a, b, c, otherwise=emulated
+    )
+    if not narrow:
+        return if_feature(Feature.FMA, then=mad(a, b, c), otherwise=general)
+    down, up = intrinsics.mad_down(a, b, c), intrinsics.mad_up(a, b, c)
+    odd = jnp.where(bits_of(down) & 1, down, up)
+    return if_feature(Feature.DIRECTED_ROUNDING, then=odd, otherwise=general)
 
 
 def _float64_fma(a: Array, b: Array, c: Array, *, to_odd: bool) -> Array:
@@ -114,8 +115,8 @@ def affine(x: Array, alpha: Array, beta: Array, *, dtype: np.dtype) -> Array:
     # Error terms turn infinities into NaN.
     special = jnp.where(jnp.isinf(beta), _infinite_part(alpha, x), alpha * x) + beta
     general = jnp.where(jnp.isnan(careful), special, careful)
-    xla = cpu.in_float64(mad, alpha, x, beta, elsewhere=general)
-    return routed(kernel=mad(alpha, x, beta), xla=xla)
+    xla = in_float64(mad, alpha, x, beta, otherwise=general)
+    return if_feature(Feature.FMA, then=mad(alpha, x, beta), otherwise=xla)
 
 
 def two_products(a: Array, b: Array, c: Array, d: Array, *, dtype: np.dtype) -> Array:
@@ -132,8 +133,8 @@ def two_products(a: Array, b: Array, c: Array, d: Array, *, dtype: np.dtype) -> 
     down, up = (jnp.where(overflows, s, 1).astype(a.dtype) for s in (1 / unit, unit))
     rescaled = compensated(*(_opaque(x * down) for x in (a, b, c, d))) * up * up
     cold = jnp.where(jnp.isnan(rescaled), _infinite_part(a, b) + _infinite_part(c, d), rescaled)
-    xla = cpu.in_float64(lambda a, b, c, d: a * b + c * d, a, b, c, d, elsewhere=cold)
-    return routed(kernel=rare(~jnp.isfinite(hot), cold=cold, hot=hot), xla=xla)
+    xla = in_float64(lambda a, b, c, d: a * b + c * d, a, b, c, d, otherwise=cold)
+    return if_feature(Feature.FMA, then=rare(~jnp.isfinite(hot), cold=cold, hot=hot), otherwise=xla)
 
 
 def _infinite_part(a: Array, b: Array) -> Array:
@@ -146,8 +147,10 @@ def interpolated(start: Array, end: Array, weight: Array, *, dtype: np.dtype) ->
     def compensated(start: Array, end: Array) -> Array:
         span, span_error = _two_sum(end, -start)
         product, product_error = _two_product(weight, span)
-        first = routed(
-            kernel=mad(weight, span, start), xla=_corrected(product + start, product_error)
+        first = if_feature(
+            Feature.FMA,
+            then=mad(weight, span, start),
+            otherwise=_corrected(product + start, product_error),
         )
         return jnp.where(span_error == 0, first, mad(weight, span_error, first))
 
@@ -160,9 +163,11 @@ def interpolated(start: Array, end: Array, weight: Array, *, dtype: np.dtype) ->
     unbounded = _infinite_part(1 - weight, start) + _infinite_part(weight, end)
     plain = jnp.where(ends, start + weight * (end - start), unbounded)
     cold = jnp.where(jnp.isnan(rescaled), plain, rescaled)
-    in_float64 = functools.partial(_float64_interpolated, dtype=dtype)
-    xla = cpu.in_float64(in_float64, start, end, weight, elsewhere=cold)
-    between = routed(kernel=rare(~jnp.isfinite(hot), cold=cold, hot=hot), xla=xla)
+    wide = functools.partial(_float64_interpolated, dtype=dtype)
+    xla = in_float64(wide, start, end, weight, otherwise=cold)
+    between = if_feature(
+        Feature.FMA, then=rare(~jnp.isfinite(hot), cold=cold, hot=hot), otherwise=xla
+    )
     return jnp.where(weight == 0, start, jnp.where(weight == 1, end, between))
 
 

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas import fixed_point, narrowing, significands
+from jax_elemwise.formulas import narrowing, significands
 from jax_elemwise.formulas.precision import ROUNDER, rounder
 from jax_elemwise.formulas.significands import bits_of, copysign
-from jax_elemwise.ir import hardware
+from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir.features import Feature, if_feature
 
 # "euclid" rounds so that the remainder is never negative.
 Direction = Literal["down", "up", "zero", "euclid"]
@@ -20,8 +21,8 @@ def integer_quotient(x: Array, y: Array, direction: Direction) -> Array:
     xla = _from_truncated(lax.div(x, y), x, y, direction)
     if x.dtype.itemsize > 2:
         kernel = _from_truncated(_by_multiplier(x, y), x, y, direction)
-        return hardware.routed(kernel=kernel, xla=xla)
-    return hardware.routed(kernel=_by_reciprocal(x, y, direction)[0], xla=xla)
+        return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=kernel, otherwise=xla)
+    return if_feature(Feature.FMA, then=_by_reciprocal(x, y, direction)[0], otherwise=xla)
 
 
 def integer_remainder(x: Array, y: Array, direction: Direction) -> Array:
@@ -29,7 +30,7 @@ def integer_remainder(x: Array, y: Array, direction: Direction) -> Array:
     general = jnp.where(y == 0, 0, x - integer_quotient(x, y, direction) * y)
     kernel = general if x.dtype.itemsize > 2 else _by_reciprocal(x, y, direction)[1]
     xla = lax.rem(x, jnp.where(y == 0, 1, y)) if direction == "zero" else general
-    return hardware.routed(kernel=kernel, xla=xla)
+    return if_feature(Feature.FMA, then=kernel, otherwise=xla)
 
 
 def _from_truncated(quotient: Array, x: Array, y: Array, direction: Direction) -> Array:
@@ -53,7 +54,7 @@ def _by_multiplier(x: Array, y: Array) -> Array:
     unsigned = np.dtype(f"u{x.dtype.itemsize}")
     numerator, divisor = (jnp.abs(v).astype(unsigned) for v in (x, y))
     multiplier = lax.div(~jnp.zeros_like(divisor), divisor)
-    estimate = fixed_point.HIGH_PRODUCT[unsigned](numerator, multiplier)
+    estimate = intrinsics.high_product(numerator, multiplier)
     size = (estimate + (numerator - estimate * divisor >= divisor)).astype(x.dtype)
     return jnp.where((x ^ y) < 0, -size, size)
 
@@ -67,16 +68,16 @@ def _by_reciprocal(x: Array, y: Array, direction: Direction) -> tuple[Array, Arr
     # Converting small integers shares the reciprocal's slow unit, which has room for only one.
     numerator = x.astype(np.float32)
     divisor = narrowing.lifted(y, 0) - ROUNDER
-    reciprocal = hardware.approx_reciprocal(divisor)
-    toward_floor = hardware.mad(lax.abs(reciprocal), 0.5, -0.5)
+    reciprocal = intrinsics.approx_reciprocal(divisor)
+    toward_floor = intrinsics.mad(lax.abs(reciprocal), 0.5, -0.5)
     offset = {
         "down": toward_floor,
         "up": -toward_floor,
         "euclid": _times_sign(toward_floor, divisor),
         "zero": _times_sign(_times_sign(toward_floor, divisor), numerator),
     }[direction]
-    shifted = hardware.mad(numerator, reciprocal, offset) + ROUNDER
-    rest = hardware.mad(ROUNDER - shifted, divisor, numerator + ROUNDER)
+    shifted = intrinsics.mad(numerator, reciprocal, offset) + ROUNDER
+    rest = intrinsics.mad(ROUNDER - shifted, divisor, numerator + ROUNDER)
     rest = jnp.where(divisor == 0, ROUNDER, rest)
     return bits_of(shifted).astype(x.dtype), bits_of(rest).astype(x.dtype)
 
@@ -90,7 +91,9 @@ def float_floor(x: Array, y: Array) -> Array:
     """The floor of the exact `x / y`, rounded once."""
     unusual, floor, _ = _small_quotient(x, y)
     general = _long_division(x, y)
-    return hardware.routed(kernel=hardware.rare(unusual, cold=general, hot=floor), xla=general)
+    return if_feature(
+        Feature.FMA, then=intrinsics.rare(unusual, cold=general, hot=floor), otherwise=general
+    )
 
 
 def float_remainder(x: Array, y: Array) -> Array:
@@ -104,16 +107,16 @@ def float_remainder(x: Array, y: Array) -> Array:
     lifted = (lax.abs(y) * 2.0**info.nmant - size.astype(x.dtype) * info.tiny) * 2.0**-info.nmant
     faint = (size < 1 << info.nmant) & (lax.abs(y) < 1)
     general = jnp.where(wraps, jnp.where(faint, lifted, truncated + y), truncated)
-    kernel = hardware.rare(unusual, cold=general, hot=rest)
-    return copysign(hardware.routed(kernel=kernel, xla=general), y)
+    kernel = intrinsics.rare(unusual, cold=general, hot=rest)
+    return copysign(if_feature(Feature.FMA, then=kernel, otherwise=general), y)
 
 
 def float_fmod(x: Array, y: Array) -> Array:
     """`x - y * trunc(x / y)`, which is always exact."""
     unusual, _, rest = _small_quotient(lax.abs(x), lax.abs(y))
     general = lax.rem(x, y)
-    kernel = hardware.rare(unusual, cold=general, hot=copysign(rest, x))
-    return hardware.routed(kernel=kernel, xla=general)
+    kernel = intrinsics.rare(unusual, cold=general, hot=copysign(rest, x))
+    return if_feature(Feature.FMA, then=kernel, otherwise=general)
 
 
 def _small_quotient(x: Array, y: Array) -> tuple[Array, Array, Array]:
@@ -125,14 +128,14 @@ def _small_quotient(x: Array, y: Array) -> tuple[Array, Array, Array]:
     info = jnp.finfo(x.dtype)
     numerator, divisor = _times_sign(x, y), lax.abs(y)
     if x.dtype == np.float32:
-        estimate = numerator * hardware.approx_reciprocal(divisor)
+        estimate = numerator * intrinsics.approx_reciprocal(divisor)
     else:
         estimate = numerator / divisor
     nearest = (estimate + rounder(x.dtype)) - rounder(x.dtype)
-    floor = jnp.where(hardware.mad(-nearest, divisor, numerator) < 0, nearest - 1, nearest)
+    floor = jnp.where(intrinsics.mad(-nearest, divisor, numerator) < 0, nearest - 1, nearest)
     # Above the second bound the reciprocal is flushed to zero. A NaN fails either test.
     usual = (lax.abs(estimate) < 2.0 ** (info.nmant - 3)) & (divisor < 2.0 ** (info.maxexp - 3))
-    return ~usual, copysign(floor, estimate), hardware.mad(-floor, divisor, numerator)
+    return ~usual, copysign(floor, estimate), intrinsics.mad(-floor, divisor, numerator)
 
 
 def _long_division(x: Array, y: Array) -> Array:

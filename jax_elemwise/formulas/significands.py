@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_elemwise.ir.hardware import Native
+from jax_elemwise.ir.intrinsics import with_sign_of
 
 
 def integer_type(dtype: DTypeLike) -> np.dtype:
@@ -19,17 +19,9 @@ def bits_of(x: Array) -> Array:
     return lax.bitcast_convert_type(x, integer_type(x.dtype))
 
 
-def _portable_copysign(source: Array, x: Array) -> Array:
-    top = jnp.iinfo(integer_type(x.dtype))
-    return lax.bitcast_convert_type(bits_of(x) & top.max | bits_of(source) & top.min, x.dtype)
-
-
-_COPYSIGN = {size: Native(f"copysign.f{8 * size}", _portable_copysign) for size in (4, 8)}
-
-
 def copysign(x: Array | float, source: Array) -> Array:
     """One logic instruction. It has no derivative."""
-    return _COPYSIGN[source.dtype.itemsize](source, x)
+    return with_sign_of(source, x)
 
 
 def split(x: Array) -> tuple[Array, Array]:

@@ -1,18 +1,17 @@
-"""Square roots with a chosen rounding, as one PTX instruction and as the same bits on XLA."""
-
-import functools
+"""Square roots with a chosen rounding, as one instruction or as the same bits without one."""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas import significands
-from jax_elemwise.ir import hardware
+from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir.features import Feature, if_feature
 
 
 def root(x: Array, *, dtype: np.dtype, mode: str, flush: bool) -> Array:
     """The root of a float32 or float64, such that narrowing it to `dtype` rounds as `mode` says."""
-    wide = _instruction(mode, flush, x.dtype.itemsize)(x)
+    wide = _wide_root(x, mode, flush)
     if dtype == x.dtype:
         return wide
     # Rounding twice in one direction is rounding once. No root is subnormal in a narrow type, so
@@ -22,15 +21,15 @@ def root(x: Array, *, dtype: np.dtype, mode: str, flush: bool) -> Array:
     return jnp.where(jnp.isnan(wide), wide, lax.bitcast_convert_type(bits, x.dtype))
 
 
-@functools.cache
-def _instruction(mode: str, flush: bool, size: int) -> hardware.Native:
-    def portable(x: Array) -> Array:
-        if flush:
-            zero = jnp.copysign(jnp.zeros_like(x), x)
-            x = jnp.where(lax.abs(x) < jnp.finfo(x.dtype).tiny, zero, x)
-        return hardware.approx_sqrt.portable(x) if mode == "approx" else _integer_root(x, mode)
-
-    return hardware.Native(f"sqrt.{mode}{'.ftz' * flush}.f{8 * size}", portable)
+def _wide_root(x: Array, mode: str, flush: bool) -> Array:
+    if mode == "approx":
+        return (intrinsics.flushing_sqrt if flush else intrinsics.full_range_sqrt)(x)
+    kept = x
+    if flush:
+        zero = jnp.copysign(jnp.zeros_like(x), x)
+        kept = jnp.where(lax.abs(x) < jnp.finfo(x.dtype).tiny, zero, x)
+    direct = intrinsics.ROUNDED_SQRT[mode, flush](x)
+    return if_feature(Feature.DIRECTED_ROUNDING, then=direct, otherwise=_integer_root(kept, mode))
 
 
 def _integer_root(x: Array, mode: str) -> Array:

@@ -13,7 +13,8 @@ from jax_elemwise.formulas.polynomials import horner, odd_series
 from jax_elemwise.formulas.powers import scaled_squares
 from jax_elemwise.formulas.precision import ROUNDER, is_short
 from jax_elemwise.formulas.significands import bits_of, copysign
-from jax_elemwise.ir.hardware import Native, approx_reciprocal, approx_sqrt, mad, rare, routed
+from jax_elemwise.ir.features import Feature, if_feature, variant
+from jax_elemwise.ir.intrinsics import approx_reciprocal, approx_sqrt, mad, rare
 
 # Three float32 values that add up to π within 2^-70. All are positive, which keeps the sign of -0.
 _PI_PARTS = tuple(map(float.fromhex, ("0x1.921fb4p+1", "0x1.4442d0p-23", "0x1.846988p-47")))
@@ -35,7 +36,11 @@ def _short_sine(r: Array, shifted: Array) -> Array:
 
 def _within_reach(x: Array, short: Array, general: Callable[[Array], Array]) -> Array:
     """The short formula in a kernel. XLA would compute both, and may not fuse the reduction."""
-    return routed(kernel=rare(abs(x) > _REDUCIBLE, cold=general(x), hot=short), xla=general(x))
+    return if_feature(
+        Feature.FMA,
+        then=rare(abs(x) > _REDUCIBLE, cold=general(x), hot=short),
+        otherwise=general(x),
+    )
 
 
 @with_derivatives(lambda x, dtype: cos(x, dtype=dtype))
@@ -58,11 +63,8 @@ def cos(x: Array, dtype: np.dtype) -> Array:
 
 
 def _secant_squared(x: Array) -> Array:
-    """For float32, in float64. The instructions are named so that x64 need not be enabled."""
-    wide = Native("cvt.f64.f32", lambda v: v.astype(np.float64), np.float64)(x)
-    cosine = Native("__nv_cos", lax.cos)(wide)
-    slope = Native("rcp.rn.f64", lax.reciprocal)(Native("mul.rn.f64", lax.mul)(cosine, cosine))
-    return Native("cvt.rn.f32.f64", lambda v: v.astype(np.float32), np.float32)(slope)
+    cosine = lax.cos(x.astype(np.float64))
+    return 1 / (cosine * cosine)
 
 
 @with_derivatives(lambda x, dtype: 2 * tan(x, dtype=dtype) * _tan_slope(x, dtype=dtype))
@@ -73,12 +75,14 @@ def _tan_slope(x: Array, dtype: np.dtype) -> Array:
         return plain
     # Squaring doubles an error, which takes libdevice's float32 functions past 4 ULP.
     if dtype == np.float32:
-        return routed(kernel=_secant_squared(x), xla=plain)
+        return variant(Feature.STRICT, _secant_squared, x, otherwise=plain)
     # Its cosine has the smaller error where the tangent is large.
     square = cosine * cosine
     secant = 1 / square
     secant = mad(mad(cosine, -cosine, square) * secant, secant, secant)
-    return routed(kernel=jnp.where(abs(tangent) < 1.25, plain, secant), xla=plain)
+    return if_feature(
+        Feature.FMA, then=jnp.where(abs(tangent) < 1.25, plain, secant), otherwise=plain
+    )
 
 
 @with_derivatives(_tan_slope)
@@ -127,7 +131,7 @@ def arctan(x: Array, dtype: np.dtype) -> Array:
         return copysign(jnp.where(a > 1, math.pi / 2 - angle, angle), x)
     angle = odd_series(jnp.minimum(a, 1 / a), fits.ARCTAN_TAIL)
     portable = copysign(jnp.where(a > 1, math.pi / 2 - angle, angle), x)
-    return routed(kernel=lax.atan(x), xla=portable)
+    return if_feature(Feature.STRICT, then=lax.atan(x), otherwise=portable)
 
 
 def _over_squares(x: Array, y: Array) -> Array:
@@ -146,4 +150,6 @@ def arctan2(y: Array, x: Array, dtype: np.dtype) -> Array:
     angle = jnp.where(abs(y) > abs(x), math.pi / 2 - angle, angle)
     angle = copysign(jnp.where(x < 0, math.pi - angle, angle), y)
     extreme = (larger < 2.0**-126) | (larger > 2.0**126)  # the reciprocal would be flushed
-    return routed(kernel=rare(extreme, cold=lax.atan2(y, x), hot=angle), xla=lax.atan2(y, x))
+    return if_feature(
+        Feature.FMA, then=rare(extreme, cold=lax.atan2(y, x), hot=angle), otherwise=lax.atan2(y, x)
+    )

@@ -16,7 +16,7 @@ from jax_elemwise.analysis import jaxprs
 from jax_elemwise.core import backends, primitive
 from jax_elemwise.fusion import precision, refusals
 from jax_elemwise.fusion.call import Aliases, fused_p
-from jax_elemwise.ir import hardware, program
+from jax_elemwise.ir import intrinsics, program
 from jax_elemwise.ir.spec import MAX_BUFFERS
 
 P = ParamSpec("P")
@@ -196,7 +196,7 @@ def _is_promotion(eqn: core.JaxprEqn) -> bool:
 def _promotion(dtype: np.dtype) -> program.Program:
     """Widening as one of our ops, because the transpose of a cast would round the gradient."""
     like = [jax.ShapeDtypeStruct((), dtype)]
-    return program.trace("widen", lambda x: [hardware.recast(x, np.float32)], like)
+    return program.trace("widen", lambda x: [intrinsics.recast(x, np.float32)], like)
 
 
 def _names(names: Names) -> tuple[str, ...]:

@@ -15,14 +15,14 @@ from jax_elemwise._jax import compat
 from jax_elemwise.analysis import jaxprs
 from jax_elemwise.analysis.jaxprs import dtype_of
 from jax_elemwise.core import primitive
-from jax_elemwise.ir import hardware, program
+from jax_elemwise.ir import intrinsics, program
 from jax_elemwise.ir.program import Program
 
 _WIDE = np.dtype(np.float32)
 # These round nothing, so they run in the narrow dtype until an operand is an intermediate.
-_EXACT = {*jaxprs.VIEWS, *jaxprs.IDENTITIES, "gather", "select_n", "routed", "rare", "neg", "abs"}
+_EXACT = {*jaxprs.VIEWS, *jaxprs.IDENTITIES, "gather", "select_n", "choice", "rare", "neg", "abs"}
 _ARITHMETIC = {*jaxprs.ELEMENTWISE, "reduce_sum", "psum", "psum_invariant"} - {
-    *("bitcast_convert_type", "native", "nextafter"),  # their meaning depends on the format
+    *("bitcast_convert_type", "intrinsic", "nextafter"),  # their meaning depends on the format
 }
 
 
@@ -110,7 +110,7 @@ def _apply(eqn: core.JaxprEqn, operands: Sequence[_Value], for_xla: bool) -> lis
 def _cast(eqn: core.JaxprEqn, x: _Value, for_xla: bool) -> _Value:
     dtype = dtype_of(eqn.outvars[0])
     # A sum comes from differentiating a broadcast, so the cast that ends it is not the user's.
-    skippable = eqn.primitive is hardware.recast_p or x.is_sum
+    skippable = eqn.primitive is intrinsics.recast_p or x.is_sum
     if x.dtype == dtype:
         return x
     if skippable and is_narrow(dtype) and x.wide().dtype == _WIDE:

@@ -1,16 +1,17 @@
-"""A scalar jaxpr as straight-line code, which is what both routes translate."""
+"""A scalar jaxpr as straight-line code, which is what every route translates."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, Literal, cast
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
+import jax
 import numpy as np
 from jax.extend import core
 
-from jax_elemwise.ir import hardware
-
-# "hot" is the kernel's main path: no cold formulas, and one more output, true if one was needed.
-Route = Literal["xla", "kernel", "hot"]
+from jax_elemwise._jax import compat
+from jax_elemwise.ir import features, intrinsics
+from jax_elemwise.ir.features import Feature
 
 _CALLS = {
     "jit": "jaxpr",
@@ -60,6 +61,15 @@ class Step:
     params: tuple[tuple[str, Any], ...]
     result: Slot
 
+    @property
+    def intrinsic(self) -> intrinsics.Intrinsic | None:
+        return self.params[0][1] if self.primitive is intrinsics.intrinsic_p else None
+
+    @property
+    def name(self) -> str:
+        """The name of its intrinsic, or else of its primitive."""
+        return (self.intrinsic or self.primitive).name
+
 
 @dataclasses.dataclass(frozen=True)
 class Listing:
@@ -75,21 +85,96 @@ class Listing:
         return [slot in used for slot in self.inputs]
 
 
-def flatten(closed: core.ClosedJaxpr, route: Route) -> Listing:
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dialect:
+    """The operations that a route translates.
+
+    `formula_for(step)` may give a formula to stand in for the step. It takes the step's operands,
+    and is cached by its identity.
+    """
+
+    features: frozenset[Feature]
+    formula_for: Callable[[Step], Callable[..., Any] | None] = lambda step: None
+
+
+def flatten(closed: core.ClosedJaxpr, dialect: Dialect | None) -> Listing:
+    """Without a dialect, every choice keeps both of its forms."""
     inputs = tuple(Slot(np.dtype(aval.dtype), i) for i, aval in enumerate(closed.in_avals))
-    builder = _Builder(route, len(inputs))
-    outputs = builder.inline(closed, inputs)
-    if route == "hot":
-        outputs.append(builder.any_condition_behind(outputs))
-    return Listing(inputs, builder.needed_by(outputs), tuple(outputs))
+    builder = _Builder(len(inputs), dialect)
+    code = builder.finish(inputs, builder.inline(closed, inputs))
+    return code if dialect is None else _expanded(code, dialect)
+
+
+def _expanded(code: Listing, dialect: Dialect) -> Listing:
+    """Puts formulas in the place of variants, and of the steps that the dialect lacks."""
+
+    def formula_for(step: Step) -> tuple[Callable[..., Any] | None, int]:
+        if step.primitive is features.variant_p:
+            return dict(step.params)["formula"], 1
+        return dialect.formula_for(step), 0
+
+    if not any(formula_for(step)[0] for step in code.steps):
+        return code
+    builder = _Builder(len(code.inputs))
+
+    def expand(step: Step, operands: tuple[Operand, ...]) -> Operand:
+        formula, first = formula_for(step)
+        if formula is None:
+            return builder.copy(step, operands)
+        given = operands[first:]
+        inner = _of_formula(formula, tuple(x.dtype for x in given), step.result.dtype, dialect)
+        return _replay(inner, given, builder.copy)[0]
+
+    return builder.finish(code.inputs, _replay(code, code.inputs, expand))
+
+
+@functools.lru_cache(maxsize=512)
+def _of_formula(
+    formula: Callable[..., Any], operands: tuple[np.dtype, ...], result: np.dtype, dialect: Dialect
+) -> Listing:
+    with compat.neutral_settings(), jax.enable_x64(True):
+        scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in operands]
+        closed = jax.make_jaxpr(lambda *xs: compat.convert(formula(*xs), result))(*scalars)
+    return flatten(closed, dialect)
+
+
+def hot_path(code: Listing) -> Listing:
+    """The listing without cold formulas, and with one more output: true if one was needed."""
+    builder = _Builder(len(code.inputs))
+    conditions: list[tuple[Operand, Operand]] = []
+
+    def keep_hot(step: Step, operands: tuple[Operand, ...]) -> Operand:
+        if step.primitive is not intrinsics.rare_p:
+            return builder.copy(step, operands)
+        conditions.append((operands[0], operands[2]))
+        return operands[2]
+
+    outputs = _replay(code, code.inputs, keep_hot)
+    return builder.finish(code.inputs, [*outputs, builder.any_behind(outputs, conditions)])
+
+
+def _replay(
+    code: Listing,
+    arguments: Sequence[Operand],
+    apply: Callable[[Step, tuple[Operand, ...]], Operand],
+) -> list[Operand]:
+    values: dict[Operand, Operand] = dict(zip(code.inputs, arguments, strict=True))
+    for step in code.steps:
+        values[step.result] = apply(step, tuple(values.get(x, x) for x in step.operands))
+    return [values.get(x, x) for x in code.outputs]
 
 
 class _Builder:
-    def __init__(self, route: Route, first_index: int) -> None:
-        self._route = route
+    def __init__(self, first_index: int, dialect: Dialect | None = None) -> None:
+        self._dialect = dialect
         self._first_index = first_index
         self._steps: dict[tuple[Any, ...], Step] = {}
-        self._conditions: list[tuple[Operand, Operand]] = []
+
+    def copy(self, step: Step, operands: tuple[Operand, ...]) -> Slot:
+        return self._step(step.primitive, operands, step.params, step.result.dtype)
+
+    def finish(self, inputs: tuple[Slot, ...], outputs: Sequence[Operand]) -> Listing:
+        return Listing(inputs, self.needed_by(outputs), tuple(outputs))
 
     def inline(self, closed: Any, arguments: Sequence[Operand]) -> list[Operand]:
         jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
@@ -122,11 +207,11 @@ class _Builder:
                 return operands
             if isinstance(operands[0], Constant) and _folds(operands[0].dtype, dtype):
                 return [Constant.of(operands[0].value, dtype)]
-        if primitive is hardware.routed_p:
-            return [operands[self._route == "xla"]]
-        if primitive is hardware.rare_p and self._route == "hot":
-            self._conditions.append((operands[0], operands[2]))
-            return operands[2:]
+        if self._dialect and primitive in (features.choice_p, features.variant_p):
+            if eqn.params["feature"] not in self._dialect.features:
+                return operands[:1]
+            if primitive is features.choice_p:
+                return operands[1:]
         return [self._step(primitive, operands, tuple(sorted(eqn.params.items())), dtype)]
 
     def _step(
@@ -138,13 +223,15 @@ class _Builder:
             self._steps[key] = Step(primitive, operands, params, result)
         return self._steps[key].result
 
-    def any_condition_behind(self, outputs: Sequence[Operand]) -> Operand:
+    def any_behind(
+        self, outputs: Sequence[Operand], conditions: Sequence[tuple[Operand, Operand]]
+    ) -> Operand:
         """The `or` of the conditions of the hot values that `outputs` depend on."""
         flags: dict[Operand, None] = {}
         while True:  # a condition may itself depend on a hot value
             roots = [*outputs, *flags]
             live = {*roots, *(x for step in self.needed_by(roots) for x in step.operands)}
-            found = dict.fromkeys(flag for flag, hot in self._conditions if hot in live)
+            found = dict.fromkeys(flag for flag, hot in conditions if hot in live)
             if len(found) == len(flags):
                 break
             flags = found

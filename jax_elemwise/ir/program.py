@@ -1,20 +1,18 @@
 """Scalar programs: a function from N scalars to M scalars, with its derivatives."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.extend import core
 
 from jax_elemwise._jax import compat
-from jax_elemwise.ir import hardware, listing, tags
+from jax_elemwise.ir.listing import Dialect, Listing, flatten, hot_path
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,8 +43,11 @@ class Program:
         """Inlines the program in another that is being traced."""
         return core.jaxpr_as_fun(self.jaxpr)(*scalars)
 
-    def listing(self, route: listing.Route) -> listing.Listing:
-        return self._memo(route, lambda: listing.flatten(self.jaxpr, route))
+    def listing(self, dialect: Dialect | None = None) -> Listing:
+        return self._memo(dialect, lambda: flatten(self.jaxpr, dialect))
+
+    def hot_path(self, dialect: Dialect) -> Listing:
+        return self._memo(("hot", dialect), lambda: hot_path(self.listing(dialect)))
 
     def _memo(self, key: Any, make: Callable[[], Any]) -> Any:
         # JAX's caches compare programs by identity, so a derived program must be made only once.
@@ -85,7 +86,7 @@ class Program:
         """
 
         def make() -> tuple[Program, list[bool]]:
-            with _neutral_settings():
+            with compat.neutral_settings():
                 both, nonzero = compat.jvp_jaxpr(self.jaxpr, list(perturbed), False)
                 used = [False] * len(nonzero) + [True] * sum(nonzero)
                 jaxpr, _ = compat.prune_jaxpr(both, used, keep_inputs=True)
@@ -146,45 +147,5 @@ def trace(
     scalars = [
         jax.ShapeDtypeStruct((), x.dtype, weak_type=getattr(x, "weak_type", False)) for x in like
     ]
-    with _neutral_settings():
+    with compat.neutral_settings():
         return Program(name, jax.make_jaxpr(lambda *xs: function(*xs))(*scalars), stock)
-
-
-@contextlib.contextmanager
-def _neutral_settings() -> Iterator[None]:
-    """Shields formulas from settings that are meant for the user's own code."""
-    with compat.single_device(), jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
-        yield
-
-
-def evaluate(program: Program, *arrays: Array) -> list[Array]:
-    """The program as plain JAX operations on arrays that are 0-d or of one rank.
-
-    A result that does not depend on every operand may have less than their broadcast shape.
-    """
-    code = program.listing("xla")
-    values: dict[listing.Operand, Any] = dict(zip(code.inputs, arrays, strict=True))
-
-    def read(operand: listing.Operand) -> Any:
-        return operand.value if isinstance(operand, listing.Constant) else values[operand]
-
-    with jax.numpy_dtype_promotion("standard"):
-        for step in code.steps:
-            operands = [read(x) for x in step.operands]
-            if step.primitive in hardware.PORTABLE or step.primitive.name in _EQUAL_SHAPES:
-                operands = list(jnp.broadcast_arrays(*operands))
-            apply = hardware.PORTABLE.get(step.primitive, step.primitive.bind)
-            with tags.step(_role(step)):
-                values[step.result] = apply(*compat.match_varying(*operands), **dict(step.params))
-    return [jnp.asarray(read(x), np.dtype(x.dtype)) for x in code.outputs]
-
-
-def _role(step: listing.Step) -> str | None:
-    """What the plugin pass needs to know of a step, and HLO cannot say."""
-    if step.primitive is hardware.native_p:
-        return str(dict(step.params)["native"].name)
-    return tags.RARE if step.primitive is hardware.rare_p else None
-
-
-# Elementwise `lax` primitives broadcast their operands, except these.
-_EQUAL_SHAPES = {"select_n", "clamp", "add_any"}

@@ -87,8 +87,44 @@ class Kernel:
     sections: tuple[Section, ...]
     aliases: tuple[tuple[int, int], ...] = ()
 
+    @property
+    def programs(self) -> list[Program]:
+        """Those of its sections, and those that compute their run-time offsets."""
+        found = [section.program for section in self.sections]
+        views = [view for section in self.sections for view in section.reads + section.writes]
+        for view in views:
+            found += (shift.program for shift in view.shifts)
+            views += (read for shift in view.shifts for read in shift.reads)
+        return found
+
+    @property
+    def dtypes(self) -> set[np.dtype]:
+        """Those of its buffers and its intermediate values."""
+        steps = (step for program in self.programs for step in program.listing().steps)
+        values = (x for step in steps for x in (*step.operands, step.result))
+        return {x.dtype for x in values} | {x.dtype for x in (*self.operands, *self.results)}
+
 
 def broadcast_view(buffer: int, own: tuple[int, ...], shape: tuple[int, ...]) -> View:
     """The view of a row-major array of shape `own`, broadcast to `shape` as in NumPy."""
     own = (1,) * (len(shape) - len(own)) + own
     return View(buffer, tuple(math.prod(own[i + 1 :]) * (n != 1) for i, n in enumerate(own)))
+
+
+def traffic(kernel: Kernel) -> int:
+    """The bytes that it reads and writes, counting no more of a buffer than there is."""
+    total = 0
+    for side, buffers in (("reads", kernel.operands), ("writes", kernel.results)):
+        touched = [0] * len(buffers)
+        for section in kernel.sections:
+            for view in set(getattr(section, side)):
+                if view.buffer is not None:
+                    touched[view.buffer] += _footprint(view, section)
+        total += sum(
+            min(n, b.size) * b.dtype.itemsize for n, b in zip(touched, buffers, strict=True)
+        )
+    return total
+
+
+def _footprint(view: View, section: Section) -> int:
+    return math.prod(n for n, stride in zip(section.shape, view.strides, strict=True) if stride)

@@ -29,7 +29,7 @@ _tagging = contextvars.ContextVar("tagging", default=False)
 
 class Tag(NamedTuple):
     name: str
-    capability: tuple[int, int]
+    target: str  # the target's version
 
 
 @functools.cache
@@ -42,19 +42,19 @@ def version() -> str:
 
 
 @contextlib.contextmanager
-def op(name: str, capability: tuple[int, int]) -> Iterator[None]:
-    """Tags what is traced inside as part of the op `name`, lowered for a GPU of `capability`."""
+def op(name: str, target: str) -> Iterator[None]:
+    """Tags what is traced inside as part of the op `name`, lowered for a target's version."""
     word = re.sub(r"\W", "_", name, flags=re.ASCII)
     token = _tagging.set(True)
     try:
-        with _marked(OP, f"{word} {capability[0]}.{capability[1]} {version()}"):
+        with _marked(OP, f"{word} {target} {version()}"):
             yield
     finally:
         _tagging.reset(token)
 
 
 def step(role: str | None) -> Any:
-    """Inside `op`, tags the portable form of a GPU instruction with its name, or a cold path."""
+    """Inside `op`, tags the portable form of an intrinsic with its name, or a cold path."""
     if role and _tagging.get():
         return _marked(STEP, role)
     return contextlib.nullcontext()
@@ -82,5 +82,5 @@ def in_scope(op_name: str, key: str) -> str:
 
 def parse(text: str) -> Tag | None:
     """`None` for a tag that another version of the library wrote."""
-    found = re.fullmatch(rf"(\w*) (\d+)\.(\d+) {version()}", text)
-    return Tag(found[1], (int(found[2]), int(found[3]))) if found else None
+    found = re.fullmatch(rf"(\w*) (\S+) {version()}", text)
+    return Tag(found[1], found[2]) if found else None

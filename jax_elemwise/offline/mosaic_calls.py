@@ -16,8 +16,7 @@ from typing import Any
 from jax.extend import xla
 from jax.extend.mlir import ir
 
-from jax_elemwise._jax import compat
-from jax_elemwise.plugin import hook
+from jax_elemwise._jax import compat, passes
 
 # Of equal length, so that one can replace the other inside a serialized proto.
 TARGET, _HIDDEN = "mosaic_gpu_v2", "mosaic_gpu_--"
@@ -79,7 +78,8 @@ def _register_renaming() -> None:
             return None
         return proto.replace(TARGET.encode(), _HIDDEN.encode())
 
-    hook.obstacle()  # Passes run in the order of registration, and the plugin's must come first.
+    # Passes run in the order of registration, and the plugin's must come first.
+    passes.unavailable_reason("cuda")
     xla.register_hlo_module_transformation(
         rename,
         name="jax_elemwise_offline",

@@ -15,7 +15,7 @@ from jax_elemwise.formulas import algebraic, exponential_units, logistic
 from jax_elemwise.formulas import gelu as gelu_forms
 from jax_elemwise.formulas.derivatives import Formula
 from jax_elemwise.formulas.precision import is_float, widen
-from jax_elemwise.ir import hardware
+from jax_elemwise.ir import intrinsics
 from jax_elemwise.ops.define import as_array, elementwise, floating, op, real_operand
 
 
@@ -238,7 +238,7 @@ def softplus(x: ArrayLike, *, beta: ArrayLike = 1, threshold: ArrayLike | None =
             y, scaled = logistic.scaled_softplus(x, beta, dtype=dtype), beta * x
         if threshold is not None:
             y = jnp.where(scaled > _unrounded(threshold, x.dtype), x, y)
-        return hardware.recast(y, dtype)
+        return intrinsics.recast(y, dtype)
 
     return _with_options("softplus", formula, x, like, beta=beta, threshold=threshold)
 

@@ -13,8 +13,7 @@ from jax_elemwise._jax import compat
 from jax_elemwise.core import backends, lowering, primitive
 from jax_elemwise.formulas.derivatives import Formula
 from jax_elemwise.formulas.precision import working
-from jax_elemwise.ir import hardware, program
-from jax_elemwise.pallas import support
+from jax_elemwise.ir import dtypes, intrinsics, program
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -94,8 +93,8 @@ def floating(name: str, formula: Formula, *operands: Any, like: Formula) -> Arra
 
     def for_result(dtype: np.dtype) -> Formula:
         def rounded_once(*scalars: Array) -> Array:
-            wide = [hardware.recast(compat.convert(x, dtype), working(dtype)) for x in scalars]
-            return hardware.recast(formula(*wide, dtype=dtype), dtype)
+            wide = [intrinsics.recast(compat.convert(x, dtype), working(dtype)) for x in scalars]
+            return intrinsics.recast(formula(*wide, dtype=dtype), dtype)
 
         return rounded_once if jnp.issubdtype(dtype, jnp.floating) else like
 
@@ -117,9 +116,9 @@ def _apply(
     arrays = [as_array(name, x, position) for position, x in enumerate(operands)]
     avals = [jax.typeof(x) for x in arrays]
     expected, structure = jax.tree.flatten(_conventional_result(name, like, avals))
-    if reason := support.dtype_obstacle(x.dtype for x in (*avals, *expected)):
+    if reason := dtypes.unsupported_reason(x.dtype for x in (*avals, *expected)):
         if (backend := backends.current()) in ("pallas", "simulate"):
-            raise support.refusal(name, backend, reason)
+            raise lowering.unsupported(name, backend, reason)
         return like(*arrays)
 
     def typed(*scalars: Array) -> list[Array]:

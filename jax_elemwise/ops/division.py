@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 from jax_elemwise.formulas import quotients
 from jax_elemwise.formulas.derivatives import with_derivatives, with_tangents
 from jax_elemwise.formulas.precision import is_float, widen
-from jax_elemwise.ir import hardware
+from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ops.define import alias, integers_only, op, promoted
 
 
@@ -29,7 +30,7 @@ def _along_divisor(tangent: Array, x: Array, y: Array) -> Array:
     # restore that product if it saw two divisions in a row.
     quotient, info = _divide(x, y), jnp.finfo(x.dtype)
     shielded = lax.reduce_precision(quotient, info.nexp, info.nmant)
-    return tangent * -_divide(hardware.routed(kernel=quotient, xla=shielded), y)
+    return tangent * -_divide(if_feature(Feature.STRICT, then=quotient, otherwise=shielded), y)
 
 
 @with_tangents(lambda tangent, x, y: tangent / y, _along_divisor)
@@ -176,17 +177,17 @@ def _integer_quotient(x: Array, y: Array, direction: quotients.Direction) -> Arr
 
 @with_derivatives(None, None)
 def _floor(x: Array, y: Array) -> Array:
-    return hardware.recast(quotients.float_floor(widen(x), widen(y)), x.dtype)
+    return intrinsics.recast(quotients.float_floor(widen(x), widen(y)), x.dtype)
 
 
 @with_derivatives(None, None)
 def _ceil(x: Array, y: Array) -> Array:
-    return hardware.recast(-quotients.float_floor(-widen(x), widen(y)), x.dtype)
+    return intrinsics.recast(-quotients.float_floor(-widen(x), widen(y)), x.dtype)
 
 
 @with_tangents(lambda t, x, y: t, lambda t, x, y: t * -_floor(x, y))
 def _float_remainder(x: Array, y: Array) -> Array:
-    return hardware.recast(quotients.float_remainder(widen(x), widen(y)), x.dtype)
+    return intrinsics.recast(quotients.float_remainder(widen(x), widen(y)), x.dtype)
 
 
 def _truncated(x: Array, y: Array) -> Array:
@@ -196,7 +197,7 @@ def _truncated(x: Array, y: Array) -> Array:
 
 @with_tangents(lambda t, x, y: t, lambda t, x, y: t * -_truncated(x, y))
 def _float_fmod(x: Array, y: Array) -> Array:
-    return hardware.recast(quotients.float_fmod(widen(x), widen(y)), x.dtype)
+    return intrinsics.recast(quotients.float_fmod(widen(x), widen(y)), x.dtype)
 
 
 true_divide = alias("true_divide", divide)

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jax_elemwise._jax import compat
 from jax_elemwise.formulas import exponentials, log_sums, logarithms, powers
 from jax_elemwise.formulas.precision import is_float, widen
-from jax_elemwise.ir import hardware
+from jax_elemwise.ir import intrinsics
 from jax_elemwise.ops.define import (
     Ufunc,
     alias,
@@ -121,7 +121,7 @@ def _power(x1: ArrayLike, x2: ArrayLike) -> Array:
             wide = powers.integer_power(widen(x), y, dtype=dtype)
         else:
             wide = powers.power(widen(x), widen(compat.convert(y, dtype)), dtype=dtype)
-        return hardware.recast(wide, dtype)
+        return intrinsics.recast(wide, dtype)
 
     return elementwise("power", formula, x1, x2, like=jnp.power)
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_elemwise.formulas import decimals as decimal_places
 from jax_elemwise.formulas.derivatives import with_derivatives, with_tangents
-from jax_elemwise.ir import hardware
+from jax_elemwise.ir import intrinsics
 from jax_elemwise.ops.define import alias, as_array, elementwise, floating, op, promoted
 
 
@@ -47,12 +47,9 @@ def trunc(x: ArrayLike) -> Array:
     return floating("trunc", _trunc, x, like=jnp.trunc)
 
 
-_TRUNCATE = {n: hardware.Native(f"cvt.rzi.f{8 * n}.f{8 * n}", jnp.trunc) for n in (4, 8)}
-
-
 @with_derivatives(None)
 def _trunc(x: Array, dtype: np.dtype) -> Array:
-    return _TRUNCATE[x.dtype.itemsize](x)
+    return intrinsics.truncate(x)
 
 
 @op()

@@ -12,10 +12,9 @@ from jax.typing import ArrayLike
 from jax_elemwise.formulas import significands, square_roots
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.precision import widen
-from jax_elemwise.ir import hardware
+from jax_elemwise.ir import dtypes, intrinsics
 from jax_elemwise.ops.define import alias, elementwise, floating, op, promoted, result_dtype
 from jax_elemwise.ops.rounding_modes import RoundingMode, checked_flush, checked_mode
-from jax_elemwise.pallas import support
 
 
 @op("rounding_mode", "flush_to_zero")
@@ -46,7 +45,7 @@ def sqrt(
     result = result_dtype("sqrt", jnp.sqrt, x)
     mode = checked_mode("sqrt", rounding_mode, _SQRT_MODES, result)
     flush = checked_flush("sqrt", flush_to_zero, result)
-    if mode is not RoundingMode.RN and result not in support.FLOATS:
+    if mode is not RoundingMode.RN and result not in dtypes.FLOATS:
         raise TypeError(f"sqrt: rounding_mode {mode.value!r} is not available for {result}")
     if mode is RoundingMode.RN and not flush:
         return promoted("sqrt", _nearest_root, x, like=jnp.sqrt)
@@ -80,7 +79,7 @@ def ldexp(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 def _ldexp(x: Array, exponent: Array) -> Array:
     x = x.astype(result_dtype("ldexp", jnp.ldexp, x, exponent))
     exponent = exponent.astype(np.int32) if exponent.dtype == bool else exponent
-    return hardware.recast(significands.scale(widen(x), exponent), x.dtype)
+    return intrinsics.recast(significands.scale(widen(x), exponent), x.dtype)
 
 
 @op()

@@ -4,12 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
-import jax.numpy as jnp
 import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, scf
 
-from jax_elemwise.pallas.support import FLOAT8
+from jax_elemwise.ir.dtypes import BF16, BOOL, F16, F32, F64, FLOAT8
 
 Value = Any  # an `ir.Value`; the bindings' stubs differ between JAX versions
 
@@ -17,7 +16,6 @@ Value = Any  # an `ir.Value`; the bindings' stubs differ between JAX versions
 literal: Callable[[Any, float], Value] = cast(Any, arith.constant)
 _If, _For = cast(Any, scf.IfOp), cast(Any, scf.ForOp)
 
-BOOL, F16, BF16, F32, F64 = map(np.dtype, (bool, np.float16, jnp.bfloat16, np.float32, np.float64))
 _FLOAT_TYPES: dict[np.dtype, Any] = {
     F16: ir.F16Type,
     BF16: ir.BF16Type,

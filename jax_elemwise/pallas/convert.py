@@ -8,9 +8,9 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 from jaxlib.mlir.dialects import math as mlir_math
 
+from jax_elemwise.ir.dtypes import BF16, BOOL, F16, F32, F64, FLOAT8
 from jax_elemwise.pallas import builder as b
-from jax_elemwise.pallas.builder import BF16, BOOL, F16, F32, F64, Value
-from jax_elemwise.pallas.support import FLOAT8
+from jax_elemwise.pallas.builder import Value
 
 _OVERFLOW_MARK = "float8_overflow"
 

@@ -14,6 +14,7 @@ from jax_elemwise.pallas.access import THREADS
 from jax_elemwise.pallas.boxes import Boxes
 from jax_elemwise.pallas.builder import Value
 from jax_elemwise.pallas.indices import Coordinates, Index, all_of
+from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.pallas.memory import Memory, Point
 from jax_elemwise.pallas.plan import TABLE_BYTES, Columns, Part, Runs, plan
 from jax_elemwise.pallas.scalar import Emitter
@@ -100,7 +101,7 @@ def _fill_table(
     section: Section, memory: Memory, inputs: dict[int, Value], key: int, thread: Index
 ) -> None:
     """Only the input at `key` differs from one point to another, so any point gives the rest."""
-    emit = Emitter(section.program.listing("kernel"))
+    emit = Emitter(section.program.listing(DIALECT))
     for first in range(0, TABLE_BYTES, THREADS):
         byte = arith.trunci(b.integer_type(8), (thread + first).value)
         memory.set_entry(byte, *emit(inputs | {key: byte}))
@@ -147,7 +148,7 @@ def _repeat(count: int, like: Index, work: Callable[[Index], None]) -> None:
 
 def _map_point(section: Section, tile: Tile, memory: Memory, point: Point) -> None:
     (values,) = memory.load(tile, point, None)
-    results = Emitter(section.program.listing("kernel"))(values)
+    results = Emitter(section.program.listing(DIALECT))(values)
     memory.store(tile, point, None, [dict(enumerate(results))])
 
 
@@ -155,9 +156,9 @@ def _map_tiles(
     section: Section, tile: Tile, memory: Memory, corners: Sequence[Point], redo: Callable[[], None]
 ) -> None:
     """`redo` takes the same points one at a time, for a thread that meets a rare input."""
-    hot = section.program.listing("hot")
+    hot = section.program.hot_path(DIALECT)
     deferred = tile.points > 1 and not isinstance(hot.outputs[-1], Constant)
-    emit = Emitter(hot if deferred else section.program.listing("kernel"))
+    emit = Emitter(hot if deferred else section.program.listing(DIALECT))
     # Every load comes before the first store, which might alias it as far as LLVM knows.
     inputs = [memory.load(tile, first, None) for first in corners]
     outputs = [[dict(enumerate(emit(point))) for point in points] for points in inputs]

@@ -8,13 +8,15 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from jax_elemwise.ir.dtypes import BOOL
 from jax_elemwise.ir.spec import Kernel, Section, Shift
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas import packing
 from jax_elemwise.pallas.access import VECTOR_BYTES, Chunk, Stream
-from jax_elemwise.pallas.builder import BOOL, Value
+from jax_elemwise.pallas.builder import Value
 from jax_elemwise.pallas.convert import convert
 from jax_elemwise.pallas.indices import Coordinates, Index
+from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.pallas.scalar import Emitter
 from jax_elemwise.pallas.space import Tile
 
@@ -69,7 +71,7 @@ class Memory:
             for inner in view.shifts:
                 base += self._evaluate(inner)
             inputs[i] = self._read(view.buffer, base, Chunk(view.offset, 1), aval.dtype)[0]
-        (start,) = Emitter(shift.program.listing("kernel"))(inputs)
+        (start,) = Emitter(shift.program.listing(DIALECT))(inputs)
         dtype = shift.program.outputs[0].dtype
         if dtype.kind == "i":
             start = arith.maxsi(start, b.constant(dtype, 0))

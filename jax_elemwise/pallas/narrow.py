@@ -11,8 +11,9 @@ from collections.abc import Callable
 import numpy as np
 from jaxlib.mlir.dialects import arith
 
+from jax_elemwise.ir.dtypes import BF16, F16
 from jax_elemwise.pallas import builder as b
-from jax_elemwise.pallas.builder import BF16, F16, Value
+from jax_elemwise.pallas.builder import Value
 from jax_elemwise.pallas.convert import number_in
 
 _ONE, _MAGNITUDE = 0x3F800000, 0x7FFFFFFF  # bits of a float32

@@ -11,9 +11,10 @@ from typing import Any, cast
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, scf, vector
 
+from jax_elemwise.ir.dtypes import F32
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas import convert
-from jax_elemwise.pallas.builder import F32, Value
+from jax_elemwise.pallas.builder import Value
 from jax_elemwise.pallas.convert import operand_of
 
 _EACH_BYTE = 0x01010101

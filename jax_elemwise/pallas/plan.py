@@ -6,6 +6,7 @@ import functools
 from jax_elemwise.ir.spec import Kernel, Section
 from jax_elemwise.pallas import access, patches
 from jax_elemwise.pallas.access import THREADS, VECTOR_BYTES, Walk
+from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.pallas.patches import Patches
 from jax_elemwise.pallas.space import Space, Tile
 
@@ -178,7 +179,7 @@ def _unroll(space: Space, lanes: int) -> int:
 
 def _table_key(space: Space) -> int | None:
     """The position of the only read that varies, if a long program maps it from byte to byte."""
-    code = space.section.program.listing("hot")
+    code = space.section.program.hot_path(DIALECT)
     varying = [i for i, walk in space.reads.items() if any(axis.stride for axis in walk.axes)]
     if len(varying) != 1 or len(space.writes) != 1 or space.section.summed:
         return None
@@ -190,7 +191,7 @@ def _table_key(space: Space) -> int | None:
     for step in code.steps:
         if not dependent.isdisjoint(step.operands):
             dependent.add(step.result)
-            approximations += ".approx" in getattr(dict(step.params).get("native"), "name", "")
+            approximations += bool(step.intrinsic and step.intrinsic.error)
     return varying[0] if len(dependent) - 1 > _MAX_BYTE_STEPS or approximations > 1 else None
 
 

@@ -10,10 +10,11 @@ from jax import lax
 from jaxlib.mlir.dialects import arith
 from jaxlib.mlir.dialects import math as mlir_math
 
+from jax_elemwise.ir.dtypes import BOOL, F32, F64
 from jax_elemwise.ir.listing import Constant, Listing, Operand, Step
 from jax_elemwise.pallas import builder as b
-from jax_elemwise.pallas import integers, narrow
-from jax_elemwise.pallas.builder import BOOL, F32, F64, Value
+from jax_elemwise.pallas import integers, intrinsics, narrow
+from jax_elemwise.pallas.builder import Value
 from jax_elemwise.pallas.convert import convert
 
 Rule = Callable[..., Value]
@@ -104,8 +105,8 @@ def _select(step: Step, which: Value, *cases: Value) -> Value:
     return result
 
 
-def _native(step: Step, *operands: Value) -> Value:
-    name = dict(step.params)["native"].name
+def _intrinsic(step: Step, *operands: Value) -> Value:
+    name = intrinsics.instruction(dict(step.params)["intrinsic"], step.operands[0].dtype)
     call = b.libdevice if name.startswith("__nv_") else b.ptx
     return call(name, b.register_type(step.result.dtype), *operands)
 
@@ -204,7 +205,7 @@ _ANY_DTYPE: dict[str, Rule] = {
     "bitcast_convert_type": lambda step, x: b.bitcast(b.register_type(step.result.dtype), x),
     "select_n": _select,
     "rare": lambda _, condition, cold, hot: arith.select(condition, cold, hot),
-    "native": _native,
+    "intrinsic": _intrinsic,
     "nextafter": _nextafter,
 }
 _PARAMETERS = {

@@ -5,9 +5,11 @@ import itertools
 import math
 from typing import NamedTuple
 
+from jax_elemwise.ir import axes
 from jax_elemwise.ir.spec import Buffer, Kernel, Section
 from jax_elemwise.pallas import access
 from jax_elemwise.pallas.access import Axis, Stream, Walk
+from jax_elemwise.pallas.intrinsics import DIALECT
 
 # A view that covers less than one part in so many of its space comes from the cache.
 _STREAMED_SHARE = 8
@@ -43,27 +45,18 @@ class Space:
     def __init__(self, kernel: Kernel, section: Section) -> None:
         self.kernel, self.section = kernel, section
         views = (*section.writes, *section.reads)
-        kept = [i for i, n in enumerate(section.shape) if n > 1 and (i or not section.summed)]
-        kept.sort(key=lambda i: -abs(views[0].strides[i]))
-        self.shape: list[int] = []
-        innermost: list[int] = []  # the section's axis that gives each merged one its strides
-        for i in kept:
-            n = section.shape[i]
-            if innermost and all(v.strides[innermost[-1]] == v.strides[i] * n for v in views):
-                self.shape[-1], innermost[-1] = self.shape[-1] * n, i
-            else:
-                self.shape.append(n)
-                innermost.append(i)
+        merged = axes.merged(section)
+        self.shape = [n for n, _ in merged]
         self.size = math.prod(self.shape)
         walks = [
             Walk(
                 view,
-                tuple(Axis(n, view.strides[i]) for n, i in zip(self.shape, innermost, strict=True)),
+                tuple(Axis(n, view.strides[i]) for n, i in merged),
                 view.strides[0] if section.summed else 0,
             )
             for view in views
         ]
-        used = section.program.listing("kernel").reads()
+        used = section.program.listing(DIALECT).reads()
         self.writes = dict(enumerate(walks[: len(section.writes)]))
         self.reads = dict(itertools.compress(enumerate(walks[len(section.writes) :]), used))
         # A sum is stored once for many rows, so it does not set the pace.

@@ -9,6 +9,7 @@ from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas.access import THREADS
 from jax_elemwise.pallas.builder import Value
 from jax_elemwise.pallas.indices import Index, all_of
+from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.pallas.memory import Memory, address
 from jax_elemwise.pallas.plan import Columns, Part
 from jax_elemwise.pallas.scalar import Emitter
@@ -60,7 +61,7 @@ def _sum_rows(
     teams: int,
 ) -> Sequence[Value]:
     """The sums over a team's rows, which lie `teams` apart. It stores the other outputs."""
-    code, tile, height = part.section.program.listing("kernel"), part.tile, part.section.shape[0]
+    code, tile, height = part.section.program.listing(DIALECT), part.tile, part.section.shape[0]
 
     def add(count: int, offset: int, start: Value, sums: Sequence[Value]) -> Sequence[Value]:
         emit = Emitter(code)

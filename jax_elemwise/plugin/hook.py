@@ -1,61 +1,31 @@
-"""Connects the pass to XLA, and says which compiles it applies to."""
+"""The entry of the pass, and which compiles it applies to."""
 
 import contextlib
 import contextvars
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
-from jax.extend import backend as clients
-from jax.extend import xla
-from jax.interpreters import mlir
-
-from jax_elemwise._jax import compat
-from jax_elemwise.core import backends
+from jax_elemwise._jax import compat, passes
+from jax_elemwise.core import backends, targets
 from jax_elemwise.ir import tags
-
-P = ParamSpec("P")
-T = TypeVar("T")
-Capability = tuple[int, int]
+from jax_elemwise.ir.target import Target
+from jax_elemwise.pallas.target import Gpu
 
 log = logging.getLogger("jax_elemwise.plugin")
 
 _lock = threading.RLock()
 _everything = False
 _observed = contextvars.ContextVar("observed", default=False)
-# The targets of the compiles under way that take every fusion. XLA may call from another thread.
-_compiling: list[Capability] = []
+# The platform and target of each compile under way that takes every fusion. XLA may call the pass
+# from another thread.
+_compiling: list[tuple[str, Target]] = []
 
 
-def obstacle() -> str | None:
-    """Registers the pass if it is not yet, which initialises JAX's backends. Why it cannot run."""
-    with _lock:
-        return _register()
-
-
-@functools.cache
-def _register() -> str | None:
-    if not compat.HAS_GPU_PASSES:
-        reason = "it needs JAX 0.11 or later"
-    else:
-        try:
-            xla.register_hlo_module_transformation(
-                _transform,
-                name="jax_elemwise",
-                stage=xla.PipelineStage.POST_SCHEDULER,
-                platforms="cuda",
-            )
-            return None
-        except Exception as error:
-            reason = f"XLA did not accept it ({type(error).__name__}: {error})"
-    log.warning("Inside jit, XLA's kernels stay in place. The pass is off: %s.", reason)
-    return reason
-
-
-def _transform(serialized: bytes) -> bytes | None:
-    everything = _target(None) if _takes_everything() else None
+def transform(platform: str, serialized: bytes) -> bytes | None:
+    everything = _target_under_way(platform) if _takes_everything() else None
     if not (everything or _observed.get() or tags.OP.encode() in serialized):
         return None
     try:
@@ -67,38 +37,10 @@ def _transform(serialized: bytes) -> bytes | None:
         return None
 
 
-def tagged(ctx: mlir.LoweringRuleContext, name: str, function: Callable[P, T]) -> Callable[P, T]:
-    """`function` with what it traces marked for the pass, if that will see this program."""
-    client = compat.lowering_client(ctx)
-    capability = _target(client) if client and compat.lowering_platforms(ctx) == ("cuda",) else None
-    if capability is None or obstacle():
-        return function
-
-    def marked(*args: P.args, **kwargs: P.kwargs) -> T:
-        with tags.op(name, capability):
-            return function(*args, **kwargs)
-
-    return marked
-
-
-def _target(client: Any) -> Capability | None:
-    """The GPU generation that `client` compiles for, or by default that a compile under way is for.
-
-    Mosaic serves one generation in a process. So a described GPU is a target only in an offline
-    build, which keeps Mosaic in another process, and mixed GPUs are none.
-    """
-    if forced := compat.forced_architecture():
-        return forced
-    if client is None:
-        return min(_compiling, default=None)
-    try:
-        if client is not clients.get_backend("cuda"):
-            return None
-    except RuntimeError:
-        return None
-    name, *others = {device.compute_capability for device in client.local_devices()}
-    major, minor = map(int, name.split("."))
-    return None if others else (major, minor)
+def _target_under_way(platform: str) -> Target | None:
+    if platform == "cuda" and (forced := compat.forced_architecture()):
+        return Gpu(forced)
+    return next((target for name, target in _compiling if name == platform), None)
 
 
 def take_everything(enabled: bool) -> None:
@@ -132,11 +74,12 @@ def _intercept() -> None:
 
 @contextlib.contextmanager
 def _around_compile(client: Any) -> Iterator[None]:
-    target = _target(client) if _takes_everything() and client.platform != "cpu" else None
+    platform = "cpu" if client.platform == "cpu" else "cuda"
+    target = targets.for_pass(client, platform) if _takes_everything() else None
     with contextlib.ExitStack() as stack:
-        if target and not obstacle() and not compat.forced_architecture():
-            _compiling.append(target)
-            stack.callback(_compiling.remove, target)
+        if target and not passes.unavailable_reason(platform) and not compat.forced_architecture():
+            _compiling.append((platform, target))
+            stack.callback(_compiling.remove, (platform, target))
         yield
 
 

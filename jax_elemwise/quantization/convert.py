@@ -14,7 +14,7 @@ from jax_elemwise._jax import compat
 from jax_elemwise.core import primitive
 from jax_elemwise.formulas import affine
 from jax_elemwise.fusion import api
-from jax_elemwise.ir import hardware, program
+from jax_elemwise.ir import intrinsics, program
 from jax_elemwise.ops import activations, define, powers, special, trigonometry
 from jax_elemwise.quantization import arrays, operators
 from jax_elemwise.quantization.arrays import Parameters, QuantizedArray
@@ -174,7 +174,7 @@ def _quantized(
 
 def _shortened(x: Array) -> Array:
     """Fusion skips this rounding, so the dtype only chooses the next op's formula."""
-    return hardware.recast(x, jnp.bfloat16)
+    return intrinsics.recast(x, jnp.bfloat16)
 
 
 def real_array(name: str, x: Array, dtype: DTypeLike = np.float32) -> Array:

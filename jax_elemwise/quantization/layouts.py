@@ -12,9 +12,8 @@ from jax.typing import ArrayLike
 
 from jax_elemwise.core import primitive
 from jax_elemwise.fusion import api
-from jax_elemwise.ir import program
+from jax_elemwise.ir import dtypes, program
 from jax_elemwise.ops import define
-from jax_elemwise.pallas import support
 
 ANY = "any"
 # The channels in a block. A blocked array is [N, ceil(C / k), H, W, k].
@@ -136,7 +135,7 @@ def finished(x: Array, layout: str, channels: int) -> Array:
 
 def marked(x: Array, layout: str) -> Array:
     """x itself, through a step that costs nothing and from which `prepare` reads the layout."""
-    if x.dtype not in support.DTYPES:
+    if x.dtype not in dtypes.ALL:
         return x
     return primitive.bind(_marker(layout, x.dtype), x)[0]
 

@@ -10,10 +10,10 @@ from jax_elemwise._jax import compat
 from jax_elemwise.ir import spec
 from jax_elemwise.offline import compiler, toolchain
 from jax_elemwise.pallas import launch
+from jax_elemwise.pallas.target import Capability
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo import proto
 from jax_elemwise.plugin.hlo.proto import Message
-from jax_elemwise.plugin.hook import Capability
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Recovers the GPU instructions that our formulas had before they were written as HLO.
+"""Recovers the intrinsics that our formulas had before they were written as HLO.
 
 HLO has no fused multiply-add, no approximate instructions and no cold paths. A pattern is taken
 only where both its tag and its shape are found, so the user's own arithmetic keeps every rounding.
@@ -14,19 +14,20 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.core import primitive
-from jax_elemwise.ir import hardware, program, tags
+from jax_elemwise.ir import intrinsics, program, tags
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo.proto import Message
 
 _LN2 = math.log(2)
 _F32 = np.dtype(np.float32)
+# The intrinsics whose portable form is each opcode.
 _APPROXIMATED = {
-    "exponential": hardware.approx_exp2,
-    "log": hardware.approx_log2,
-    "divide": hardware.approx_reciprocal,
-    "sqrt": hardware.approx_sqrt,
-    "rsqrt": hardware.approx_rsqrt,
-    "tanh": hardware.approx_tanh,
+    "exponential": ("approx_exp2", "full_range_exp2"),
+    "log": ("approx_log2", "full_range_log2"),
+    "divide": ("approx_reciprocal",),
+    "sqrt": ("approx_sqrt", "full_range_sqrt", "flushing_sqrt"),
+    "rsqrt": ("approx_rsqrt", "full_range_rsqrt", "flushing_rsqrt"),
+    "tanh": ("approx_tanh",),
 }
 
 
@@ -43,37 +44,34 @@ class Recovery:
         dtype = hlo.array_type(instruction.shape).dtype
         if role == tags.RARE and opcode == "select":
             return _mapped(_rare, *map(value, operands))
-        if role.startswith("fma.rn") and opcode == "add" and dtype in (_F32, np.float64):
+        if role == intrinsics.mad.name and opcode == "add" and dtype in (_F32, np.float64):
             for product, addend in (operands, operands[::-1]):
                 if product.opcode == "multiply" and _role(product) == role:
-                    return _mapped(hardware.mad, *map(value, (*self._operands(product), addend)))
+                    return _mapped(intrinsics.mad, *map(value, (*self._operands(product), addend)))
         if dtype != _F32:
             return None
         logarithm, factor = self._scaled(instruction)
         if logarithm.opcode == "log" and (found := self._approximation(logarithm)):
-            native, operand = found
-            return _times(_mapped(native, value(operand)), factor * _LN2)
+            intrinsic, operand = found
+            return _times(_mapped(intrinsic, value(operand)), factor * _LN2)
         if not (found := self._approximation(instruction)):
             return None
-        native, operand = found
+        intrinsic, operand = found
         if opcode == "exponential":
             exponent, factor = self._scaled(operand)
-            return _mapped(native, _times(value(exponent), factor / _LN2))
+            return _mapped(intrinsic, _times(value(exponent), factor / _LN2))
         if opcode == "divide" and self._constant(operands[0]) != 1:
             return None
-        return _mapped(native, value(operand))
+        return _mapped(intrinsic, value(operand))
 
-    def _approximation(self, instruction: Message) -> tuple[hardware.Native, Message] | None:
+    def _approximation(self, instruction: Message) -> tuple[intrinsics.Intrinsic, Message] | None:
         """The instruction that the tag names and its operand, if only our op needs the result."""
-        if not (native := _APPROXIMATED.get(instruction.opcode)):
-            return None
-        role, mnemonic = _role(instruction), native.name.partition(".")[0]
-        if role not in (f"{mnemonic}.approx.f32", f"{mnemonic}.approx.ftz.f32"):
+        if (role := _role(instruction)) not in _APPROXIMATED.get(instruction.opcode, ()):
             return None
         operand = self._operands(instruction)[-1]
         if (operand.exponent_bits, operand.mantissa_bits) != tags.APART:
             return None
-        return hardware.Native(role, native.portable), self._operands(operand)[0]
+        return intrinsics.ALL[role], self._operands(operand)[0]
 
     def _operands(self, instruction: Message) -> list[Message]:
         return [self._inside[i] for i in instruction.operand_ids]
@@ -102,7 +100,7 @@ def _times(x: Array, factor: float) -> Array:
 
 
 def _rare(condition: Array, cold: Array, hot: Array) -> Array:
-    return hardware.rare(condition, cold=cold, hot=hot)
+    return intrinsics.rare(condition, cold=cold, hot=hot)
 
 
 def _mapped(function: Callable[..., Array], *arrays: Array) -> Array:

@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 
+from jax_elemwise.pallas import rule
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo import proto
 from jax_elemwise.plugin.hlo.proto import Message
-from jax_elemwise.plugin.passes import rule
+from jax_elemwise.plugin.passes import screening
 
 _GONE = -1
 
@@ -44,7 +45,9 @@ def candidates(graph: hlo.Graph) -> list[hlo.Fusion]:
         whole = graph.readers(fusion.computation)[fusion.instruction.id, hlo.WHOLE]
         return steps.isdisjoint(("dynamic-update-slice", "get-tuple-element")) and not whole
 
-    ordinary = (x for x in graph.fusions() if not (rule.special(x) or rule.too_small(x.nbytes)))
+    ordinary = (
+        x for x in graph.fusions() if not (screening.special(x) or rule.too_small(x.nbytes))
+    )
     return list(filter(is_plain, ordinary))
 
 

@@ -9,10 +9,11 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
+from jax_elemwise.pallas import rule
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo import buffers
 from jax_elemwise.plugin.hlo.proto import Message
-from jax_elemwise.plugin.passes import joining, rule
+from jax_elemwise.plugin.passes import joining
 
 # How many of an array's later readers are tried. It bounds the work where every layer reads one.
 _REACH = 3

@@ -12,12 +12,15 @@ import jax
 
 from jax_elemwise._jax import compat
 from jax_elemwise.analysis import aliasing
+from jax_elemwise.core import targets
 from jax_elemwise.ir import spec
-from jax_elemwise.pallas import support
+from jax_elemwise.ir.target import Site, Target, Verdict
+from jax_elemwise.pallas import rule
+from jax_elemwise.pallas.target import Gpu
 from jax_elemwise.plugin import hlo, hook
 from jax_elemwise.plugin.hlo import buffers
-from jax_elemwise.plugin.hook import Capability, log
-from jax_elemwise.plugin.passes import calls, memo, regrouping, rule, translate
+from jax_elemwise.plugin.hook import log
+from jax_elemwise.plugin.passes import calls, memo, regrouping, screening, translate
 
 _Pending = Callable[[], calls.Call]
 
@@ -37,6 +40,7 @@ class Decision:
     kernel: spec.Kernel | None
     ops: tuple[str, ...]
     kind: str
+    target: Target | None
 
 
 _record: contextvars.ContextVar[list[Decision] | None] = contextvars.ContextVar("record")
@@ -46,7 +50,7 @@ _record: contextvars.ContextVar[list[Decision] | None] = contextvars.ContextVar(
 def recording() -> Iterator[list[Decision]]:
     """Collects a decision for every fusion that this thread compiles for a GPU in the block.
 
-    There are none if this JAX cannot run the pass; `hook.obstacle()` then says why.
+    There are none if this JAX cannot run the pass; `passes.unavailable_reason` then says why.
     """
     decisions: list[Decision] = []
     token = _record.set(decisions)
@@ -57,10 +61,10 @@ def recording() -> Iterator[list[Decision]]:
         _record.reset(token)
 
 
-def run(serialized: bytes, everything: Capability | None) -> bytes | None:
+def run(serialized: bytes, everything: Target | None) -> bytes | None:
     """The edited module, or `None` to leave it as it is.
 
-    With a capability in `everything`, it also considers fusions that hold none of our ops.
+    With a target in `everything`, it also considers fusions that hold none of our ops.
     """
     record = _record.get(None)
     graph = hlo.Graph(serialized)
@@ -90,7 +94,7 @@ def run(serialized: bytes, everything: Capability | None) -> bytes | None:
 
 
 def _regrouped(
-    graph: hlo.Graph, serialized: bytes, everything: Capability | None
+    graph: hlo.Graph, serialized: bytes, everything: Target | None
 ) -> tuple[hlo.Graph, regrouping.Notes]:
     def gains(new: Sequence[hlo.Fusion], old: Sequence[hlo.Fusion]) -> bool:
         try:
@@ -100,8 +104,8 @@ def _regrouped(
         return rule.regrouping_pays(kernels, before) and all(map(swaps, new, kernels))
 
     def swaps(fusion: hlo.Fusion, kernel: spec.Kernel) -> bool:
-        capability = _capability(fusion, everything)
-        return capability is not None and _verdict(fusion, kernel, capability).swap
+        target = _target(fusion, everything)
+        return target is not None and _verdict(fusion, kernel, target).pays
 
     try:
         return regrouping.regrouped(graph, gains)
@@ -117,7 +121,7 @@ class _Module:
         self,
         graph: hlo.Graph,
         notes: regrouping.Notes,
-        everything: Capability | None,
+        everything: Target | None,
         explained: bool,
     ) -> None:
         self._graph, self._notes = graph, notes
@@ -136,19 +140,19 @@ class _Module:
         return {fusion: self._conclude(fusion, *choice) for fusion, choice in chosen.items()}
 
     def _choose(self, fusion: hlo.Fusion) -> tuple[spec.Kernel | None, str, _Pending | None]:
-        capability = _capability(fusion, self._everything)
+        target = _target(fusion, self._everything)
         kernel = pending = None
         try:
-            reason = _unconsidered(fusion, capability)
+            reason = _unconsidered(fusion, target)
             if self._explained or not reason:
                 with contextlib.suppress(*[NotImplementedError] * bool(reason)):
                     required = self._buffers.required(fusion) if fusion.in_order else []
                     kernel = _translation(fusion, tuple(required))
             if not reason:
-                assert kernel and capability
-                pays, reason = _verdict(fusion, kernel, capability)
+                assert kernel and target
+                pays, reason = _verdict(fusion, kernel, target)
                 if pays:
-                    kernel, pending = self._call(fusion, kernel, capability)
+                    kernel, pending = self._call(fusion, kernel, target)
         except Exception as error:
             reason = _failure(fusion, error)
         return kernel, reason, pending
@@ -160,13 +164,16 @@ class _Module:
             call = pending() if pending else None
         except Exception as error:
             call, reason = None, _failure(fusion, error)
-        nbytes = rule.traffic(kernel) if kernel else fusion.nbytes
+        nbytes = spec.traffic(kernel) if kernel else fusion.nbytes
         name, kind = fusion.instruction.name, fusion.instruction.fusion_kind
         reason += "".join(f"; it {note}" for note in self._notes.get(name, ()))
-        return Decision(name, call is not None, reason, nbytes, kernel, fusion.ops, kind), call
+        target = _target(fusion, self._everything)
+        return Decision(
+            name, call is not None, reason, nbytes, kernel, fusion.ops, kind, target
+        ), call
 
     def _call(
-        self, fusion: hlo.Fusion, kernel: spec.Kernel, capability: Capability
+        self, fusion: hlo.Fusion, kernel: spec.Kernel, target: Target
     ) -> tuple[spec.Kernel, _Pending]:
         """Writes results over dead operands wherever that is safe, as the fusion would have."""
         operands = self._buffers.oldest_first(fusion)
@@ -178,7 +185,8 @@ class _Module:
                 with contextlib.suppress(aliasing.UnsafeAliasError):
                     aliasing.check(candidate)
                     kernel = candidate
-        request = (kernel, capability, _device())
+        assert isinstance(target, Gpu)
+        request = (kernel, target.capability, _device())
         pending = memo.start(request, lambda: calls.build(*request))
         self._buffers.overwrite(fusion, kernel.aliases)
         return kernel, pending
@@ -192,8 +200,8 @@ def _failure(fusion: hlo.Fusion, error: Exception) -> str:
     return f"the pass failed on it with {type(error).__name__}: {error}"
 
 
-def _capability(fusion: hlo.Fusion, everything: Capability | None) -> Capability | None:
-    return everything or min((tag.capability for tag in fusion.tags), default=None)
+def _target(fusion: hlo.Fusion, everything: Target | None) -> Target | None:
+    return everything or next((targets.named(tag.target) for tag in fusion.tags), None)
 
 
 def _translation(fusion: hlo.Fusion, required: tuple[tuple[int, int], ...]) -> spec.Kernel:
@@ -201,20 +209,20 @@ def _translation(fusion: hlo.Fusion, required: tuple[tuple[int, int], ...]) -> s
     return memo.start(key, lambda: translate.kernel(fusion, required))()
 
 
-def _verdict(fusion: hlo.Fusion, kernel: spec.Kernel, capability: Capability) -> rule.Verdict:
-    if reason := support.kernel_obstacle(kernel, capability):
-        return rule.Verdict(False, reason)
+def _verdict(fusion: hlo.Fusion, kernel: spec.Kernel, target: Target) -> Verdict:
+    if reason := target.unsupported_reason(kernel):
+        return Verdict(False, reason)
     reduces = any(x.opcode == "reduce" for x in fusion.body.instructions)
-    return rule.verdict(kernel, fusion.ops, reduces)
+    return target.verdict(kernel, Site("fusion", fusion.ops, reduces))
 
 
-def _unconsidered(fusion: hlo.Fusion, capability: Capability | None) -> str | None:
+def _unconsidered(fusion: hlo.Fusion, target: Target | None) -> str | None:
     """The reasons to keep a fusion that take no translation to see."""
-    if capability is None:
+    if target is None:
         return "it holds none of our ops"
-    if small := rule.too_small(fusion.nbytes):
-        return small.reason
-    return rule.special(fusion) or rule.evident(fusion)
+    if small := target.screen(fusion.nbytes, Site("fusion")):
+        return small
+    return screening.special(fusion) or screening.evident(fusion)
 
 
 def _device() -> Any:

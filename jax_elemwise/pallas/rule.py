@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from jax_elemwise.ir import hardware, spec
+from jax_elemwise.ir import spec
 from jax_elemwise.ir.listing import Step
+from jax_elemwise.ir.spec import traffic
+from jax_elemwise.ir.target import Verdict
 from jax_elemwise.pallas import plan
 from jax_elemwise.pallas.access import VECTOR_BYTES
+from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.pallas.space import Space, Use
-from jax_elemwise.plugin import hlo
 
 # Our launch costs about 0.4 µs more than XLA's, and the smallest gain is a fifth of a copy's time.
 MIN_BYTES = 8 << 20
@@ -17,7 +18,7 @@ MIN_BYTES = 8 << 20
 MIN_SUM_THREADS = 32768
 # What an H200 can execute while it moves one byte.
 _INSTRUCTIONS_PER_BYTE = 7
-_XLA_ELEMENTS_PER_THREAD = 4
+XLA_ELEMENTS_PER_THREAD = 4
 # These become a routine of about so many instructions, and XLA's own is as short or shorter.
 _LONG = (
     "acos acosh asin asinh atan2 atanh cbrt cos cosh erf expm1 log log1p logistic pow rem sin sinh"
@@ -26,48 +27,15 @@ _ROUTINES = dict.fromkeys(("div", "exp", "rsqrt", "sqrt"), 12) | dict.fromkeys(
     (*_LONG.split(), "tan", "tanh"), 30
 )
 
-_OTHER_SUM = "it holds a reduction other than a bias gradient behind one of our ops"
-_TRANSPOSES = "it transposes or has short ragged rows, where our kernel is not known to gain"
-_WIDE = "XLA's kernel already moves 128 bits at a time"
+OTHER_SUM = "it holds a reduction other than a bias gradient behind one of our ops"
+TRANSPOSES = "it transposes or has short ragged rows, where our kernel is not known to gain"
+WIDE = "XLA's kernel already moves 128 bits at a time"
 
 
-class Verdict(NamedTuple):
-    swap: bool
-    reason: str
-
-
-def too_small(nbytes: int) -> Verdict | None:
+def too_small(nbytes: int) -> str | None:
     if nbytes < MIN_BYTES:
-        return Verdict(False, f"it moves under {MIN_BYTES >> 20} MiB, so the launch would dominate")
+        return f"it moves under {MIN_BYTES >> 20} MiB, so the launch would dominate"
     return None
-
-
-def special(fusion: hlo.Fusion) -> str | None:
-    """Why the fusion is no ordinary kernel, if it is not."""
-    if not fusion.in_order:
-        return "XLA runs it asynchronously"
-    # The autotuner may give any fusion to Triton. Other custom kinds are not kernels, or not ours.
-    config = fusion.graph.backend_config(fusion.instruction)
-    if fusion.instruction.fusion_kind == "kCustom" and b'"__triton"' not in config:
-        return "XLA has a special emitter for it"
-    if b"dynamic_memcpy" in config:
-        return "XLA runs it as a memory copy"
-    return None
-
-
-def evident(fusion: hlo.Fusion) -> str | None:
-    """Why to keep a fusion without our ops, if that takes no translation to see."""
-    if fusion.tags:
-        return None
-    steps = {x.opcode for x in fusion.body.instructions}
-    if "reduce" in steps:
-        return _OTHER_SUM
-    if "transpose" in steps and fusion.instruction.fusion_kind == "kInput":
-        return _TRANSPOSES
-    sizes = [(math.prod(x.dimensions), hlo.nbytes(x)) for _, x in fusion.results]
-    whole = all(count % _XLA_ELEMENTS_PER_THREAD == 0 for count, _ in sizes)
-    wide = any(_XLA_ELEMENTS_PER_THREAD * nbytes >= VECTOR_BYTES * count for count, nbytes in sizes)
-    return _WIDE if whole and wide else None
 
 
 def regrouping_pays(new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> bool:
@@ -82,12 +50,12 @@ def regrouping_pays(new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> b
 def verdict(kernel: spec.Kernel, ops: tuple[str, ...], reduces: bool) -> Verdict:
     """`ops` names the ops of ours that the fusion holds, and `reduces` if it holds a reduction."""
     if small := too_small(traffic(kernel)):
-        return small
+        return Verdict(False, small)
     if reason := (reduces and _sum_obstacle(kernel, ops)) or _access_obstacle(kernel):
         return Verdict(False, reason)
-    steps = [step for s in kernel.sections for step in s.program.listing("hot").steps]
+    steps = [step for s in kernel.sections for step in s.program.hot_path(DIALECT).steps]
     routines = any(step.primitive.name in _ROUTINES for step in steps)
-    shortened = any(step.primitive is hardware.native_p for step in steps)
+    shortened = any(step.intrinsic for step in steps)
     if not _keeps_up(kernel) and (routines or not shortened):
         return Verdict(False, "it is bound by arithmetic that our kernel would not shorten")
     if shortened:
@@ -97,26 +65,7 @@ def verdict(kernel: spec.Kernel, ops: tuple[str, ...], reduces: bool) -> Verdict
     width = _xla_access_bytes(kernel)
     if width < VECTOR_BYTES:
         return Verdict(True, f"XLA would move only {8 * width} bits at a time")
-    return Verdict(False, _WIDE)
-
-
-def traffic(kernel: spec.Kernel) -> int:
-    """The bytes that it reads and writes, counting no more of a buffer than there is."""
-    total = 0
-    for side, buffers in (("reads", kernel.operands), ("writes", kernel.results)):
-        touched = [0] * len(buffers)
-        for section in kernel.sections:
-            for view in set(getattr(section, side)):
-                if view.buffer is not None:
-                    touched[view.buffer] += _footprint(view, section)
-        total += sum(
-            min(n, b.size) * b.dtype.itemsize for n, b in zip(touched, buffers, strict=True)
-        )
-    return total
-
-
-def _footprint(view: spec.View, section: spec.Section) -> int:
-    return math.prod(n for n, stride in zip(section.shape, view.strides, strict=True) if stride)
+    return Verdict(False, WIDE)
 
 
 def _streamed(kernel: spec.Kernel, sections: Sequence[spec.Section]) -> list[Use]:
@@ -127,7 +76,7 @@ def _streamed(kernel: spec.Kernel, sections: Sequence[spec.Section]) -> list[Use
 def _xla_access_bytes(kernel: spec.Kernel) -> int:
     widths = [b.dtype.itemsize for b in kernel.results]
     widths += [use.itemsize for use in _streamed(kernel, kernel.sections)]
-    return max(widths) * math.gcd(_XLA_ELEMENTS_PER_THREAD, *(b.size for b in kernel.results))
+    return max(widths) * math.gcd(XLA_ELEMENTS_PER_THREAD, *(b.size for b in kernel.results))
 
 
 def _keeps_up(kernel: spec.Kernel) -> bool:
@@ -138,7 +87,7 @@ def _keeps_up(kernel: spec.Kernel) -> bool:
 def _work(kernel: spec.Kernel) -> int:
     """About how many instructions all its threads execute."""
     return sum(
-        section.size * sum(map(_instructions, section.program.listing("hot").steps))
+        section.size * sum(map(_instructions, section.program.hot_path(DIALECT).steps))
         for section in kernel.sections
     )
 
@@ -154,7 +103,7 @@ def _access_obstacle(kernel: spec.Kernel) -> str | None:
         if 16 * part.layout.blocks < chosen.blocks:
             continue  # a remainder, or the edge of a padded array
         if isinstance(part.layout, plan.Patches):
-            return _TRANSPOSES
+            return TRANSPOSES
         large = [use.walk.view.buffer for use in _streamed(kernel, [part.section])]
         streams = [*part.tile.writes, *(x for x in part.tile.reads if x.buffer in large)]
         if any(stream.kind in ("gather", "scalar") for stream in streams):
@@ -165,7 +114,7 @@ def _access_obstacle(kernel: spec.Kernel) -> str | None:
 def _sum_obstacle(kernel: spec.Kernel, ops: tuple[str, ...]) -> str | None:
     parts = [part for part in plan.plan(kernel).parts if part.section.summed]
     if not parts or not any(name.endswith("_vjp") for name in ops):
-        return _OTHER_SUM
+        return OTHER_SUM
     if sum(part.layout.blocks for part in parts) * plan.THREADS < MIN_SUM_THREADS:
         return "its sums are too few to fill the GPU"
     return None

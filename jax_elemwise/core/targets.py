@@ -1,0 +1,69 @@
+"""Finds the target that a program is compiled for."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import Array
+from jax.extend import backend as clients
+from jax.interpreters import mlir
+
+from jax_elemwise._jax import compat
+from jax_elemwise.core.backends import Backend
+from jax_elemwise.ir import spec
+from jax_elemwise.ir.target import Target
+from jax_elemwise.pallas.target import Gpu
+
+
+@dataclasses.dataclass(frozen=True)
+class _SimulatedGpu(Gpu):
+    def build(self, kernel: spec.Kernel) -> Callable[[Sequence[Array]], list[Array]]:
+        from jax_elemwise import simulator  # loads Mosaic and the CUDA compiler
+
+        return lambda operands: simulator.call(kernel, operands)
+
+
+def for_lowering(ctx: mlir.LoweringRuleContext, backend: Backend) -> Target | str:
+    """The target of a kernel that is lowered now, or the reason why there is none."""
+    if backend == "simulate":
+        return _SimulatedGpu((9, 0), "simulate")
+    platforms = compat.lowering_platforms(ctx)
+    if platforms != ("cuda",):
+        return f"kernels need an NVIDIA GPU, but the program is compiled for {', '.join(platforms)}"
+    capability = min(compat.target_capabilities(ctx), default=None) or compat.forced_architecture()
+    if capability is None and backend == "auto":
+        return "the GPU that will run the program is not known"
+    return Gpu(capability or compat.OLDEST_CAPABILITY)
+
+
+def for_pass(client: Any, platform: str) -> Target | None:
+    """The target for which the pass may swap kernels into what `client` compiles.
+
+    Mosaic serves one generation in a process. So a described GPU is a target only in an offline
+    build, which keeps Mosaic in another process, and mixed GPUs are none.
+    """
+    if platform != "cuda" or client is None:
+        return None
+    if forced := compat.forced_architecture():
+        return Gpu(forced)
+    try:
+        if client is not clients.get_backend("cuda"):
+            return None
+    except RuntimeError:
+        return None
+    name, *others = {device.compute_capability for device in client.local_devices()}
+    return None if others else named(name)
+
+
+def named(version: str) -> Target:
+    """The target with this `version`."""
+    major, minor = map(int, version.split("."))
+    return Gpu((major, minor))
+
+
+def lowering_for(target: Target) -> contextlib.AbstractContextManager[None]:
+    """The context in which to lower a target's calls."""
+    if isinstance(target, Gpu):
+        return compat.mosaic_architecture(target.capability)
+    return contextlib.nullcontext()
