@@ -14,7 +14,11 @@ from collections.abc import Iterator
 
 ROOT = pathlib.Path(__file__).resolve().parent
 # Each JAX version that has a lock file, in order of preference, and the oldest Python it runs on.
-OLDEST_PYTHON = {"0.11.2": (3, 12), "0.10.2": (3, 11), "0.12.1": (3, 12)}
+OLDEST_PYTHON = {"0.11.2": (3, 12), "0.10.2": (3, 11), "0.12.1": (3, 12), "0.12.2": (3, 12)}
+# No CUDA plugin could be had for these, so they are locked and installed for the CPU alone.
+CPU_ONLY = {"0.12.2"}
+# The oldest JAX is locked with the oldest llvmlite, so that both ends of its range are tested.
+CONSTRAINTS = {"0.10.2": ["llvmlite<0.46; python_version < '3.14'"]}
 # Each command's extras, and the Python invocations that it consists of.
 COMMANDS = {
     "demo": ([], [["-m", "jax_elemwise"]]),
@@ -72,6 +76,7 @@ def prepare(version: str, base_python: str, extras: list[str]) -> pathlib.Path:
     """Creates or completes the environment, and returns its interpreter."""
     folder, lock = ROOT / f".venv-{version}", ROOT / "locks" / f"jax-{version}.txt"
     python = folder / ("Scripts" if os.name == "nt" else "bin") / "python"
+    extras = extras or ["benchmark"]  # An environment is stamped by its extras, so it needs one.
     sources = (ROOT / "pyproject.toml").read_bytes() + lock.read_bytes() + os.fsencode(ROOT)
     # A stamp is written last, so an interrupted installation is repeated.
     stamps = [folder / f"{hashlib.sha256(sources).hexdigest()[:16]}.{extra}" for extra in extras]
@@ -99,11 +104,12 @@ def relock() -> None:
     if not shutil.which("uv"):
         sys.exit("Updating the lock files needs uv: pip install uv")
     for version, (major, minor) in OLDEST_PYTHON.items():
-        options = "--quiet --all-extras --universal --no-header --no-annotate --constraints -"
+        extras = "--extra test --extra lint" if version in CPU_ONLY else "--all-extras"
+        options = f"--quiet {extras} --universal --no-header --no-annotate --constraints -"
         subprocess.run(
             f"uv pip compile pyproject.toml {options} --python-version {major}.{minor} "
             f"--output-file locks/jax-{version}.txt".split(),
-            input=f"jax=={version}".encode(),
+            input="\n".join([f"jax=={version}", *CONSTRAINTS.get(version, [])]).encode(),
             cwd=ROOT,
             check=True,
         )
@@ -123,10 +129,11 @@ def main() -> None:
         relock()
         return
     extras, steps = COMMANDS[options.command]
-    cuda = cuda_extra()
+    version, base_python = choose_jax(options.jax)
+    cuda = None if version in CPU_ONLY else cuda_extra()
     # The `simulate` extra brings the CUDA 13 plugin, which cannot stand beside that for CUDA 12.
     platform = {"cuda12": ["cuda12"], "cuda13": ["cuda13", "simulate"], None: ["simulate"]}[cuda]
-    python = prepare(*choose_jax(options.jax), [*platform, *extras])
+    python = prepare(version, base_python, extras if version in CPU_ONLY else platform + extras)
     for step in steps:
         run([str(python), *step, *options.arguments], **({} if cuda else {"JAX_PLATFORMS": "cpu"}))
 

@@ -19,7 +19,10 @@ class SetupTest(parameterized.TestCase):
     @parameterized.parameters(*DEV["OLDEST_PYTHON"])
     def test_lock_pins_every_requirement(self, version):
         project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-        groups = (project["dependencies"], *project["optional-dependencies"].values())
+        extras = project["optional-dependencies"]
+        if version in DEV["CPU_ONLY"]:
+            del extras["simulate"]
+        groups = (project["dependencies"], *extras.values())
         names = {re.match(r"[\w-]+", line)[0] for group in groups for line in group}
         lines = (ROOT / "locks" / f"jax-{version}.txt").read_text().splitlines()
         pins = dict(re.fullmatch(r"([\w.-]+)==([\w.]+)(?: ; .*)?", line).groups() for line in lines)
