@@ -1,0 +1,148 @@
+"""The exponentials, and the functions made of one.
+
+Each writes x as n ln(2) + r with an integer n, and 2^n comes from shifting n into the exponent
+field. Clamping x makes that field 0 or all ones at the ends, which gives zero and infinity.
+"""
+
+from jax import Array, lax
+
+from jax_elemwise.formulas.elementary import fits
+from jax_elemwise.formulas.elementary.words import (
+    Value,
+    as_float,
+    at_least,
+    at_most,
+    bias,
+    by_width,
+    fraction_bits,
+    select,
+    shift_left,
+)
+from jax_elemwise.formulas.lifted_exponentials import EXACT_LN2, LN2, LOG2E
+from jax_elemwise.formulas.pairs import split_constant
+from jax_elemwise.formulas.polynomials import horner
+from jax_elemwise.formulas.precision import rounder
+from jax_elemwise.formulas.significands import bits_of, copysign
+from jax_elemwise.ir.intrinsics import mad
+
+_ERFC_OF_ONE = 0.15729920705028513066
+
+
+def ln2_parts(x: Array) -> tuple[float, float]:
+    """ln(2) as a sum. The product of the first term and any exponent is exact."""
+    return split_constant(EXACT_LN2, by_width(x, 15, 41))
+
+
+def nearest_power(x: Array, factor: float = LOG2E, lift: Value = 0) -> tuple[Array, Array]:
+    """The integer n nearest to `factor x`, and 2^(n + lift)."""
+    offset = lift + (rounder(x.dtype) + bias(x))
+    total = mad(x, factor, offset)
+    return total - offset, _power_from(total)
+
+
+def _power_from(total: Array) -> Array:
+    return as_float(shift_left(bits_of(total), fraction_bits(total)))
+
+
+def _exp_of_rest(x: Array, n: Array, factor: float = 1) -> Array:
+    """`factor exp(x - n ln(2))`, for a power of two `factor`."""
+    high, low = ln2_parts(x)
+    r = mad(n, -low, mad(n, -high, x))
+    return horner(r, [factor * c for c in (1, 1, *fits.EXP[x.dtype.itemsize])])
+
+
+def exp(x: Array) -> Array:
+    """2^(n - 1) is finite wherever the result is. Results under 1.42 times the smallest are 0."""
+    x = at_most(at_least(x, (1 - bias(x)) * LN2), (bias(x) + 2) * LN2)
+    n, half_scale = nearest_power(x, lift=-1)
+    return _exp_of_rest(x, n, 2) * half_scale
+
+
+def logistic(x: Array) -> Array:
+    x = at_most(at_least(-x, -64), (bias(x) + 1) * LN2)
+    n, scale = nearest_power(x)
+    return 1 / mad(_exp_of_rest(x, n), scale, 1)
+
+
+def _exp2(x: Array, fit: fits.Polynomial) -> Array:
+    """Rounding down keeps the polynomial in [1, 2], so 2^n leaves the range with the result."""
+    x = at_most(at_least(x, -bias(x)), bias(x) + 1)
+    n = lax.floor(x)
+    return horner(x - n, (1, *fit)) * _power_from(n + (rounder(x.dtype) + bias(x)))
+
+
+def exp2(x: Array) -> Array:
+    return _exp2(x, fits.EXP2[x.dtype.itemsize])
+
+
+def approximate_exp2(x: Array) -> Array:
+    return _exp2(x, fits.EXP2_APPROXIMATE[4]) if x.dtype.itemsize == 4 else exp2(x)
+
+
+def expm1_of_rest(x: Array, n: Array, x_low: Array | None = None) -> tuple[Array, Array]:
+    """`expm1(x + x_low - n ln(2))` as an exact leading term and a small tail."""
+    high, low = ln2_parts(x)
+    lead = mad(n, -high, x)
+    rest = n * -low if x_low is None else mad(n, -low, x_low)
+    r = lead + rest
+    return lead, mad(r * r, horner(r, fits.EXPM1[x.dtype.itemsize]), rest)
+
+
+def expm1(x: Array) -> Array:
+    bounded = at_most(at_least(x, -64), (bias(x) + 1.25) * LN2)
+    n, half_scale = nearest_power(bounded, lift=-1)
+    lead, tail = expm1_of_rest(bounded, n)
+    # Where n is 0, halving would flush the smallest numbers.
+    half = mad(half_scale, tail, mad(half_scale, lead, half_scale - 0.5))
+    return select(abs(x) < 2.0**-60, x, half + half)
+
+
+def _hyperbolic(x: Array, sign: float) -> Array:
+    """(exp(a) + sign exp(-a)) / 2 for a = |x|, as `even cosh(r) + odd sinh(r)`."""
+    a = at_most(abs(x), (bias(x) + 2.25) * LN2)
+    large = a > 64  # there exp(-a) is negligible, and the scale is lowered to stay finite
+    n, rising = nearest_power(a, lift=select(large, -3, -1, like=x))
+    falling = (0.25 * sign) / rising
+    even, odd = rising + falling, rising - falling
+    high, low = ln2_parts(x)
+    lead, rest = mad(n, -high, a), n * -low
+    r = lead + rest
+    z, size = r * r, x.dtype.itemsize
+    tail = mad(even * z, horner(z, fits.COSH[size]), (rising - even) + falling)
+    tail = mad(odd, mad(r * z, horner(z, fits.SINH[size]), rest), tail)
+    head = mad(odd, lead, even)
+    return (head + (mad(odd, lead, even - head) + tail)) * select(large, 4, 1, like=x)
+
+
+def sinh(x: Array) -> Array:
+    return copysign(_hyperbolic(x, -1), x)
+
+
+def cosh(x: Array) -> Array:
+    return _hyperbolic(x, 1)
+
+
+def tanh(x: Array) -> Array:
+    """The addition formula for x = n ln(2) / 2 + r, where tanh(n ln(2) / 2) = (s - 1) / (s + 1)."""
+    end = by_width(x, 10, 20)
+    bounded = at_most(at_least(x, -end), end)
+    n, s = nearest_power(bounded, 2 * LOG2E)
+    above, below = s + 1, -(1 - s)  # the second is -0 where n is 0, which keeps the sign of zero
+    if x.dtype.itemsize == 4:
+        r = mad(n, -LN2 / 2, bounded)
+        t = r * horner(r * r, (1, *fits.TANH[4]))
+        return mad(above, t, below) / mad(below, t, above)
+    high, low = ln2_parts(x)
+    r = mad(n, -low / 2, mad(n, -high / 2, bounded))
+    t = mad(r * (r * r), horner(r * r, fits.TANH[8]), r)
+    return copysign(mad(above, t, below) / mad(below, t, above), x)
+
+
+def double_erf(x: Array) -> Array:
+    """From 1 on it is 1 - erfc(1) exp(g), whose errors shrink with erfc."""
+    d = at_most(abs(x), 6) - 1
+    g = d * horner(d, fits.ERF_FAR[8])
+    n, scale = nearest_power(g)
+    decay = horner(mad(n, -LN2, g), (1, 1, *fits.EXP[8]))
+    far = mad(decay, scale * -_ERFC_OF_ONE, 1)
+    return select(d < 0, mad(x, horner(x * x, fits.ERF_NEAR[8]), x), copysign(far, x))

@@ -1,0 +1,81 @@
+"""A float as its bits, and the selections that the elementary functions share.
+
+AVX2 has no 64-bit arithmetic shift or conversion, so nothing here uses one.
+"""
+
+from typing import Any
+
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise.formulas.significands import bits_of, integer_type
+
+Value = Array | float
+
+
+def fraction_bits(x: Array) -> int:
+    return 23 if x.dtype.itemsize == 4 else 52
+
+
+def bias(x: Array) -> int:
+    """Of the exponent field."""
+    return 127 if x.dtype.itemsize == 4 else 1023
+
+
+def by_width(x: Array, single: Any, double: Any) -> Any:
+    return single if x.dtype.itemsize == 4 else double
+
+
+def word(value: float, like: Array) -> int:
+    """The bits of a constant in the float type of `like`."""
+    return int(np.asarray(value, like.dtype).view(integer_type(like.dtype)))
+
+
+def as_float(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, np.dtype(f"f{bits.dtype.itemsize}"))
+
+
+def shift_left(bits: Array, count: int) -> Array:
+    return lax.shift_left(bits, bits.dtype.type(count))
+
+
+def shift_right(bits: Array, count: int) -> Array:
+    return lax.shift_right_logical(bits, bits.dtype.type(count))
+
+
+def small_integer(bits: Array, offset: int) -> Array:
+    """`bits - offset` as a float, for non-negative `bits` that fit in its fraction."""
+    unit = 2.0 ** fraction_bits(bits)
+    base = int(np.asarray(unit, f"f{bits.dtype.itemsize}").view(bits.dtype))
+    return as_float(bits | base) - (unit + offset)
+
+
+def sign_bit(x: Array) -> Array:
+    return bits_of(x) & word(-0.0, x)
+
+
+def flipped(x: Array, sign: Array) -> Array:
+    """x, negated if the word `sign` is the sign bit and unchanged if it is 0."""
+    return as_float(bits_of(x) ^ sign)
+
+
+def select(condition: Array, a: Value, b: Value, like: Array | None = None) -> Array:
+    """`where`, but faster to trace. `like` gives the dtype if both values are constants."""
+    dtype = next(x.dtype for x in (a, b, like) if isinstance(x, Array))
+    a, b = (x if isinstance(x, Array) else dtype.type(x) for x in (a, b))
+    return lax.select(condition, a, b)
+
+
+def at_most(x: Array, bound: float) -> Array:
+    return lax.min(x, x.dtype.type(bound))
+
+
+def at_least(x: Array, bound: float) -> Array:
+    return lax.max(x, x.dtype.type(bound))
+
+
+def not_positive_normal(x: Array) -> Array:
+    """Whether x is negative, zero, subnormal, infinite or NaN, in one addition and comparison."""
+    smallest, sign = 1 << fraction_bits(x), word(-0.0, x)
+    # The sum wraps, which puts the positive normal numbers at the bottom of the signed range.
+    return bits_of(x) + (-sign - smallest) >= word(np.inf, x) - smallest + sign

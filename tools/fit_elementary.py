@@ -1,0 +1,135 @@
+"""Fits the coefficients in jax_elemwise/formulas/elementary/fits.py, and rewrites that file.
+
+Run it as `python tools/fit_elementary.py`.
+"""
+
+import pathlib
+
+import mpmath as mp
+from fitting import Function, Problem, Table, module_text, table
+
+TARGET = pathlib.Path(__file__).parents[1] / "jax_elemwise/formulas/elementary/fits.py"
+# A little over ln(2) / 2 and π / 4, as the quotient that picks the interval is rounded.
+HALF_LN2, EIGHTH_TURN = 0.3467, 0.7855
+ROOT_HALF = 0.5**0.5
+
+
+def odd_tail(name: str, f: Function, ends: dict[int, float], terms: dict[int, int]) -> Table:
+    tail = lambda z: (f(mp.sqrt(z)) / mp.sqrt(z) - 1) / z
+    weight = lambda z: z * mp.sqrt(z) / f(mp.sqrt(z))
+    problems = (Problem(tail, 0, ends[size] ** 2, n, size, weight) for size, n in terms.items())
+    reach = " and ".join(dict.fromkeys(map(str, ends.values())))
+    meaning = f"({name.split('_')[0].lower()}(x) - x) / x³ in x², for |x| up to {reach}"
+    return Table(name, meaning, tuple(problems))
+
+
+def both(value: float) -> dict[int, float]:
+    return {4: value, 8: value}
+
+
+def log_ratio(z: mp.mpf) -> mp.mpf:
+    """(log(1 + f) - s) / s³ with s = 2f / (2 + f), in z = s²."""
+    return (2 * mp.atanh(mp.sqrt(z) / 2) / mp.sqrt(z) - 1) / z
+
+
+def log_table(name: str, low: float, high: float, terms: dict[int, int]) -> Table:
+    tail = lambda f: (mp.log1p(f) - f) / f**2
+    single = Problem(tail, low - 1, high - 1, terms[4], 4, lambda f: f * f / mp.log1p(f))
+    end = (2 * (high - 1) / (high + 1)) ** 2
+    double = Problem(log_ratio, 0, end, terms[8], 8, lambda z: z)
+    meaning = (
+        f"For 1 + f in [{low:.3}, {high:.3}]. In float32 (log(1 + f) - f) / f², and in float64"
+        " (log(1 + f) - s) / s³ in s², where s = 2f / (2 + f)"
+    )
+    return Table(name, meaning, (single, double))
+
+
+def exp2_table(name: str, terms: dict[int, int]) -> Table:
+    slope = lambda r: (2**r - 1) / r
+    return table(name, "(2^r - 1) / r on [0, 1]", slope, (0, 1), terms, lambda r: r / 2**r)
+
+
+def exp_tail(r: mp.mpf) -> mp.mpf:
+    return (mp.expm1(r) - r) / r**2
+
+
+AROUND_ZERO = (-HALF_LN2, HALF_LN2)
+TABLES = [
+    table(
+        "EXP",
+        "(exp(r) - 1 - r) / r² for |r| up to ln(2) / 2",
+        exp_tail,
+        AROUND_ZERO,
+        {4: 5, 8: 10},
+        lambda r: r * r / mp.exp(r),
+    ),
+    table(
+        "EXPM1",
+        "The same, with the error relative to exp(r) - 1",
+        exp_tail,
+        AROUND_ZERO,
+        {4: 5, 8: 11},
+        lambda r: r * r / mp.expm1(r),
+    ),
+    exp2_table("EXP2", {4: 6, 8: 11}),
+    exp2_table("EXP2_APPROXIMATE", {4: 5}),
+    odd_tail("SINH", mp.sinh, both(HALF_LN2), {4: 3, 8: 5}),
+    table(
+        "COSH",
+        "(cosh(r) - 1) / r² in r², for |r| up to ln(2) / 2",
+        lambda z: (mp.cosh(mp.sqrt(z)) - 1) / z,
+        (0, HALF_LN2**2),
+        {4: 3, 8: 6},
+        lambda z: z,
+    ),
+    odd_tail("TANH", mp.tanh, both(HALF_LN2 / 2), {4: 2, 8: 6}),
+    log_table("LOG", ROOT_HALF, 2 * ROOT_HALF, {4: 9, 8: 7}),
+    log_table("LOG1P", 0.75, 1.5, {4: 9, 8: 8}),
+    table(
+        "LOG2_APPROXIMATE",
+        "log2(1 + f) / f for 1 + f in [0.707, 1.41], with the absolute error of the logarithm",
+        lambda f: mp.log(1 + f, 2) / f,
+        (ROOT_HALF - 1, 2 * ROOT_HALF - 1),
+        {4: 8},
+        lambda f: f,
+    ),
+    table(
+        "LOG_PRECISE",
+        "(log(1 + f) - s - s³ / 12) / s⁵ in s², where s = 2f / (2 + f) and 1 + f is as above",
+        lambda z: (log_ratio(z) - mp.mpf(1) / 12) / z,
+        (0, 0.3432**2),
+        {4: 3, 8: 8},
+        lambda z: z * z,
+    ),
+    odd_tail("SIN_HALF_TURN", mp.sin, {4: 1.62}, {4: 5}),
+    odd_tail("SIN", mp.sin, both(EIGHTH_TURN), {4: 3, 8: 6}),
+    table(
+        "COS",
+        "(cos(r) - 1 + r² / 2) / r⁴ in r², for |r| up to π / 4",
+        lambda z: (mp.cos(mp.sqrt(z)) - 1 + z / 2) / z**2,
+        (0, EIGHTH_TURN**2),
+        {4: 3, 8: 6},
+        lambda z: z * z,
+    ),
+    odd_tail("ASIN", mp.asin, both(0.5), {4: 5, 8: 13}),
+    odd_tail("ATAN", mp.atan, {4: 1, 8: 0.5}, {4: 9, 8: 12}),
+    table(
+        "ERF_NEAR",
+        "erf(x) / x - 1 in x², for |x| up to 1",
+        lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1,
+        (0, 1),
+        {8: 13},
+        lambda z: mp.mpf(1),
+    ),
+    table(
+        "ERF_FAR",
+        "log(erfc(1 + d) / erfc(1)) / d on [0, 5], with the absolute error of erf",
+        lambda d: mp.log(mp.erfc(1 + d) / mp.erfc(1)) / d,
+        (0, 5),
+        {8: 17},
+        lambda d: d * mp.erfc(1 + d),
+    ),
+]
+
+if __name__ == "__main__":
+    TARGET.write_text(module_text("fit_elementary.py", TABLES))
