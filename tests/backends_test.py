@@ -1,5 +1,6 @@
 """Which route each backend takes, and what it says when it cannot."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -86,19 +87,30 @@ class RouteTest(parameterized.TestCase):
         self.assertTrue(has_kernel(je.silu.lower(x)))
         self.assertFalse(has_kernel(jax.jit(lambda v: je.silu(v) + 1).lower(x)))
 
+    @parameterized.parameters("elemwise_silu", "silu", "entered")
+    def test_the_name_of_a_function_does_not_choose_its_route(self, name):
+        @functools.wraps(je.silu)
+        def function(v):
+            return je.silu(v) + je.alibi(64, 1, v.dtype)[0]
+
+        function.__name__ = name
+        self.assertFalse(has_kernel(jax.jit(function).lower(on_gpu((64, 64)))))
+
     def test_xla_never_makes_a_kernel(self):
         with je.backend("xla"):
             self.assertFalse(has_kernel(je.silu.lower(on_gpu((64, 64)))))
 
     def test_eager_transformations_count_as_eager_calls(self):
-        x = jnp.arange(17.0)
-        with lowering.recording() as routes:
-            jax.vmap(je.mish)(x)
-            jax.vjp(je.mish, x)[1](x)
+        def calls(x):
             with jax.disable_jit():
-                je.mish(x[1:])
-        self.assertContainsSubset(["mish", "mish_vjp"], [route.name for route in routes])
-        self.assertEmpty([route for route in routes if "inside jit" in route.reason])
+                unjitted = je.mish(x[1:])
+            return jax.vmap(je.mish)(x), jax.vjp(je.mish, x)[1](x), je.alibi(17, 3), unjitted
+
+        for function, eager in ((calls, True), (jax.jit(calls), False)):
+            with mock.patch.object(lowering, "lower", wraps=lowering.lower) as lower:
+                function(jnp.arange(17.0))
+            found = {(x.args[2].name, x.kwargs["eager"]) for x in lower.call_args_list}
+            self.assertEqual(found, {(name, eager) for name in ("mish", "mish_vjp", "alibi")})
 
     @unittest.skipIf(harness.ON_GPU, "needs a machine without a GPU")
     def test_without_a_gpu_auto_works_and_pallas_says_why_not(self):

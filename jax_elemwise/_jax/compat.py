@@ -66,7 +66,7 @@ def user_dtype(dtype: Any, name: str) -> np.dtype:
 def as_primitive(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     """Marks what an eager rule compiles, so that `debug_nans` reports it and looks no deeper."""
     marked: Any = function
-    marked._apply_primitive, marked.__qualname__ = True, name
+    marked._apply_primitive, marked.__name__, marked.__qualname__ = True, name, name
     return function
 
 

@@ -8,7 +8,9 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+import jax
 from jax import Array
+from jax.extend import source_info_util
 from jax.interpreters import mlir
 
 from jax_elemwise._jax import compat, passes
@@ -20,7 +22,6 @@ from jax_elemwise.ir.target import Site, Target
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_WHOLE_PROGRAM = "elemwise_"
 _log = logging.getLogger(__name__)
 
 
@@ -76,24 +77,41 @@ def record(route: Route) -> None:
         routes.append(route)
 
 
-def whole_program(function: Callable[P, T], name: str) -> Callable[P, T]:
-    """Renames `function` so that lowering can tell when its own `jit` is the outermost one.
+def entry_point(function: Callable[P, T]) -> Callable[P, T]:
+    """Marks the body of one of our own `jit`s, so that lowering can tell when it is the outermost.
 
-    That is the case for an eager call, also under `grad` or `vmap`. Deciding it during lowering
-    leaves nothing but `jit`'s own dispatch on the path of a call.
+    The mark is the frame of `_marked` in the traceback of each equation. Transformations keep that,
+    and JAX replaces it with the caller's when it inlines the body in another `jit`. Deciding during
+    lowering leaves nothing but `jit`'s own dispatch on the path of a call.
     """
 
     @functools.wraps(function)
-    def renamed(*args: P.args, **kwargs: P.kwargs) -> T:
+    def entered(*args: P.args, **kwargs: P.kwargs) -> T:
+        if jax.config.jax_disable_jit:  # then any trace under way is the caller's
+            return function(*args, **kwargs)
+        return _marked(function, args, kwargs)
+
+    return entered
+
+
+def _marked(function: Callable[..., T], args: Any, kwargs: Any) -> T:
+    # In a backward pass, JAX would give new equations the traceback of the forward one.
+    inherited = source_info_util.current().traceback
+    fresh = None if inherited is None or _is_marked(inherited) else inherited.get_traceback()
+    with source_info_util.user_context(fresh):
         return function(*args, **kwargs)
 
-    renamed.__name__ = _WHOLE_PROGRAM + name
-    return renamed
+
+def is_eager(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the equation is from a direct call of an entry point, also under `grad` or `vmap`.
+
+    JAX gives the traceback only to a rule that is registered with `cacheable=False`.
+    """
+    return ctx.traceback is not None and _is_marked(ctx.traceback)
 
 
-def is_whole_program(ctx: mlir.LoweringRuleContext) -> bool:
-    module_name = ctx.module_context.module.operation.attributes["sym_name"]
-    return str(module_name).startswith(f'"jit_{_WHOLE_PROGRAM}')
+def _is_marked(traceback: Any) -> bool:
+    return any(code is _marked.__code__ for code in traceback.raw_frames()[0])
 
 
 def lower(
@@ -102,12 +120,12 @@ def lower(
     computation: Computation,
     backend: Backend,
     *,
-    alone: bool,
+    eager: bool,
 ) -> Any:
-    """`alone` says that `auto` should prefer a kernel to XLA's fusion with the neighbours."""
+    """`eager` says that `auto` should prefer a kernel to XLA's fusion with the neighbours."""
     reason = "the backend is 'xla'"
     if backend != "xla":
-        rule = _kernel_rule(ctx, computation, backend, Site("eager" if alone else "op"))
+        rule = _kernel_rule(ctx, computation, backend, Site("eager" if eager else "op"))
         if not isinstance(rule, str):
             return rule(*values)
         if backend != "auto":

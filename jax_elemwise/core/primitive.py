@@ -80,8 +80,10 @@ def _result_types(*avals: Any, program: Program, **_: Any) -> list[Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _eager(program: Program, backend: Backend) -> Any:
-    bound = functools.partial(elementwise_p.bind, program=program, backend=backend)
-    return jax.jit(compat.as_primitive(lowering.whole_program(bound, program.name), program.name))
+    def call(*operands: Array) -> list[Array]:
+        return elementwise_p.bind(*operands, program=program, backend=backend)
+
+    return jax.jit(lowering.entry_point(compat.as_primitive(call, program.name)))
 
 
 def _impl(*operands: Array, program: Program, backend: Backend) -> list[Array]:
@@ -219,11 +221,14 @@ def _lower_in_context(
         lowering.record(lowering.Route(program.name, None, reason))
         return mlir.lower_fun(functools.partial(as_stock, program))(ctx, *values)
     orders: Orders = ()
-    wants_kernel = backend in ("pallas", "simulate") or lowering.is_whole_program(ctx)
+    eager = lowering.is_eager(ctx)
+    wants_kernel = backend in ("pallas", "simulate") or eager
     if wants_kernel and sharding.split_of(ctx) == "none":
         values, avals, orders = zip(*map(_untransposed, values, ctx.avals_in), strict=True)
         ctx = ctx.replace(avals_in=avals)
-    twin = functools.partial(_cached_p.bind, program=program, backend=backend, orders=orders)
+    twin = functools.partial(
+        _cached_p.bind, program=program, backend=backend, orders=orders, eager=eager
+    )
     return mlir.lower_fun(twin)(ctx, *values)
 
 
@@ -249,7 +254,12 @@ def _twin_types(*avals: Any, orders: Orders, **params: Any) -> list[Any]:
 
 
 def _lower(
-    ctx: mlir.LoweringRuleContext, *values: Any, program: Program, backend: Backend, orders: Orders
+    ctx: mlir.LoweringRuleContext,
+    *values: Any,
+    program: Program,
+    backend: Backend,
+    orders: Orders,
+    eager: bool,
 ) -> Any:
     computation: lowering.Computation = lowering.Computation(
         program.name,
@@ -257,7 +267,7 @@ def _lower(
         functools.partial(describe, program, orders=orders),
         lambda operands, results: (sharding.broadcast_specs(operands, results[0]), computation),
     )
-    return lowering.lower(ctx, values, computation, backend, alone=lowering.is_whole_program(ctx))
+    return lowering.lower(ctx, values, computation, backend, eager=eager)
 
 
 elementwise_p.def_abstract_eval(_result_types)

@@ -161,7 +161,7 @@ def _lowered(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> jax.
 
     if inspect.isfunction(function) and str(function.__module__).startswith("jax_elemwise."):
         # An op that checks its arguments before it enters a `jit` of its own.
-        explained = lowering.whole_program(explained, function.__name__)
+        explained = lowering.entry_point(explained)
     return jax.jit(explained).lower(*filter(_is_array, leaves))
 
 

@@ -25,6 +25,9 @@ Aliases = tuple[tuple[int, int], ...]
 # library's own ops, which inside `jit` is left to fuse with its neighbours as the others are.
 fused_p = core.Primitive("fused")
 fused_p.multiple_results = True
+# As for the ops: a twin whose lowering JAX may share between equal equations.
+_cached_p = core.Primitive("fused")
+_cached_p.multiple_results = True
 
 
 @compat.weak_cache
@@ -33,7 +36,7 @@ def _eager(jaxpr: core.ClosedJaxpr, name: str) -> Any:
         return fused_p.bind(*operands, **params)
 
     static = ("jaxpr", "name", "aliases", "backend", "single_op")
-    marked = compat.as_primitive(lowering.whole_program(call, name), name)
+    marked = lowering.entry_point(compat.as_primitive(call, name))
     return jax.jit(marked, static_argnames=static)
 
 
@@ -176,6 +179,13 @@ def _stages(jaxpr: core.ClosedJaxpr, name: str, aliases: Aliases) -> stages.Stag
     return stages.divide(name, shards.localized(widened), aliases)
 
 
+def _lower_in_context(
+    ctx: mlir.LoweringRuleContext, *values: Any, single_op: bool, **params: Any
+) -> Any:
+    eager = not single_op or lowering.is_eager(ctx)
+    return mlir.lower_fun(functools.partial(_cached_p.bind, eager=eager, **params))(ctx, *values)
+
+
 def _lower(
     ctx: mlir.LoweringRuleContext,
     *values: Any,
@@ -183,7 +193,7 @@ def _lower(
     name: str,
     aliases: Aliases,
     backend: Backend,
-    single_op: bool,
+    eager: bool,
 ) -> Any:
     staged: Callable[[], stages.Stages] = functools.cache(lambda: _stages(jaxpr, name, aliases))
     computation: lowering.Computation = lowering.Computation(
@@ -193,15 +203,16 @@ def _lower(
         per_shard=lambda *_: ([x.sharding.spec for x in jaxpr.in_avals], computation),
         around=lambda launch, operands: staged().run(launch, operands),
     )
-    alone = not single_op or lowering.is_whole_program(ctx)
-    return lowering.lower(ctx, values, computation, backend, alone=alone)
+    return lowering.lower(ctx, values, computation, backend, eager=eager)
 
 
-fused_p.def_abstract_eval(lambda *_, jaxpr, **params: jaxpr.out_avals)
+for _primitive in (fused_p, _cached_p):
+    _primitive.def_abstract_eval(lambda *_, jaxpr, **params: jaxpr.out_avals)
 fused_p.def_impl(_impl)
 batching.fancy_primitive_batchers[fused_p] = _batch
 ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose
 compat.register_dce_rule(fused_p, _remove_dead_code)
-mlir.register_lowering(fused_p, _lower)
+mlir.register_lowering(fused_p, _lower_in_context, cacheable=False)
+mlir.register_lowering(_cached_p, _lower)
 interop.register(fused_p, _with_ops)

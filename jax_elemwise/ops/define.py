@@ -23,9 +23,9 @@ def op(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Makes a public function: compiled like `jnp`'s, with the `static` arguments fixed."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        renamed = lowering.whole_program(function, function.__name__)
-        compiled: Any = jax.jit(renamed, static_argnames=static, inline=compat.INLINE_WHEN_TRACED)
-        compiled.__name__, compiled._definition = function.__name__, (function, static)
+        body = lowering.entry_point(function)
+        compiled: Any = jax.jit(body, static_argnames=static, inline=compat.INLINE_WHEN_TRACED)
+        compiled._definition = (function, static)
         # As for a plain function, pickling stores the name and copying returns the object itself.
         compiled.__reduce_ex__ = lambda protocol: function.__qualname__
         return cast(Callable[P, T], compiled)
