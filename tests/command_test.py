@@ -77,6 +77,18 @@ class CommandTest(parameterized.TestCase):
         self.assertEqual(done.stdout, "__main__ ['--help', '--', 'x'] True\n", done.stderr)
         self.assertEqual(done.returncode, 3)
 
+    @parameterized.parameters("jax.numpy", "jax_elemwise")
+    def test_run_honours_the_variables_that_the_script_sets(self, first_import):
+        script = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "train.py")
+        script.write_text(
+            "import os\n"
+            "os.environ['JAX_ENABLE_X64'] = '1'\n"
+            f"import {first_import}, jax\n"
+            "print(jax.numpy.ones(1).dtype, jax.nn.silu)\n"
+        )
+        done = python_m("run", str(script), JAX_PLATFORMS="cpu")
+        self.assertEqual(done.stdout, "float64 <jax.nn.silu, by jax_elemwise>\n", done.stderr)
+
     @parameterized.parameters((["run"], "required: script"), (["walk"], "invalid choice: 'walk'"))
     def test_bad_arguments_are_explained(self, argv, message):
         with contextlib.redirect_stderr(io.StringIO()) as printed, self.assertRaises(SystemExit):

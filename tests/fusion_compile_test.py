@@ -192,6 +192,10 @@ class ExplainTest(parameterized.TestCase):
         self.assertEqual(report.pallas_kernels, int(harness.ON_GPU))
         self.assertEqual("need an NVIDIA GPU" in str(report), not harness.ON_GPU)
 
+    def test_an_argument_may_be_a_key(self):
+        noisy = je.fuse(lambda x, key: je.astype(x, np.int8, key=key))
+        self.assertEqual(je.explain(noisy, X, jax.random.key(0), target="h100").pallas_kernels, 1)
+
     def test_bad_arguments(self):
         with self.assertRaisesRegex(ValueError, "v100.*h100"):
             je.explain(swiglu, X, X, target="v100")

@@ -13,6 +13,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import tracemalloc
 from unittest import mock
 
 import jax
@@ -211,6 +212,22 @@ class RecordingTest(parameterized.TestCase):
         self.assert_refused(data + b"\n", "is damaged")
         self.assert_refused(pickle.dumps(X), "not a jax_elemwise recording")
         self.assert_refused(data[:8] + b"\2" + data[9:], "format version 2, newer than")
+
+    def test_a_large_file_is_refused_without_being_held_in_memory(self):
+        data = VERSION_1.read_bytes()
+        sizes = lambda payload: data[:12] + struct.pack("<IQ", 0, payload)
+        for start, size, fault in (
+            (data, 2**31, "is damaged"),
+            (sizes(2**40), 2**31, "is truncated"),
+            (sizes(2**25 - 56), 2**25, "checksum"),
+        ):
+            self.path.write_bytes(start)
+            os.truncate(self.path, size)
+            tracemalloc.start()
+            self.addCleanup(tracemalloc.stop)
+            with self.assertRaisesRegex(ValueError, fault):
+                je.load_recording(self.path)
+            self.assertLess(tracemalloc.get_traced_memory()[1], 2**23)
 
     def test_a_whole_file_with_unreadable_contents_is_named(self):
         def packed(header, payload):

@@ -139,6 +139,15 @@ class QuantizeTest(parameterized.TestCase):
         np.testing.assert_array_equal(je.dequantize(stacked), x)
         np.testing.assert_array_equal(jax.vmap(je.dequantize)(stacked), x)
 
+    def test_flax_saves_and_restores_it(self):
+        from flax import serialization
+
+        q = je.quantize(jnp.arange(6.0).reshape(2, 3), np.float32([0.5, 1, 2]), 3, np.int8)
+        blank = jax.tree.map(jnp.zeros_like, {"weight": q})
+        got = serialization.from_bytes(blank, serialization.to_bytes({"weight": q}))["weight"]
+        jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), got, q)
+        np.testing.assert_array_equal(je.dequantize(got), je.dequantize(q))
+
     def test_attributes_give_back_what_was_stored(self):
         q = je.QuantizedArray(np.zeros((2, 3), np.uint8), 0.5, np.array([1, 2, 3]))
         self.assertEqual((q.shape, q.dtype, float(q.scale)), ((2, 3), np.uint8, 0.5))

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import export, lax
-from jax.experimental import checkify, jet
+from jax.experimental import checkify, jet, sparse
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.test_util import check_grads
 
 import harness
 import jax_elemwise as je
@@ -40,6 +41,27 @@ class TransformTest(parameterized.TestCase):
             got = jax.jit(TRANSFORMS[name](je.silu))(X)
         self.assertEqual({route.kernel is not None for route in routes}, {backend != "auto"})
         np.testing.assert_allclose(got, TRANSFORMS[name](jax.nn.silu)(X), rtol=1e-5, atol=1e-7)
+
+    @parameterized.parameters(
+        (je.exp, 1), (je.silu, 1), (je.multiply, 2), (je.add, 2), (je.fuse(lambda x, y: x * y), 2)
+    )
+    def test_second_derivatives_of_python_numbers(self, op, count):
+        check_grads(op, (0.5, 1.5)[:count], order=2)
+
+    @parameterized.parameters(
+        (sparse.BCOO, je.sin, np.sin),
+        (sparse.BCOO, je.fuse(lambda x: -je.tanh(x)), lambda x: -np.tanh(x)),
+        (sparse.BCSR, je.abs, np.abs),
+    )
+    def test_sparsify_keeps_an_operand_sparse(self, kind, op, reference):
+        got = sparse.sparsify(op)(kind.fromdense(np.diag(X)))
+        self.assertIsInstance(got, kind)
+        np.testing.assert_allclose(got.todense(), reference(np.diag(X)), rtol=1e-6)
+
+    @parameterized.parameters(2.0, (X,), (X[:, None],))
+    def test_sparsify_takes_a_dense_factor(self, factor):
+        got = sparse.sparsify(je.multiply)(sparse.BCOO.fromdense(np.diag(X)), factor)
+        np.testing.assert_array_equal(got.todense(), np.diag(X) * factor)
 
     def test_eval_shape_needs_no_gpu(self):
         with je.backend("pallas"):

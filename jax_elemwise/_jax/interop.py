@@ -1,4 +1,4 @@
-"""Teaches JAX's other interpreters a primitive: `checkify`, `jet` and Pallas's own lowerings.
+"""Teaches JAX's other interpreters a primitive: `checkify`, `jet`, `sparsify` and Pallas.
 
 Each knows only JAX's primitives, so each is shown an equivalent written with those. Modules that
 are slow to import, or that load CUDA, are taught only once somebody else imports them.
@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import wrapt
 from jax import Array
 from jax.extend import core
@@ -21,7 +22,12 @@ _log = logging.getLogger(__name__)
 def register(primitive: core.Primitive, equivalent: Callable[..., Sequence[Array]]) -> None:
     """`equivalent(*operands, **params)` computes the primitive's results with JAX's primitives."""
     compat.register_checkify_rule(primitive, equivalent)
-    for name, teach in {**compat.PALLAS_LOWERINGS, "jax.experimental.jet": _teach_jet}.items():
+    teachers = {
+        **compat.PALLAS_LOWERINGS,
+        "jax.experimental.jet": _teach_jet,
+        "jax.experimental.sparse.transform": _teach_sparsify,
+    }
+    for name, teach in teachers.items():
         wrapt.register_post_import_hook(functools.partial(_try, teach, primitive, equivalent), name)
 
 
@@ -41,3 +47,13 @@ def _teach_jet(jet: Any, primitive: core.Primitive, equivalent: Callable[..., An
         return primitive.bind(*primals, **params), terms
 
     jet.jet_rules[primitive] = rule
+
+
+def _teach_sparsify(sparse: Any, primitive: core.Primitive, equivalent: Callable[..., Any]) -> None:
+    def rule(environment: Any, *operands: Any, **params: Any) -> Any:
+        avals = sparse.spvalues_to_avals(environment, operands)
+        with jax.disable_jit():  # BCSR has no rule for a nested `jit`
+            closed = jax.make_jaxpr(lambda *xs: equivalent(*xs, **params))(*avals)
+        return sparse.eval_sparse(closed.jaxpr, closed.consts, operands, environment)
+
+    sparse.sparse_rules_bcoo[primitive] = sparse.sparse_rules_bcsr[primitive] = rule

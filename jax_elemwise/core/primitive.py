@@ -133,11 +133,16 @@ def _bind_needed(
     return [_expand(results[i], aval) for i, aval in enumerate(avals)]
 
 
+def is_perturbed(tangent: Any) -> bool:
+    """A tangent may be a Python number."""
+    return not isinstance(tangent, ad.Zero) and jax.typeof(tangent).dtype != jax.dtypes.float0
+
+
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, program: Program, backend: Backend
 ) -> Any:
     results = elementwise_p.bind(*primals, program=program, backend=backend)
-    perturbed = [not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0 for t in tangents]
+    perturbed = list(map(is_perturbed, tangents))
     linear, nonzero = program.tangent(perturbed)
     avals = [jax.typeof(y).to_tangent_aval() for y in results]
     operands = [*primals, *itertools.compress(tangents, perturbed)]
@@ -166,6 +171,7 @@ def _transpose(
 
 def sum_to_type(x: Array, aval: Any) -> Array:
     """Undoes the broadcast of an operand of type `aval`, adding in float32 or wider."""
+    x = jnp.asarray(x)
     own = (1,) * (x.ndim - aval.ndim) + aval.shape
     if axes := tuple(i for i, n in enumerate(own) if n != x.shape[i]):
         wide = np.float32 if x.dtype.itemsize < 4 else x.dtype

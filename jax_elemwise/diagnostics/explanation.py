@@ -181,7 +181,7 @@ def _placed(arguments: Any, target: str) -> Iterator[Any]:
         layout = getattr(x, "sharding", None)
         parts = layout.spec if isinstance(layout, NamedSharding) else jax.P()
         sharding = NamedSharding(mesh, parts) if mesh else make_single_device_sharding(gpus[0])
-        aval = jax.typeof(x) if isinstance(x, np.ndarray) else x
+        aval = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
         return jax.ShapeDtypeStruct(
             x.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
         )

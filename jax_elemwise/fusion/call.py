@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jax_elemwise._jax import compat, interop
-from jax_elemwise.core import lowering
+from jax_elemwise.core import lowering, primitive
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.fusion import precision, shards, stages
 
@@ -85,7 +85,7 @@ def _jvp(
 ) -> Any:
     del aliases  # the derivative reads the operands again
     results = fused_p.bind(*primals, jaxpr=jaxpr, name=name, aliases=(), **params)
-    perturbed = tuple(not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0 for t in tangents)
+    perturbed = tuple(map(primitive.is_perturbed, tangents))
     linear, nonzero = _tangent(jaxpr, perturbed)
     operands = [*primals, *itertools.compress(tangents, perturbed)]
     found = iter(_bind_derived(linear, operands, name=f"{name}_jvp", **params))

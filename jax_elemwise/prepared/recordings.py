@@ -24,6 +24,7 @@ _MAGIC = b"\x89JEREC\r\n"
 # The magic, the version, and the sizes of the header and of the exported function.
 _PREFIX = struct.Struct("<8sIIQ")
 _DIGEST_SIZE = hashlib.sha256().digest_size
+_CHUNK_SIZE = 2**20
 
 # These names are part of the format.
 for _type, _static in ((QuantizedArray, None), (Sum, ())):
@@ -109,14 +110,21 @@ def _sections(path: str) -> tuple[bytes, bytes]:
                 f"{path} has format version {version}, newer than the version {VERSION} that this"
                 " jax_elemwise reads. Upgrade jax_elemwise."
             )
-        data += file.read()
-    middle = _PREFIX.size + header_size
-    end = middle + payload_size
-    if len(data) < end + _DIGEST_SIZE:
-        raise ValueError(f"{path} is truncated: it has {len(data)} of {end + _DIGEST_SIZE} bytes")
-    if version < 1 or hashlib.sha256(data[:end]).digest() != data[end:]:
-        raise ValueError(f"{path} is damaged: its checksum does not match")
-    return data[_PREFIX.size : middle], data[middle:end]
+        end = _PREFIX.size + header_size + payload_size
+        size, expected = file.seek(0, os.SEEK_END), end + _DIGEST_SIZE
+        if size < expected:
+            raise ValueError(f"{path} is truncated: it has {size} of {expected} bytes")
+        if size > expected:
+            raise ValueError(f"{path} is damaged: it has {size} bytes, and declares {expected}")
+        # In pieces, so that memory is spent only on a file that is whole.
+        file.seek(0)
+        digest = hashlib.sha256()
+        for start in range(0, end, _CHUNK_SIZE):
+            digest.update(file.read(min(_CHUNK_SIZE, end - start)))
+        if version < 1 or digest.digest() != file.read(_DIGEST_SIZE):
+            raise ValueError(f"{path} is damaged: its checksum does not match")
+        file.seek(_PREFIX.size)
+        return file.read(header_size), file.read(payload_size)
 
 
 def _recording(exported: export.Exported, fields: dict[str, Any], made_by: str) -> Recording:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import wrapt
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -88,6 +89,20 @@ class QuantizedArray:
         made = object.__new__(cls)
         made._values, made._scale, made._zero_point = children
         return made
+
+
+@wrapt.when_imported("flax.serialization")
+def _teach_flax(serialization: Any) -> None:
+    """Flax keeps a registry of its own, and knows nothing of pytrees."""
+
+    def state_of(q: QuantizedArray) -> dict[str, Any]:
+        return {key.name: x for key, x in q.tree_flatten_with_keys()[0]}
+
+    def restored(q: QuantizedArray, state: dict[str, Any]) -> QuantizedArray:
+        fields = serialization.from_state_dict(state_of(q), state)
+        return QuantizedArray.tree_unflatten(None, fields.values())
+
+    serialization.register_serialization_state(QuantizedArray, state_of, restored)
 
 
 def _trimmed(x: Any) -> Any:
