@@ -6,8 +6,9 @@ from typing import Literal, get_args
 
 import jax
 
-Backend = Literal["auto", "pallas", "xla", "simulate"]
+Backend = Literal["auto", "cpu", "pallas", "xla", "simulate"]
 NAMES: tuple[Backend, ...] = get_args(Backend)
+DEMANDING_KERNELS: tuple[Backend, ...] = ("cpu", "pallas", "simulate")
 ENVIRONMENT_VARIABLE = "JAX_ELEMWISE_BACKEND"
 
 # A user context is part of every jit cache key, so a function retraces when the backend changes.
@@ -18,9 +19,9 @@ def backend(name: Backend) -> contextlib.AbstractContextManager[None]:
     """Selects the backend for the ops traced in a `with` block, and for their gradients.
 
     Args:
-      name: `"auto"` takes the fastest correct route. `"pallas"` makes every op one GPU kernel, or
-        raises. `"xla"` emits plain HLO. `"simulate"` runs the GPU kernel's PTX on the CPU. The
-        default is `JAX_ELEMWISE_BACKEND` as set at import, or `"auto"`.
+      name: `"auto"` takes the fastest correct route. `"cpu"` and `"pallas"` make every op one CPU
+        or GPU kernel, or raise. `"xla"` emits plain HLO. `"simulate"` runs the GPU kernel's PTX on
+        the CPU. The default is `JAX_ELEMWISE_BACKEND` as set at import, or `"auto"`.
 
     Examples:
       >>> with je.backend("xla"):

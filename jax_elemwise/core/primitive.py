@@ -228,7 +228,7 @@ def _lower_in_context(
         return mlir.lower_fun(functools.partial(as_stock, program))(ctx, *values)
     orders: Orders = ()
     eager = lowering.is_eager(ctx)
-    wants_kernel = backend in ("pallas", "simulate") or eager
+    wants_kernel = backend in backends.DEMANDING_KERNELS or eager
     if wants_kernel and sharding.split_of(ctx) == "none":
         values, avals, orders = zip(*map(_untransposed, values, ctx.avals_in), strict=True)
         ctx = ctx.replace(avals_in=avals)

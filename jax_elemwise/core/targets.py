@@ -11,6 +11,8 @@ from jax.interpreters import mlir
 
 from jax_elemwise._jax import compat
 from jax_elemwise.core.backends import Backend
+from jax_elemwise.cpu import isa
+from jax_elemwise.cpu.target import Cpu
 from jax_elemwise.ir import spec
 from jax_elemwise.ir.target import Target
 from jax_elemwise.pallas.target import Gpu
@@ -29,12 +31,20 @@ def for_lowering(ctx: mlir.LoweringRuleContext, backend: Backend) -> Target | st
     if backend == "simulate":
         return _SimulatedGpu((9, 0), "simulate")
     platforms = compat.lowering_platforms(ctx)
-    if platforms != ("cuda",):
-        return f"kernels need an NVIDIA GPU, but the program is compiled for {', '.join(platforms)}"
+    if platforms == ("cpu",) and backend != "pallas":
+        return _host()
+    if platforms != ("cuda",) or backend == "cpu":
+        needed = {"cpu": "a CPU", "pallas": "an NVIDIA GPU"}.get(backend, "a CPU or an NVIDIA GPU")
+        return f"kernels need {needed}, but the program is compiled for {', '.join(platforms)}"
     capability = min(compat.target_capabilities(ctx), default=None) or compat.forced_architecture()
     if capability is None and backend == "auto":
         return "the GPU that will run the program is not known"
     return Gpu(capability or compat.OLDEST_CAPABILITY)
+
+
+def _host() -> Target | str:
+    found = isa.for_host()
+    return found if isinstance(found, str) else Cpu(found)
 
 
 def for_pass(client: Any, platform: str) -> Target | None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -12,6 +12,8 @@ from jax.extend import core
 from jax_elemwise._jax import compat
 from jax_elemwise.ir import features, intrinsics
 from jax_elemwise.ir.features import Feature
+
+T = TypeVar("T")
 
 _CALLS = {
     "jit": "jaxpr",
@@ -151,6 +153,17 @@ def hot_path(code: Listing) -> Listing:
 
     outputs = _replay(code, code.inputs, keep_hot)
     return builder.finish(code.inputs, [*outputs, builder.any_behind(outputs, conditions)])
+
+
+def by_squaring(x: T, exponent: int, multiply: Callable[[T, T], T], one: T) -> T:
+    """A power by the same products as `lax.integer_pow`, for a code generator."""
+    result = None
+    while exponent:
+        if exponent & 1:
+            result = x if result is None else multiply(result, x)
+        exponent >>= 1
+        x = multiply(x, x)
+    return one if result is None else result
 
 
 def _replay(

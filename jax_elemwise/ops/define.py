@@ -117,7 +117,7 @@ def _apply(
     avals = [jax.typeof(x) for x in arrays]
     expected, structure = jax.tree.flatten(_conventional_result(name, like, avals))
     if reason := dtypes.unsupported_reason(x.dtype for x in (*avals, *expected)):
-        if (backend := backends.current()) in ("pallas", "simulate"):
+        if (backend := backends.current()) in backends.DEMANDING_KERNELS:
             raise lowering.unsupported(name, backend, reason)
         return like(*arrays)
 

@@ -7,22 +7,12 @@ from typing import Any
 from jaxlib.mlir.dialects import arith
 from jaxlib.mlir.dialects import math as mlir_math
 
+from jax_elemwise.ir.listing import by_squaring
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas.builder import Value
 from jax_elemwise.pallas.convert import operand_of, place_of
 
 Rule = Callable[..., Value]
-
-
-def by_squaring(x: Value, exponent: int, multiply: Rule, one: Value) -> Value:
-    """A power by the same products as `lax.integer_pow`."""
-    result = None
-    while exponent:
-        if exponent & 1:
-            result = x if result is None else multiply(result, x)
-        exponent >>= 1
-        x = multiply(x, x)
-    return one if result is None else result
 
 
 def _like(x: Value, n: int) -> Value:

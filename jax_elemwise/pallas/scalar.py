@@ -11,7 +11,7 @@ from jaxlib.mlir.dialects import arith
 from jaxlib.mlir.dialects import math as mlir_math
 
 from jax_elemwise.ir.dtypes import BOOL, F32, F64
-from jax_elemwise.ir.listing import Constant, Listing, Operand, Step
+from jax_elemwise.ir.listing import Constant, Listing, Operand, Step, by_squaring
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas import integers, intrinsics, narrow
 from jax_elemwise.pallas.builder import Value
@@ -180,7 +180,7 @@ def _extreme(which: str, x: Value, y: Value) -> Value:
 
 def _integer_power(exponent: int, x: Value) -> Value:
     one = _like(x, 1.0)
-    power = integers.by_squaring(x, abs(exponent), arith.mulf, one)
+    power = by_squaring(x, abs(exponent), arith.mulf, one)
     return _divide(one, power) if exponent < 0 else power
 
 

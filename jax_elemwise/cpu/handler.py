@@ -1,0 +1,194 @@
+"""Generates the FFI handler, which shares a kernel's tiles among XLA's threads.
+
+The calling thread works too, and all claim tiles from one counter, so a thread that wakes late
+delays nothing. The caller never blocks: if others are still at work, it returns a future.
+"""
+
+import ctypes
+from typing import Any
+
+from jax_elemwise.cpu import ffi, runtime
+from jax_elemwise.cpu.builder import I64, Function, Module, Operand, Value
+from jax_elemwise.cpu.isa import InstructionSet
+from jax_elemwise.cpu.plan import Header
+from jax_elemwise.cpu.runtime import Kernel
+
+EXPORTS = ("instantiate", "execute", "retire")
+
+# A claim is a share of what is left, so threads work far apart at first and end together.
+_MOST_TILES_A_CLAIM = 128
+# How often the caller looks whether the last tiles are done, before it settles for a future.
+_POLLS = 2000
+_MADV_HUGEPAGE = 14
+_LARGEST_SMALL_PAGE = 1 << 16
+
+
+class _Job(ctypes.Structure):
+    """One call, followed by the origins of its accesses and the addresses of its buffers.
+
+    `unfinished` counts the tiles, and 1 until the caller has made its future. A task may start
+    after the call has ended and its kernel is gone, so `owners` keeps the job alive.
+    """
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            "claimed",
+            "unfinished",
+            "owners",
+            "tiles",
+            "threads",
+            "kernel",
+            "api",
+            "future",
+        )
+    )
+
+
+def generate(isa: InstructionSet, type_id: int, load: int) -> Module:
+    """`type_id` is the address of the id of our state's type, and `load` that of a handler.
+
+    `instantiate` leaves its work to `load`, which sets a `runtime.Kernel` as the call's state.
+    `retire` is that state's deleter.
+    """
+    module = Module()
+    function = module.function("instantiate", 1)
+    _answer_metadata(function, type_id)
+    function.leave(function.call(function.constant(load), *function.arguments))
+
+    function = module.function("retire", 1)
+    (function.arguments[0] + Kernel.used.offset).atomic("xchg", 0)
+
+    _define_execute(module, isa, type_id)
+    return module
+
+
+def _answer_metadata(function: Function, type_id: int) -> None:
+    """XLA calls a handler once with an extension, to ask for its version."""
+    extension = function.arguments[0][ffi.CallFrame.extension_start]
+    with function.when(extension.ne(0)):
+        with function.when(extension[ffi.Extension.type].eq(ffi.METADATA_EXTENSION)):
+            metadata = extension[ffi.Extension.metadata]
+            version = metadata + ffi.Metadata.api_version.offset
+            version[ffi.Api_Version.major_version] = ffi.VERSION[0]
+            version[ffi.Api_Version.minor_version] = ffi.VERSION[1]
+            metadata[ffi.Metadata.traits] = 0
+            metadata[ffi.Metadata.state_type_id] = function.constant(type_id).load()
+            function.leave()
+
+
+def _ask(api: Value, record: Any, **fields: Operand) -> tuple[Value, Value]:
+    """Calls the function of XLA's that takes a `record`. Gives its error, and the record."""
+    arguments = api.function.allocate(ctypes.sizeof(record))
+    for name, value in {
+        "struct_size": ctypes.sizeof(record),
+        "extension_start": 0,
+        **fields,
+    }.items():
+        arguments[getattr(record, name)] = value
+    return api.function.call(api[ffi.function_for(record)], arguments), arguments
+
+
+def _attempt(api: Value, record: Any, **fields: Operand) -> Value:
+    """As `_ask`, for what the call can do without. Gives whether it failed."""
+    error, _ = _ask(api, record, **fields)
+    with api.function.when(error.ne(0)):
+        _ask(api, ffi.Error_Destroy_Args, error=error)
+    return error.ne(0)
+
+
+def _origins(job: Value) -> Value:
+    return job + ctypes.sizeof(_Job)
+
+
+def _count_off(job: Value, count: Operand) -> None:
+    with job.function.when((job + _Job.unfinished.offset).atomic("sub", count).eq(count)):
+        _attempt(job[_Job.api], ffi.Future_SetAvailable_Args, future=job[_Job.future])
+
+
+def _release(job: Value) -> None:
+    with job.function.when((job + _Job.owners.offset).atomic("sub", 1).eq(1)):
+        job.function.call("free", job)
+
+
+def _define_work(module: Module, isa: InstructionSet) -> Function:
+    run = runtime.define_run(module, isa)
+    function = module.function("work", 1)
+    (job,) = function.arguments
+    claimed, tiles = job + _Job.claimed.offset, job[_Job.tiles]
+    with function.repeat() as stop_if:
+        share = (tiles - claimed.atomic("add", 0)) / (job[_Job.threads] * 2)
+        count = share.at_least(1).at_most(_MOST_TILES_A_CLAIM)
+        first = claimed.atomic("add", count)
+        stop_if(first >= tiles)
+        end = (first + count).at_most(tiles)
+        function.call(run, job[_Job.kernel], _origins(job), first, end)
+        _count_off(job, end - first)
+    return function
+
+
+def _define_execute(module: Module, isa: InstructionSet, type_id: int) -> None:
+    work, locate = _define_work(module, isa), runtime.define_locate(module)
+    task = module.function("task", 1)
+    task.call(work, *task.arguments)
+    _release(*task.arguments)
+
+    function = module.function("execute", 1)
+    _answer_metadata(function, type_id)
+    (frame,) = function.arguments
+    api, context = frame[ffi.CallFrame.api], frame[ffi.CallFrame.ctx]
+    error, state = _ask(
+        api, ffi.State_Get_Args, ctx=context, stage=ffi.INSTANTIATE_STAGE, type_id=type_id, state=0
+    )
+    with function.when(error.ne(0)):
+        function.leave(error)
+    kernel = state[ffi.State_Get_Args.state]
+    table = kernel[Kernel.table]
+
+    threads = function.variable(1)
+    with function.when(table[Header.threads] > 1):
+        _attempt(api, ffi.ThreadPool_NumThreads_Args, ctx=context, num_threads=threads)
+    threads = threads.load().at_most(table[Header.threads]).at_least(1)
+    job = function.call("malloc", table[Header.access_count] * 8 + ctypes.sizeof(_Job), result=I64)
+    job[_Job.claimed], job[_Job.unfinished] = 0, table[Header.tiles] + 1
+    job[_Job.tiles], job[_Job.owners], job[_Job.threads] = table[Header.tiles], threads, threads
+    job[_Job.kernel], job[_Job.api] = kernel, api
+    function.call(locate, kernel, _buffers(frame, table), _origins(job))
+
+    with function.loop(1, threads):
+        start = function.address_of(task)
+        with function.when(
+            _attempt(api, ffi.ThreadPool_Schedule_Args, ctx=context, task=start, data=job)
+        ):
+            _release(job)
+    function.call(work, job)
+    with (
+        function.loop(0, _POLLS),
+        function.when((job + _Job.unfinished.offset).atomic("add", 0).eq(1)),
+    ):
+        _release(job)
+        function.leave()
+    _, made = _ask(api, ffi.Future_Create_Args, future=0)
+    job[_Job.future] = frame[ffi.CallFrame.future] = made[ffi.Future_Create_Args.future]
+    _count_off(job, 1)
+    _release(job)
+
+
+def _buffers(frame: Value, table: Value) -> Value:
+    """Lists the addresses of the operands and results, and asks for huge pages under large ones."""
+    function = frame.function
+    operands, results = frame + ffi.CallFrame.args.offset, frame + ffi.CallFrame.rets.offset
+    count = operands[ffi.Args.size]
+    buffers = function.allocate((count + results[ffi.Rets.size]) * 8)
+    with function.loop(0, count) as i:
+        buffers.store(operands[ffi.Args.args].load(index=i)[ffi.Buffer.data], i)
+    with function.loop(0, results[ffi.Rets.size]) as i:
+        data = results[ffi.Rets.rets].load(index=i)[ffi.Buffer.data]
+        buffers.store(data, count + i)
+        nbytes = (table + table[Header.huge]).load(index=i)
+        with function.when(nbytes > 0):
+            start, end = (
+                x & -_LARGEST_SMALL_PAGE for x in (data + _LARGEST_SMALL_PAGE, data + nbytes)
+            )
+            function.call("madvise", start, end - start, _MADV_HUGEPAGE)
+    return buffers

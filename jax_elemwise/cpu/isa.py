@@ -1,0 +1,73 @@
+"""The instruction sets that kernels are generated for, and the choice of one for this host."""
+
+import dataclasses
+import functools
+import os
+import platform
+import sys
+
+ENVIRONMENT_VARIABLE = "JAX_ELEMWISE_CPU"
+
+
+@dataclasses.dataclass(frozen=True)
+class InstructionSet:
+    """All that the generator knows of a processor.
+
+    `model` is LLVM's name for the baseline, so the code suits every host that has `features`.
+    `flush_bits` are the bits of the floating-point control register that flush subnormals.
+    """
+
+    name: str
+    architecture: str
+    model: str
+    features: frozenset[str]
+    vector_bytes: int
+    flush_bits: int
+    ieee_extrema: bool  # its minimum and maximum keep NaN and order the zeros
+
+
+_V3 = frozenset({"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"})
+_V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
+
+AVX512 = InstructionSet("avx512", "x86_64", "x86-64-v4", _V4, 64, 0x8040, ieee_extrema=False)
+AVX2 = InstructionSet("avx2", "x86_64", "x86-64-v3", _V3, 32, 0x8040, ieee_extrema=False)
+NEON = InstructionSet("neon", "aarch64", "generic", frozenset(), 16, 1 << 24, ieee_extrema=True)
+
+# Best first.
+BY_NAME = {isa.name: isa for isa in (AVX512, AVX2, NEON)}
+
+
+def architecture() -> str:
+    return platform.machine().replace("arm64", "aarch64")
+
+
+@functools.cache
+def available() -> tuple[InstructionSet, ...] | str:
+    """Those that this host can run, best first, or the reason why there is none."""
+    candidates = [isa for isa in BY_NAME.values() if isa.architecture == architecture()]
+    if sys.platform not in ("linux", "darwin") or not candidates:
+        return f"CPU kernels do not cover {sys.platform} on {platform.machine()}"
+    try:
+        from llvmlite import binding
+    except (ImportError, OSError) as error:
+        return f"CPU kernels need llvmlite, which did not load ({error})"
+    # Every AArch64 processor has NEON, and LLVM cannot list the features of some.
+    asks = any(isa.features for isa in candidates)
+    present = {name for name, has in binding.get_host_cpu_features().items() if has} if asks else ()
+    usable = tuple(isa for isa in candidates if isa.features.issubset(present))
+    missing = ", ".join(sorted(candidates[-1].features.difference(present)))
+    return usable or f"CPU kernels need AVX2, and this processor lacks {missing}"
+
+
+@functools.cache
+def for_host() -> InstructionSet | str:
+    """The best that the host has and the environment allows, or the reason why there is none."""
+    cap = os.environ.get(ENVIRONMENT_VARIABLE, "").strip().lower()
+    if cap and cap not in BY_NAME:
+        raise ValueError(
+            f"{ENVIRONMENT_VARIABLE}: unknown instruction set {cap!r}; expected one of"
+            f" {', '.join(BY_NAME)}"
+        )
+    if isinstance(usable := available(), str):
+        return usable
+    return BY_NAME[cap] if BY_NAME.get(cap) in usable else usable[0]

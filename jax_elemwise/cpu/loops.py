@@ -1,0 +1,227 @@
+"""Generates the compute loop: a scalar program over the rows of a tile.
+
+The routine takes the address of a `Cursor` for each access, the number of rows, their length, and
+whether it may stream its stores. The length is a whole number of blocks. No size is in the code, so
+a new shape compiles nothing.
+"""
+
+import ctypes
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from jax_elemwise.cpu import conversions, instructions
+from jax_elemwise.cpu.builder import CACHE_LINE, U32, Function, Module, Value, joined
+from jax_elemwise.cpu.compiler import ROUTINE
+from jax_elemwise.cpu.dialect import DIALECT
+from jax_elemwise.cpu.isa import InstructionSet
+from jax_elemwise.ir.dtypes import BF16, FLOATS
+from jax_elemwise.ir.listing import Constant, Listing, Operand, Slot, Step
+from jax_elemwise.ir.program import Program
+
+Values = dict[Operand, Value]
+
+
+class Cursor(ctypes.Structure):
+    """Where the loop finds an access's first row, and the bytes from one row to the next."""
+
+    _fields_ = (("address", ctypes.c_int64), ("row_stride", ctypes.c_int64))
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """All that decides the code of a compute loop.
+
+    `hot` is `code` without its cold paths. `per_row` says of each of `inputs` whether it is one
+    value a row. The results are stored as the dtypes `stored`, and those in `summed` are added up
+    over the rows.
+    """
+
+    code: Listing
+    hot: Listing = dataclasses.field(compare=False)
+    stored: tuple[np.dtype, ...]
+    summed: frozenset[int]
+    isa: InstructionSet
+    per_row: tuple[bool, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        program: Program,
+        stored: tuple[np.dtype, ...],
+        summed: frozenset[int],
+        isa: InstructionSet,
+    ) -> "Loop":
+        return cls(program.listing(DIALECT), program.hot_path(DIALECT), stored, summed, isa)
+
+    @functools.cached_property
+    def inputs(self) -> list[Slot]:
+        return [x for x, used in zip(self.code.inputs, self.code.reads(), strict=True) if used]
+
+    @functools.cached_property
+    def lanes(self) -> int:
+        """Fills a register with the type that most steps work in. LLVM splits wider ones."""
+        operands = [step.operands[-1] for step in self.hot.steps] or self.hot.outputs[:-1]
+        sizes = [max(x.dtype.itemsize, 4 * (x.dtype in FLOATS)) for x in operands]
+        widest = 8 if 2 * sizes.count(8) > len(sizes) else min(4, max(sizes))
+        return self.isa.vector_bytes // widest
+
+    @property
+    def unroll(self) -> int:
+        """Independent vectors hide the latency of a chain, but take registers and compile time."""
+        steps = len(self.hot.steps)
+        return 4 if steps <= 100 else 2 if steps <= 1000 else 1
+
+    @property
+    def block(self) -> int:
+        """The elements of one iteration."""
+        return self.lanes * self.unroll
+
+    def generate(self) -> Module:
+        module = Module()
+        _Generator(self, module.function(ROUTINE, 4)).run()
+        return module
+
+
+def evaluate(
+    function: Function,
+    steps: Iterable[Step],
+    parts: Sequence[Values],
+    isa: InstructionSet,
+    lanes: int,
+) -> None:
+    """Adds the steps' results to each of `parts`, whose instructions it interleaves."""
+    for step in steps:
+        for values in parts:
+            operands = [read(function, values, x, lanes) for x in step.operands]
+            values[step.result] = instructions.emit(step, operands, isa)
+
+
+def read(function: Function, values: Values, x: Operand, lanes: int) -> Value:
+    if isinstance(x, Constant) and x not in values:
+        values[x] = conversions.constant(function, x.value, lanes)
+    return values[x]
+
+
+def load(address: Value, dtype: np.dtype, lanes: int, index: Value | int = 0) -> Value:
+    stored = address.load(conversions.memory_dtype(dtype), lanes, index)
+    return conversions.from_memory(stored, dtype)
+
+
+class _Generator:
+    def __init__(self, loop: Loop, function: Function) -> None:
+        self._loop, self._function, self._lanes = loop, function, loop.lanes
+        self._streamed = [
+            x for x, fixed in zip(loop.inputs, loop.per_row, strict=True) if not fixed
+        ]
+        # If all vectors hold bfloat16, it is no matter which lane an element takes.
+        dtypes = {*loop.stored, *(x.dtype for x in self._streamed)}
+        self._paired = dtypes == {BF16} and loop.unroll % 2 == 0 and not loop.summed
+        self._sources: Values = {}
+        self._targets: list[Value] = []
+        self._totals: dict[int, Value] = {}
+
+    def run(self) -> None:
+        loop, function = self._loop, self._function
+        first, rows, length, may_stream = function.arguments
+        count = len(loop.inputs) + len(loop.stored)
+        cursors = [first + i * ctypes.sizeof(Cursor) for i in range(count)]
+        starts = [(x[Cursor.address], x[Cursor.row_stride]) for x in cursors]
+        self._clear_totals(length)
+        with function.loop(0, rows) as row:
+            addresses = [start + row * stride for start, stride in starts]
+            self._sources = dict(zip(loop.inputs, addresses, strict=False))
+            self._targets = addresses[len(loop.inputs) :]
+            aligned = (functools.reduce(operator.or_, self._targets) & CACHE_LINE - 1).eq(0)
+            self._row(length, may_stream.ne(0) & aligned)
+        for j, total in self._totals.items():
+            self._store_total(j, total, starts[len(loop.inputs) + j][0], length)
+
+    def _row(self, length: Value, streams: Value) -> None:
+        loop, function, lanes = self._loop, self._function, self._lanes
+        scalars: Values = {
+            x: load(address, x.dtype, 1).shuffle([0] * lanes)
+            for x, address in self._sources.items()
+            if x not in self._streamed
+        }
+        fixed, varying = dict(scalars), []
+        for step in loop.hot.steps:
+            if all(x in fixed or isinstance(x, Constant) for x in step.operands):
+                evaluate(function, [step], [fixed], loop.isa, lanes)
+            else:
+                varying.append(step)
+
+        with function.loop(0, length, loop.block) as column:
+            parts = [dict(fixed) for _ in range(loop.unroll)]
+            for x in self._streamed:
+                for values, vector in zip(parts, self._load_block(x, column), strict=True):
+                    values[x] = vector
+            evaluate(function, varying, parts, loop.isa, lanes)
+            *results, flags = (
+                [read(function, v, y, lanes) for v in parts] for y in loop.hot.outputs
+            )
+            if isinstance(flag := loop.hot.outputs[-1], Constant) and not flag.value:
+                self._store_block(results, column, streams)
+                return
+            cold, hot = function.branches(functools.reduce(operator.or_, flags).any(), rare=True)
+            with cold, function.loop(column, column + loop.block, lanes) as index:
+                self._whole_program(scalars, index)
+            with hot:
+                self._store_block(results, column, streams)
+
+    def _whole_program(self, scalars: Values, index: Value) -> None:
+        """One vector again, with the cold paths."""
+        code, function, lanes = self._loop.code, self._function, self._lanes
+        values = scalars | {
+            x: load(self._sources[x], x.dtype, lanes, index) for x in self._streamed
+        }
+        evaluate(function, code.steps, [values], self._loop.isa, lanes)
+        for j, y in enumerate(code.outputs):
+            result = read(function, values, y, lanes)
+            if j in self._totals:
+                self._accumulate(j, result, index)
+            else:
+                self._targets[j].store(conversions.to_memory(result, y.dtype), index)
+
+    def _load_block(self, x: Slot, column: Value) -> list[Value]:
+        address, lanes, block = self._sources[x], self._lanes, self._loop.block
+        start = address + column * x.dtype.itemsize
+        if not self._paired:
+            return [load(start, x.dtype, lanes, i) for i in range(0, block, lanes)]
+        words = (start.load(U32, lanes, i) for i in range(0, block // 2, lanes))
+        return [half for pairs in words for half in conversions.split_bfloat16(pairs)]
+
+    def _store_block(self, results: Sequence[list[Value]], column: Value, streams: Value) -> None:
+        stores = []
+        for j, (parts, dtype) in enumerate(zip(results, self._loop.stored, strict=True)):
+            if j in self._totals:
+                self._accumulate(j, joined(parts), column)
+                continue
+            if self._paired:
+                block = joined(list(map(conversions.join_bfloat16, parts[::2], parts[1::2])))
+            else:
+                block = conversions.to_memory(joined(parts), dtype)
+            stores.append((self._targets[j] + column * dtype.itemsize, block))
+        for side, streaming in zip(self._function.branches(streams), (True, False), strict=True):
+            with side:
+                for address, block in stores:
+                    address.store(block, streaming=streaming)
+
+    def _clear_totals(self, length: Value) -> None:
+        for j in sorted(self._loop.summed):
+            dtype = self._loop.code.outputs[j].dtype
+            self._totals[j] = self._function.allocate(length * dtype.itemsize)
+            self._function.call("memset", self._totals[j], 0, length * dtype.itemsize)
+
+    def _accumulate(self, j: int, terms: Value, index: Value) -> None:
+        total = self._totals[j]
+        total.store(total.load(terms.dtype, terms.lanes, index) + terms, index)
+
+    def _store_total(self, j: int, total: Value, address: Value, length: Value) -> None:
+        wide, dtype = self._loop.code.outputs[j].dtype, self._loop.stored[j]
+        with self._function.loop(0, length, self._lanes) as index:
+            rounded = conversions.convert(total.load(wide, self._lanes, index), wide, dtype)
+            address.store(conversions.to_memory(rounded, dtype), index)

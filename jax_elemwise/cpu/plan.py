@@ -1,0 +1,203 @@
+"""Packs a kernel's schedule into the table that the runtime walks, beside the routines it names.
+
+The table holds only 64-bit integers. A field that leads to other records is their distance in
+bytes from the start of the table, and a routine is its position in the list.
+"""
+
+import ctypes
+import dataclasses
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from jax_elemwise.cpu import schedule, staging
+from jax_elemwise.cpu.builder import CACHE_LINE
+from jax_elemwise.cpu.compiler import Routine
+from jax_elemwise.cpu.isa import InstructionSet
+from jax_elemwise.cpu.offsets import Offsets
+from jax_elemwise.cpu.staging import Pattern
+from jax_elemwise.ir import spec
+
+NONE = -1
+# From this size on, the first touch of a result's small pages would cost more than computing it.
+_HUGE_PAGE_BYTES = 4 << 20
+
+
+def _words(names: str) -> list[tuple[str, Any]]:
+    return [(name, ctypes.c_int64) for name in names.split()]
+
+
+class Header(ctypes.Structure):
+    """`huge` leads to the bytes of each result that should get huge pages, or 0."""
+
+    _fields_ = _words(
+        "tiles threads streams scratch_bytes nests accesses access_count offsets huge"
+    )
+
+
+class Nest(ctypes.Structure):
+    """Tiles are numbered through all nests, and so are accesses."""
+
+    _fields_ = _words("first_tile end_tile routine block axes rank width first_access access_count")
+
+
+class Axis(ctypes.Structure):
+    _fields_ = _words("extent tile count")
+
+
+class Access(ctypes.Structure):
+    """`step` is the bytes from one column to the next: 0 for one value a row.
+
+    `scratch` is where a staged tile goes, or else the tails of the rows. `copy` is the routine that
+    stages it, over `depth` levels.
+    """
+
+    _fields_ = _words("buffer offset strides written step scratch scratch_stride copy levels depth")
+
+
+class Level(ctypes.Structure):
+    """One loop of a staging copy. The axis after the nest's last has one point."""
+
+    _fields_ = _words("axis target_stride source_stride")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    table: bytes
+    routines: tuple[Routine, ...]
+    scratch_bytes: int
+
+
+def make(kernel: spec.Kernel, isa: InstructionSet, *, threads: int, streams: bool) -> Plan:
+    packer = _Packer(len(kernel.operands), isa)
+    for nest in schedule.nests(kernel, isa):
+        packer.add(nest)
+    on_linux, overwritten = sys.platform == "linux", {j for _, j in kernel.aliases}
+    huge = [
+        x.nbytes * (on_linux and x.nbytes >= _HUGE_PAGE_BYTES and j not in overwritten)
+        for j, x in enumerate(kernel.results)
+    ]
+    return packer.finish(threads, streams, huge)
+
+
+class _Packer:
+    def __init__(self, operand_count: int, isa: InstructionSet) -> None:
+        self._operand_count, self._isa = operand_count, isa
+        self._table = bytearray(ctypes.sizeof(Header))
+        self._routines: dict[Routine, int] = {}
+        self._nests: list[Nest] = []
+        self._accesses: list[Access] = []
+        self._shifted: list[tuple[int, tuple[spec.Shift, ...], int]] = []
+        self._tiles = self._scratch_bytes = 0
+
+    def add(self, nest: schedule.Nest) -> None:
+        counts, first_access, scratch = nest.tile_counts, len(self._accesses), 0
+        for access in nest.accesses:
+            record, nbytes = self._access(nest, access, scratch)
+            self._accesses.append(record)
+            scratch += nbytes
+        self._scratch_bytes = max(self._scratch_bytes, scratch)
+        first_tile, self._tiles = self._tiles, self._tiles + math.prod(counts)
+        self._nests.append(
+            Nest(
+                first_tile=first_tile,
+                end_tile=self._tiles,
+                routine=self._number(nest.loop),
+                block=nest.loop.block,
+                axes=self._append(list(map(Axis, nest.extents, nest.tile, counts))),
+                rank=len(counts),
+                width=nest.width,
+                first_access=first_access,
+                access_count=len(nest.accesses),
+            )
+        )
+
+    def finish(self, threads: int, streams: bool, huge: Sequence[int]) -> Plan:
+        offsets = Offsets(tuple(self._shifted), self._isa)
+        header = Header(
+            tiles=self._tiles,
+            threads=min(threads, self._tiles),
+            streams=streams,
+            scratch_bytes=self._scratch_bytes,
+            nests=self._append(self._nests),
+            accesses=self._append(self._accesses),
+            access_count=len(self._accesses),
+            offsets=self._number(offsets) if self._shifted else NONE,
+            huge=self._append(list(map(ctypes.c_int64, huge))),
+        )
+        self._table[: ctypes.sizeof(Header)] = bytes(header)
+        return Plan(bytes(self._table), tuple(self._routines), self._scratch_bytes)
+
+    def _append(self, records: Sequence[Any]) -> int:
+        start = len(self._table)
+        self._table += b"".join(map(bytes, records))
+        return start
+
+    def _number(self, routine: Routine) -> int:
+        return self._routines.setdefault(routine, len(self._routines))
+
+    def _access(self, nest: schedule.Nest, x: schedule.Access, scratch: int) -> tuple[Access, int]:
+        """Its record, and the scratch memory that it takes from `scratch` on."""
+        view, itemsize, block = x.view, x.dtype.itemsize, nest.loop.block
+        unit = 1 if view.buffer is None else itemsize
+        if view.shifts:
+            self._shifted.append((len(self._accesses), view.shifts, unit))
+        if x.staged:
+            length = 1 if x.per_row else math.prod(nest.tile[: nest.width]) + block
+        else:
+            length = block * (nest.has_tails and not x.per_row)
+        # A copy may write one vector too many. The odd line also spreads rows over cache sets.
+        row_bytes = (-(-length * itemsize // CACHE_LINE) + x.staged) * CACHE_LINE
+        repeats = not x.strides[nest.width]
+        record = Access(
+            buffer=NONE if view.buffer is None else view.buffer + self._operand_count * x.written,
+            offset=view.offset * unit,
+            strides=self._append([ctypes.c_int64(stride * unit) for stride in x.strides]),
+            written=x.written,
+            step=0 if x.per_row else itemsize,
+            scratch=scratch,
+            scratch_stride=0 if repeats else row_bytes,
+            copy=NONE,
+        )
+        if x.staged:
+            pattern, levels = staging_of(nest, x, record.scratch_stride)
+            record.copy = self._number(staging.Copy(pattern, itemsize, self._isa))
+            record.levels, record.depth = self._append(levels), len(levels)
+        return record, row_bytes * (1 if repeats else nest.tile[nest.width])
+
+
+def staging_of(
+    nest: schedule.Nest, access: schedule.Access, row_bytes: int
+) -> tuple[Pattern, list[Level]]:
+    """How to copy a tile of a staged access, and the loops of that, innermost first."""
+    size, width = access.dtype.itemsize, nest.width
+    unit = 1 if access.view.buffer is None else size
+    packed = [size * math.prod(nest.tile[:i]) for i in range(width)] + [row_bytes]
+    levels = []
+    for axis in range(width + bool(row_bytes)):
+        strides = packed[axis], access.strides[axis] * unit
+        levels.append(Level(axis, *(strides[::-1] if access.written else strides)))
+    if access.per_row:
+        levels[:width] = []
+        levels.insert(0, Level(len(nest.extents), size, 0))
+    if len(levels) < 2:
+        levels.append(Level(len(nest.extents), 0, 0))
+
+    def points(level: Level) -> int:
+        return (*nest.tile, 1)[level.axis]
+
+    if access.view.buffer is None:
+        return Pattern.INDICES, levels
+    if levels[0].target_stride == size:
+        known = {size: Pattern.CONTIGUOUS, 0: Pattern.REPEATED}
+        if points(levels[0]) >= staging.TRANSPOSED_BYTES // size:
+            known |= {-size: Pattern.REVERSED, 2 * size: Pattern.ALTERNATE}
+        if levels[0].source_stride in known:
+            return known[levels[0].source_stride], levels
+    wide = [x for x in levels if points(x) >= staging.TRANSPOSED_BYTES // size]
+    inner = next((x for x in wide if x.target_stride == size), None)
+    outer = next((x for x in wide if x.source_stride == size), None)
+    if inner and outer and inner is not outer:
+        return Pattern.TRANSPOSED, [inner, outer, *(x for x in levels if x not in (inner, outer))]
+    return Pattern.STRIDED, sorted(levels, key=points, reverse=True)

@@ -1,0 +1,219 @@
+"""Generates the code that walks a plan's tiles. One copy of it serves every kernel.
+
+A *kernel* here is the address of a loaded plan: its table, and the addresses of its routines.
+"""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+from jax_elemwise.cpu.builder import I32, I64, Function, Module, Operand, Value
+from jax_elemwise.cpu.isa import InstructionSet
+from jax_elemwise.cpu.loops import Cursor
+from jax_elemwise.cpu.plan import NONE, Access, Axis, Header, Level, Nest
+
+
+class Kernel(ctypes.Structure):
+    _fields_ = (("table", ctypes.c_void_p), ("routines", ctypes.c_void_p), ("used", ctypes.c_int64))
+
+
+class _Window(ctypes.Structure):
+    """Where an access's tile begins in its buffer, and which tile its scratch memory last held."""
+
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("start", "held", "rows", "length"))
+
+
+def element(array: Value, record: Any, index: Operand) -> Value:
+    return array + array.like(index) * ctypes.sizeof(record)
+
+
+def define_locate(module: Module) -> Function:
+    """`locate(kernel, buffers, origins)` finds the address of each access's first element."""
+    function = module.function("locate", 3)
+    kernel, buffers, origins = function.arguments
+    table = kernel[Kernel.table]
+    with function.loop(0, table[Header.access_count]) as i:
+        access = element(table + table[Header.accesses], Access, i)
+        buffer = access[Access.buffer]
+        start = buffer.eq(NONE).select(0, buffers.load(index=buffer.at_least(0)))
+        origins.store(start + access[Access.offset], i)
+    with function.when(table[Header.offsets].ne(NONE)):
+        function.call(_routine(kernel, table[Header.offsets]), buffers, origins)
+    return function
+
+
+def define_run(module: Module, isa: InstructionSet) -> Function:
+    """`run(kernel, origins, first, end)` computes a range of tiles."""
+    run_nest = _Walker(module).function
+    function = module.function("run", 4)
+    kernel, origins, first, end = function.arguments
+    table = kernel[Kernel.table]
+    cursor = function.variable(table + table[Header.nests])
+    with _flushing_subnormals(function, isa), function.repeat() as stop_if:
+        nest = cursor.load()
+        start, stop = first.at_least(nest[Nest.first_tile]), end.at_most(nest[Nest.end_tile])
+        with function.when(start < stop):
+            function.call(run_nest, kernel, origins, nest, start, stop)
+        stop_if(stop.eq(end))
+        cursor.store(element(nest, Nest, 1))
+    function.statement("fence seq_cst")  # streaming stores are otherwise unordered
+    return function
+
+
+def _routine(kernel: Value, number: Value) -> Value:
+    return kernel[Kernel.routines].load(index=number)
+
+
+@contextlib.contextmanager
+def _flushing_subnormals(function: Function, isa: InstructionSet) -> Iterator[None]:
+    """XLA flushes them too, but not on every thread that it lends."""
+    if isa.architecture == "aarch64":
+        saved = function.call("llvm.aarch64.get.fpcr", result=I64)
+        function.call("llvm.aarch64.set.fpcr", saved | isa.flush_bits)
+        yield
+        function.call("llvm.aarch64.set.fpcr", saved)
+        return
+    before, during = function.allocate(4), function.allocate(4)
+    function.call("llvm.x86.sse.stmxcsr", before.pointer())
+    during.store(before.load(I32) | isa.flush_bits)
+    function.call("llvm.x86.sse.ldmxcsr", during.pointer())
+    yield
+    function.call("llvm.x86.sse.ldmxcsr", before.pointer())
+
+
+def _define_stage(module: Module) -> Function:
+    """`stage(copy, levels, depth, sizes, target, source)` loops down to a copy of two levels."""
+    function = module.function("stage", 6)
+    copy, levels, depth, sizes, target, source = function.arguments
+    outer = element(levels, Level, depth - 1)
+    count = sizes.load(index=outer[Level.axis])
+    target_stride, source_stride = outer[Level.target_stride], outer[Level.source_stride]
+    innermost, deeper = function.branches(depth.eq(2))
+    with innermost:
+        counts = sizes.load(index=levels[Level.axis]), count
+        strides = levels[Level.target_stride], target_stride, levels[Level.source_stride]
+        function.call(copy, target, source, *counts, *strides, source_stride)
+    with deeper, function.loop(0, count) as i:
+        starts = target + i * target_stride, source + i * source_stride
+        function.call(function, copy, levels, depth - 1, sizes, *starts)
+    return function
+
+
+class _Walker:
+    """Defines `run_nest(kernel, origins, nest, first, end)`, for tiles of one nest."""
+
+    def __init__(self, module: Module) -> None:
+        self._stage = _define_stage(module)
+        self.function = function = module.function("run_nest", 5)
+        self._kernel, origins, self._nest, first, end = function.arguments
+        self._table = table = self._kernel[Kernel.table]
+        nest, number = self._nest, self._nest[Nest.first_access]
+        self._count, self._rank, self._width = (
+            nest[field] for field in (Nest.access_count, Nest.rank, Nest.width)
+        )
+        self._accesses = element(table + table[Header.accesses], Access, number)
+        self._origins = origins + number * 8
+        self._scratch = function.allocate(table[Header.scratch_bytes])
+        self._cursors = function.allocate(self._count * ctypes.sizeof(Cursor))
+        self._windows = function.allocate(self._count * ctypes.sizeof(_Window))
+        self._corner = function.allocate(self._rank * 8)
+        self._sizes = function.allocate(self._rank * 8 + 8)
+        self._sizes.store(1, self._rank)
+        function.call("memset", self._windows, 0, self._count * ctypes.sizeof(_Window))
+        with function.loop(first, end) as tile:
+            self._tile(tile - nest[Nest.first_tile])
+
+    @contextlib.contextmanager
+    def _each_access(self) -> Iterator[tuple[Value, Value, Value, Value]]:
+        with self.function.loop(0, self._count) as i:
+            arrays = (self._accesses, Access), (self._cursors, Cursor), (self._windows, _Window)
+            access, cursor, window = (element(*array, i) for array in arrays)
+            yield i, access, cursor, window
+
+    def _tile(self, number: Value) -> None:
+        function = self.function
+        length = self._measure(number)
+        rows, block = self._sizes.load(index=self._width), self._nest[Nest.block]
+        with self._each_access() as (i, access, cursor, window):
+            self._open(self._origins.load(index=i), access, cursor, window, rows, length)
+        whole = length & -block
+        self._compute(rows, whole, self._table[Header.streams])
+        with function.when(whole < length):
+            self._tails(rows, whole, length - whole)
+        with self._each_access() as (_, access, _, window):
+            with function.when(access[Access.copy].ne(NONE) & access[Access.written].ne(0)):
+                self._copy(access, window[_Window.start], self._scratch + access[Access.scratch])
+
+    def _measure(self, number: Value) -> Value:
+        """Finds the tile's corner and sizes, and gives the length of its rows."""
+        function = self.function
+        rest, length = function.variable(number), function.variable(1)
+        with function.loop(0, self._rank) as i:
+            axis = element(self._table + self._nest[Nest.axes], Axis, i)
+            start = rest.load() % axis[Axis.count] * axis[Axis.tile]
+            rest.store(rest.load() / axis[Axis.count])
+            size = axis[Axis.tile].at_most(axis[Axis.extent] - start)
+            self._corner.store(start, i)
+            self._sizes.store(size, i)
+            length.store(length.load() * (i < self._width).select(size, 1))
+        return length.load()
+
+    def _open(
+        self, origin: Value, access: Value, cursor: Value, window: Value, rows: Value, length: Value
+    ) -> None:
+        """Points the cursor at the tile, or at a staged copy of it."""
+        function, strides = self.function, self._table + access[Access.strides]
+        window[_Window.start] = origin
+        with function.loop(0, self._rank) as i:
+            window[_Window.start] += self._corner.load(index=i) * strides.load(index=i)
+        start, scratch = window[_Window.start], self._scratch + access[Access.scratch]
+        staged = access[Access.copy].ne(NONE)
+        cursor[Cursor.address] = staged.select(scratch, start)
+        cursor[Cursor.row_stride] = staged.select(
+            access[Access.scratch_stride], strides.load(index=self._width)
+        )
+        # A broadcast operand often has the same tile as last time.
+        stale = start.ne(window[_Window.held]) | (rows > window[_Window.rows])
+        stale |= length > window[_Window.length]
+        with function.when(staged & access[Access.written].eq(0) & stale):
+            self._copy(access, scratch, start)
+            window[_Window.held], window[_Window.rows], window[_Window.length] = start, rows, length
+
+    def _copy(self, access: Value, target: Value, source: Value) -> None:
+        copy = _routine(self._kernel, access[Access.copy])
+        levels = self._table + access[Access.levels], access[Access.depth]
+        self.function.call(self._stage, copy, *levels, self._sizes, target, source)
+
+    def _compute(self, rows: Value, length: Value, streams: Operand) -> None:
+        routine = _routine(self._kernel, self._nest[Nest.routine])
+        self.function.call(routine, self._cursors, rows, length, streams)
+
+    def _tails(self, rows: Value, start: Value, length: Value) -> None:
+        """Computes the end of each row as a whole block in scratch memory."""
+        function = self.function
+
+        def exchange(access: Value, window: Value, *, written: bool) -> None:
+            step, stride = access[Access.step], access[Access.scratch_stride]
+            row_stride = (self._table + access[Access.strides]).load(index=self._width)
+            count = stride.eq(0).select(1, rows)
+            with function.when(access[Access.written].eq(int(written))):
+                with function.loop(0, count) as row:
+                    tail = window[_Window.start] + row * row_stride + start * step
+                    copy = self._scratch + access[Access.scratch] + row * stride
+                    function.call(
+                        "memcpy", *((tail, copy) if written else (copy, tail)), length * step
+                    )
+
+        def in_place(access: Value) -> Value:
+            return access[Access.copy].eq(NONE) & access[Access.step].ne(0)
+
+        with self._each_access() as (_, access, cursor, window):
+            cursor[Cursor.address] += start * access[Access.step]
+            with function.when(in_place(access)):
+                exchange(access, window, written=False)
+                cursor[Cursor.address] = self._scratch + access[Access.scratch]
+                cursor[Cursor.row_stride] = access[Access.scratch_stride]
+        self._compute(rows, self._nest[Nest.block], 0)
+        with self._each_access() as (_, access, _, window), function.when(in_place(access)):
+            exchange(access, window, written=True)
