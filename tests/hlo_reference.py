@@ -218,7 +218,7 @@ def _step(line, xs, lines, buffers):
             return wide[0].sum(tuple(axes))
         case "reduce-precision":
             fraction, exponent = np.frexp(wide[0])
-            scale = 2.0 ** (int(line["mantissa_bits"]) + 1)
+            scale = 2.0 ** (min(int(line["mantissa_bits"]), 52) + 1)
             return np.ldexp(np.rint(fraction * scale) / scale, exponent)
     return (EXACT | INEXACT)[line.opcode](*wide)
 

@@ -17,7 +17,7 @@ from benchmarks.models import measurement, networks
 from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo import buffers
-from jax_elemwise.plugin.passes import instructions
+from jax_elemwise.plugin.passes import translate
 from random_programs import random_program
 from swapping import shaped
 
@@ -132,7 +132,7 @@ class TranslationTest(parameterized.TestCase):
         self.assertContainsSubset({"intrinsic", exact}, {step.primitive.name for step in steps})
 
     def test_the_value_check_notices_a_wrong_translation(self):
-        with mock.patch.object(instructions, "_LN2", 0.7):
+        with mock.patch.dict(translate._ELEMENTWISE, multiply=lax.add):
             result = swapping.compiled(lambda a: je.mish(a * 3), shaped(3, 128, dtype=jnp.float16))
         self.assertRaises(AssertionError, result.check_values)
 

@@ -15,6 +15,7 @@ import hlo_reference
 import jax_elemwise as je
 from jax_elemwise import offline, simulator
 from jax_elemwise._jax import compat
+from jax_elemwise.ir import markers
 from jax_elemwise.pallas import rule
 from jax_elemwise.plugin.hlo import buffers
 from jax_elemwise.plugin.passes import screening, swap
@@ -99,14 +100,17 @@ class Compiled:
                 _compare(got, want, body, decision.name)
 
 
+def is_marker(line):
+    if line.opcode != "reduce-precision":
+        return False
+    return markers.lookup((int(line["exponent_bits"]), int(line["mantissa_bits"]))) is not None
+
+
 def _compare(got, want, body, name):
     """Arithmetic is exact. A short formula, a library function or a sum may round differently."""
     assert got.dtype == want.dtype
     steps = [x for x in body.values() if x.opcode != "tuple"]
-    rounds = any(
-        x.opcode in (*hlo_reference.INEXACT, "reduce") or "elemwise_step" in x.attributes
-        for x in steps
-    )
+    rounds = any(x.opcode in (*hlo_reference.INEXACT, "reduce") or is_marker(x) for x in steps)
     if not jnp.issubdtype(want.dtype, jnp.floating):
         np.testing.assert_array_equal(got, want, err_msg=name)
         return

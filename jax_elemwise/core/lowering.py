@@ -16,12 +16,14 @@ from jax.interpreters import mlir
 from jax_elemwise._jax import compat, passes
 from jax_elemwise.core import sharding, targets
 from jax_elemwise.core.backends import Backend
-from jax_elemwise.ir import portable, spec, tags
+from jax_elemwise.ir import markers, portable, spec, tags
 from jax_elemwise.ir.target import Site, Target
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# A fusion is taken to move at most this many times the bytes of an op that it holds.
+_FUSION_GROWTH = 16
 _log = logging.getLogger(__name__)
 
 
@@ -151,11 +153,20 @@ def _tagged(ctx: mlir.LoweringRuleContext, computation: Computation) -> Callable
     if target is None or passes.unavailable_reason(platform):
         return computation.inline
 
+    small = target.screen(_FUSION_GROWTH * _nbytes(ctx), Site("fusion"))
+
     def marked(*operands: Array) -> Sequence[Array]:
-        with tags.op(computation.name, target.version):
+        marking = contextlib.nullcontext() if small else markers.enabled(target.dialect.features)
+        with tags.op(computation.name, target.version), marking:
             return computation.inline(*operands)
 
     return marked
+
+
+def _nbytes(ctx: mlir.LoweringRuleContext) -> int:
+    """The size of the operands and results. One with a symbolic shape counts as empty."""
+    avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+    return sum(x.size * x.dtype.itemsize for x in avals if isinstance(x.size, int))
 
 
 def _kernel_rule(
@@ -168,8 +179,7 @@ def _kernel_rule(
     avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     if not all(isinstance(n, int) for x in avals for n in x.shape):
         return "kernels need fixed shapes, and these are symbolic"
-    nbytes = sum(x.size * x.dtype.itemsize for x in avals)
-    if backend == "auto" and (reason := target.screen(nbytes, site)):
+    if backend == "auto" and (reason := target.screen(_nbytes(ctx), site)):
         return reason
     if not any(y.size for y in ctx.avals_out):
         return functools.partial(mlir.lower_fun(computation.inline), ctx)

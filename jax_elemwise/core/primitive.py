@@ -18,7 +18,7 @@ from jax_elemwise.core import backends, lowering, products, sharding
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.ir import spec
 from jax_elemwise.ir.listing import Slot
-from jax_elemwise.ir.portable import evaluate
+from jax_elemwise.ir.portable import evaluate, interpret
 from jax_elemwise.ir.program import Program
 
 # Operands are 0-d or of one rank, as for `lax.add`. Every result has their broadcast shape.
@@ -50,11 +50,12 @@ def inline(program: Program, *operands: Array) -> list[Array]:
 
 def as_stock(program: Program, *operands: Array) -> list[Array]:
     """As `inline`, but with JAX's own formula where there is one."""
-    if program.stock is None:
-        return inline(program, *operands)
     avals = _result_types(*map(jax.typeof, operands), program=program)
-    with jax.numpy_dtype_promotion("standard"):
-        results = program.stock(*jnp.broadcast_arrays(*operands))
+    if program.stock is None:
+        results: Sequence[Array] = interpret(program, *operands)
+    else:
+        with jax.numpy_dtype_promotion("standard"):
+            results = program.stock(*jnp.broadcast_arrays(*operands))
     return [_expand(x, aval) for x, aval in zip(results, avals, strict=True)]
 
 

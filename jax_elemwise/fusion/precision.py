@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.extend import core
 
 from jax_elemwise._jax import compat
 from jax_elemwise.analysis import jaxprs
 from jax_elemwise.analysis.jaxprs import dtype_of
 from jax_elemwise.core import primitive
-from jax_elemwise.ir import intrinsics, program
+from jax_elemwise.ir import barriers, intrinsics, program
 from jax_elemwise.ir.program import Program
 
 _WIDE = np.dtype(np.float32)
@@ -65,15 +65,8 @@ def _converted(x: Any, dtype: Any) -> Any:
 
 
 def pinned(x: Array) -> Array:
-    """`x`, by a detour through its bits that XLA cannot remove, and that splits no fusion.
-
-    `lax.reduce_precision` would also do, but it flushes float16's subnormals.
-    """
-    if jnp.finfo(x.dtype).bits < 8:
-        return x
-    bits = lax.bitcast_convert_type(x, np.dtype(f"u{x.dtype.itemsize}"))
-    nan = np.array(np.nan, x.dtype).view(bits.dtype)
-    return lax.bitcast_convert_type(jnp.where(lax.ne(x, x), nan, bits), x.dtype)
+    """`x`, with a rounding to its narrow dtype that XLA cannot skip."""
+    return x if jnp.finfo(x.dtype).bits < 8 else barriers.through_bits(x)
 
 
 def _interpret(

@@ -20,7 +20,6 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_elemwise._jax import compat
-from jax_elemwise.ir.tags import apart
 
 intrinsic_p = core.Primitive("intrinsic")
 recast_p = core.Primitive("recast")
@@ -60,19 +59,11 @@ def _word(dtype: np.dtype) -> np.dtype:
 
 
 def _exp2(x: Array) -> Array:
-    return lax.exp(apart(x * math.log(2)))
+    return lax.exp(x * math.log(2))
 
 
 def _log2(x: Array) -> Array:
-    return lax.log(apart(x)) * (1 / math.log(2))
-
-
-def _sqrt(x: Array) -> Array:
-    return lax.sqrt(apart(x))
-
-
-def _rsqrt(x: Array) -> Array:
-    return lax.rsqrt(apart(x))
+    return lax.log(x) * (1 / math.log(2))
 
 
 def _of_flushed(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -99,20 +90,20 @@ def _high_product(a: Array, b: Array) -> Array:
 # the logarithm is absolute in (0.5, 2), and that of the sine and cosine is absolute in [-π, π].
 approx_exp2 = _define("approx_exp2", _exp2, 2.0**-22)
 approx_log2 = _define("approx_log2", _log2, 2.0**-22)
-approx_reciprocal = _define("approx_reciprocal", lambda x: 1 / apart(x), 2.0**-23)
-approx_sqrt = _define("approx_sqrt", _sqrt, 2.0**-23)
-approx_rsqrt = _define("approx_rsqrt", _rsqrt, 2.0**-22.9)
-approx_tanh = _define("approx_tanh", lambda x: lax.tanh(apart(x)), 2.0**-11)
+approx_reciprocal = _define("approx_reciprocal", lambda x: 1 / x, 2.0**-23)
+approx_sqrt = _define("approx_sqrt", lax.sqrt, 2.0**-23)
+approx_rsqrt = _define("approx_rsqrt", lax.rsqrt, 2.0**-22.9)
+approx_tanh = _define("approx_tanh", lax.tanh, 2.0**-11)
 approx_sin = _define("approx_sin", lax.sin, 2.0**-20.5)
 approx_cos = _define("approx_cos", lax.cos, 2.0**-20.5)
 # These keep subnormals where the route does. On a GPU that takes three more instructions.
 full_range_exp2 = _define("full_range_exp2", _exp2, approx_exp2.error)
 full_range_log2 = _define("full_range_log2", _log2, approx_log2.error)
-full_range_sqrt = _define("full_range_sqrt", _sqrt, approx_sqrt.error)
-full_range_rsqrt = _define("full_range_rsqrt", _rsqrt, approx_rsqrt.error)
+full_range_sqrt = _define("full_range_sqrt", lax.sqrt, approx_sqrt.error)
+full_range_rsqrt = _define("full_range_rsqrt", lax.rsqrt, approx_rsqrt.error)
 # These always take a subnormal operand for zero.
-flushing_sqrt = _define("flushing_sqrt", _of_flushed(_sqrt), approx_sqrt.error)
-flushing_rsqrt = _define("flushing_rsqrt", _of_flushed(_rsqrt), approx_rsqrt.error)
+flushing_sqrt = _define("flushing_sqrt", _of_flushed(lax.sqrt), approx_sqrt.error)
+flushing_rsqrt = _define("flushing_rsqrt", _of_flushed(lax.rsqrt), approx_rsqrt.error)
 
 # For float32 and float64. `mad` is `a * b + c`, rounded once with `Feature.FMA` and else twice.
 mad = _define("mad", lambda a, b, c: a * b + c)

@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,56 +11,86 @@ import numpy as np
 from jax import Array
 
 from jax_elemwise._jax import compat
-from jax_elemwise.ir import intrinsics, listing, tags
+from jax_elemwise.ir import barriers, intrinsics, listing, markers, placement
 from jax_elemwise.ir.features import Feature
 from jax_elemwise.ir.program import Program
 
-ANY_PLATFORM = listing.Dialect(frozenset())
-_BY_PLATFORMS: dict[tuple[str, ...], listing.Dialect] = {
-    ("cpu",): listing.Dialect(
-        frozenset({Feature.FAST_DIVISION, Feature.FAST_FLOAT64, Feature.VECTOR_MATH})
-    )
-}
+
+def _portable_form(step: listing.Step) -> Callable[..., Array] | None:
+    return step.intrinsic.portable if step.intrinsic else None
+
+
+ANY_PLATFORM = listing.Dialect(frozenset(), _portable_form)
+_CPU = listing.Dialect(
+    frozenset({Feature.FAST_DIVISION, Feature.FAST_FLOAT64, Feature.VECTOR_MATH}), _portable_form
+)
+_BY_PLATFORMS: dict[tuple[str, ...], listing.Dialect] = {("cpu",): _CPU}
 # Elementwise `lax` primitives broadcast their operands, except these.
 _EQUAL_SHAPES = {"select_n", "clamp", "add_any"}
 
-_dialect = contextvars.ContextVar("dialect", default=ANY_PLATFORM)
+_platforms: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar(
+    "platforms", default=()
+)
 
 
 @contextlib.contextmanager
 def compiled_for(platforms: Sequence[str]) -> Iterator[None]:
     """Lets `evaluate` use the features that XLA has on these platforms."""
-    token = _dialect.set(_BY_PLATFORMS.get(tuple(platforms), ANY_PLATFORM))
+    token = _platforms.set(tuple(platforms))
     try:
         yield
     finally:
-        _dialect.reset(token)
+        _platforms.reset(token)
 
 
 def evaluate(program: Program, *arrays: Array) -> list[Array]:
-    """The program's results from arrays that are 0-d or of one rank.
+    """The program's results from arrays that are 0-d or of one rank, computed as it is written.
 
     A result that does not depend on every operand may have less than their broadcast shape.
     """
-    code = program.listing(_dialect.get())
-    # A formula may use float64 whatever the setting is, and a weak type would then widen.
-    strong = [compat.convert(x, x.dtype) if jax.typeof(x).weak_type else x for x in arrays]
-    values: dict[listing.Operand, Any] = dict(zip(code.inputs, strong, strict=True))
+    code = program.listing(_BY_PLATFORMS.get(_platforms.get(), ANY_PLATFORM))
+    placed, marking = placement.place(code), markers.plan(program, code)
+    with jax.numpy_dtype_promotion("standard"), jax.enable_x64(True):
+        pairs = zip(code.inputs, _strong(arrays), strict=True)
+        operands = [_barrier(x, marking.scope) if slot in placed.inputs else x for slot, x in pairs]
+        results = marking.apply(_run(code, operands, placed), operands)
+        pairs = zip(code.outputs, results, strict=True)
+        return [_barrier(y) if slot in placed.outputs else y for slot, y in pairs]
+
+
+def interpret(program: Program, *arrays: Array) -> list[Array]:
+    """As `evaluate` without barriers, for an interpreter that is not XLA."""
+    with jax.numpy_dtype_promotion("standard"), jax.enable_x64(True):
+        return _run(program.listing(ANY_PLATFORM), _strong(arrays), placement.Placement())
+
+
+def _barrier(x: Array, scope: int = 0) -> Array:
+    """The float `x`, rounded to its dtype, and hidden from XLA's simplifier."""
+    # Only on a GPU does XLA leave `reduce_precision` of a narrow float in its dtype.
+    if x.dtype.itemsize < 4 and _platforms.get() != ("cuda",):
+        return barriers.through_bits(x, scope)
+    return barriers.through_rounding(x, scope)
+
+
+def _strong(arrays: Sequence[Array]) -> list[Array]:
+    """A formula may use float64 whatever the setting is, and a weak type would then widen."""
+    return [compat.convert(x, x.dtype) if jax.typeof(x).weak_type else x for x in arrays]
+
+
+def _run(
+    code: listing.Listing, arrays: Sequence[Array], placed: placement.Placement
+) -> list[Array]:
+    values: dict[listing.Operand, Any] = dict(zip(code.inputs, arrays, strict=True))
 
     def read(operand: listing.Operand) -> Any:
         return operand.value if isinstance(operand, listing.Constant) else values[operand]
 
-    with jax.numpy_dtype_promotion("standard"), jax.enable_x64(True):
-        for step in code.steps:
-            operands = [read(x) for x in step.operands]
-            if step.primitive in intrinsics.PORTABLE or step.primitive.name in _EQUAL_SHAPES:
-                operands = list(jnp.broadcast_arrays(*operands))
-            apply = intrinsics.PORTABLE.get(step.primitive, step.primitive.bind)
-            with tags.step(_role(step)):
-                values[step.result] = apply(*compat.match_varying(*operands), **dict(step.params))
-        return [jnp.asarray(read(x), np.dtype(x.dtype)) for x in code.outputs]
-
-
-def _role(step: listing.Step) -> str | None:
-    """What the plugin pass needs to know of a step, and HLO cannot say."""
-    return step.name if step.primitive in (intrinsics.intrinsic_p, intrinsics.rare_p) else None
+    for step in code.steps:
+        operands, tied = [read(x) for x in step.operands], step.result in placed.tied
+        if tied or step.primitive in intrinsics.PORTABLE or step.name in _EQUAL_SHAPES:
+            operands = list(jnp.broadcast_arrays(*operands))
+        operands = list(compat.match_varying(*operands))
+        apply = intrinsics.PORTABLE.get(step.primitive, step.primitive.bind)
+        result = apply(*(barriers.tied(*operands) if tied else operands), **dict(step.params))
+        values[step.result] = _barrier(result) if step.result in placed.steps else result
+    return [jnp.asarray(read(x), np.dtype(x.dtype)) for x in code.outputs]

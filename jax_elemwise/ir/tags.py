@@ -2,29 +2,22 @@
 
 A tag is written twice. As a frontend attribute it enters the persistent cache's key, but XLA drops
 it where it changes a layout. As a scope in `op_name` it survives that, but not every setting of
-JAX's. XLA may also move a tag to a rewritten instruction, so one only ever chooses between
-translations that compute the same thing.
+JAX's. XLA may also move a tag to a rewritten instruction, so one never decides what a fusion
+computes.
 """
 
 import contextlib
-import contextvars
 import functools
 import hashlib
 import pathlib
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 OP = "jax_elemwise_op"
-STEP = "jax_elemwise_step"
-RARE = "rare"
-# The exponent and mantissa bits of a rounding that changes nothing, and that no user would write.
-APART = (11, 52)
-
-_tagging = contextvars.ContextVar("tagging", default=False)
 
 
 class Tag(NamedTuple):
@@ -45,32 +38,8 @@ def version() -> str:
 def op(name: str, target: str) -> Iterator[None]:
     """Tags what is traced inside as part of the op `name`, lowered for a target's version."""
     word = re.sub(r"\W", "_", name, flags=re.ASCII)
-    token = _tagging.set(True)
-    try:
-        with _marked(OP, f"{word} {target} {version()}"):
-            yield
-    finally:
-        _tagging.reset(token)
-
-
-def step(role: str | None) -> Any:
-    """Inside `op`, tags the portable form of an intrinsic with its name, or a cold path."""
-    if role and _tagging.get():
-        return _marked(STEP, role)
-    return contextlib.nullcontext()
-
-
-def apart(x: jax.Array) -> jax.Array:
-    """`x`, as the operand of a function that the pass may approximate.
-
-    XLA would otherwise merge that function with the user's own call of it, and keep our tag.
-    """
-    return jax.lax.reduce_precision(x, *APART) if _tagging.get() else x
-
-
-@contextlib.contextmanager
-def _marked(key: str, text: str) -> Iterator[None]:
-    with set_xla_metadata(**{key: text}), jax.named_scope(f"{key}[{text}]"):
+    text = f"{word} {target} {version()}"
+    with set_xla_metadata(**{OP: text}), jax.named_scope(f"{OP}[{text}]"):
         yield
 
 

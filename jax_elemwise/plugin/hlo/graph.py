@@ -98,6 +98,12 @@ def literal(constant: Message) -> np.ndarray:
     return values[:1].reshape(())
 
 
+def compares_totally(compare: Message) -> bool:
+    """Whether a comparison of floats gives NaN a place in their order."""
+    ordering = (compare.comparison_type + compare.comparison_order).upper()
+    return "TOTAL" in ordering or "WEAK" in ordering
+
+
 def tag(instruction: Message, key: str) -> str:
     """The text of its tag called `key`, or nothing."""
     attribute = next((x.value for x in instruction.frontend_attributes.map if x.key == key), "")
@@ -239,7 +245,7 @@ def _fingerprint(graph: Graph, computation: Message) -> bytes:
         copy.CopyFrom(instruction)
         for field in ("metadata", "id", "called_computation_ids", "frontend_attributes"):
             copy.ClearField(field)
-        copy.name = f"{tag(instruction, tags.OP)}/{tag(instruction, tags.STEP)}"
+        copy.name = tag(instruction, tags.OP)
         copy.operand_ids[:] = [numbers[i] for i in instruction.operand_ids]
         copy.backend_config = b"".join(_fingerprint(graph, c) for c in graph.called(instruction))
     return bytes(plain.SerializeToString())

@@ -12,10 +12,11 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.analysis import sections, sums
+from jax_elemwise.core import primitive
 from jax_elemwise.ir import spec
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo.proto import Message
-from jax_elemwise.plugin.passes import instructions
+from jax_elemwise.plugin.passes import patterns
 
 _MOST_TERMS = 32
 
@@ -39,22 +40,25 @@ def kernel(fusion: hlo.Fusion, aliases: Sequence[tuple[int, int]] = ()) -> spec.
 
 
 class _Translation:
-    """Values have HLO's logical shapes. A layout matters only where memory is reinterpreted."""
+    """Values have HLO's logical shapes. A layout matters only where memory is reinterpreted.
+
+    A float that was only widened is kept narrow until it is read, so that a round trip is free.
+    """
 
     def __init__(self, fusion: hlo.Fusion, buffers: Sequence[Array]) -> None:
         self._fusion, self._buffers = fusion, buffers
         self._inside = fusion.graph.instructions(fusion.body)
         self._values: dict[int, Array] = {}
-        self._recover = instructions.Recovery(self._inside, self._value)
 
     def results(self) -> list[Array]:
         root = self._inside[self._fusion.body.root_id]
         outputs = self._operands(root) if root.opcode == "tuple" else [root]
         reductions = [self._reduction_behind(x) for x in outputs]
         finals = {x.id for chain in reductions for x in chain} | {root.id} - {outputs[0].id}
-        for instruction in self._inside.values():
+        for instruction, match in self._needed(root):
             if instruction.id not in finals:
-                self._values[instruction.id] = self._translate(instruction)
+                value = self._replace(match) if match else self._translate(instruction)
+                self._values[instruction.id] = value
         return [
             self._sum(chain[-1]) if chain else _stored(self._value(x), hlo.array_type(x.shape))
             for x, chain in zip(outputs, reductions, strict=True)
@@ -63,16 +67,36 @@ class _Translation:
     def _operands(self, instruction: Message) -> list[Message]:
         return [self._inside[i] for i in instruction.operand_ids]
 
-    def _value(self, instruction: Message) -> Array:
+    def _needed(self, root: Message) -> list[tuple[Message, patterns.Match | None]]:
+        """The instructions behind `root`, in order, without the portable formulas of marked ops."""
+        matcher, live, needed = patterns.Matcher(self._inside), {root.id}, []
+        for instruction in reversed(self._inside.values()):
+            if instruction.id in live:
+                match = matcher(instruction)
+                live.update((x.id for x in match.sources) if match else instruction.operand_ids)
+                needed.append((instruction, match))
+        return needed[::-1]
+
+    def _held(self, instruction: Message) -> Array:
         if instruction.id not in self._values:
             raise NotImplementedError("it computes further with the result of a reduction")
         return self._values[instruction.id]
+
+    def _value(self, instruction: Message, dtype: np.dtype | None = None) -> Array:
+        wanted = hlo.array_type(instruction.shape).dtype if dtype is None else dtype
+        return lax.convert_element_type(self._held(instruction), wanted)
+
+    def _replace(self, match: patterns.Match) -> Array:
+        if match.program is None:
+            return self._held(match.sources[0])
+        operands = map(self._value, match.sources, (x.dtype for x in match.program.inputs))
+        return primitive.bind(match.program, *operands, backend="xla")[0]
 
     def _translate(self, instruction: Message) -> Array:
         opcode = instruction.opcode
         if opcode == "reduce":
             return self._short_sum(instruction)
-        if opcode not in (*_ELEMENTWISE, *_WITH_ATTRIBUTES, "parameter", "bitcast"):
+        if opcode not in (*_ELEMENTWISE, *_WITH_ATTRIBUTES, "parameter", "bitcast", "convert"):
             raise NotImplementedError(f"it holds a {opcode}")
         if instruction.result_accuracy:
             raise NotImplementedError(f"its {opcode} asks for a particular accuracy")
@@ -84,8 +108,8 @@ class _Translation:
         elif opcode == "bitcast":
             stored = _stored(operands[0], hlo.array_type(sources[0].shape))
             value = _logical(_reinterpret(stored, result.dtype), result)
-        elif (recovered := self._recover(instruction)) is not None:
-            value = recovered
+        elif opcode == "convert":
+            value = self._value(sources[0], result.dtype)
         elif opcode in _WITH_ATTRIBUTES:
             value = _WITH_ATTRIBUTES[opcode](instruction, result, *operands)
         else:
@@ -168,8 +192,7 @@ def _elementwise(opcode: str, dtype: np.dtype) -> Callable[..., Array]:
 
 
 def _compare(instruction: Message, _: hlo.ArrayType, x: Array, y: Array) -> Array:
-    ordering = (instruction.comparison_type + instruction.comparison_order).upper()
-    if jnp.issubdtype(x.dtype, jnp.floating) and ("TOTAL" in ordering or "WEAK" in ordering):
+    if jnp.issubdtype(x.dtype, jnp.floating) and hlo.compares_totally(instruction):
         raise NotImplementedError("it compares floats in their total order")
     compare: Callable[..., Array] = getattr(lax, instruction.comparison_direction.lower())
     return compare(x, y)
@@ -236,7 +259,6 @@ _WITH_ATTRIBUTES: dict[str, Callable[..., Any]] = {
     "compare": _compare,
     "concatenate": lambda op, _, *xs: lax.concatenate(xs, op.dimensions[0]),
     "constant": _constant,
-    "convert": lambda _, result, x: lax.convert_element_type(x, result.dtype),
     "dynamic-slice": lambda _, result, *xs: lax.dynamic_slice_p.bind(*xs, slice_sizes=result.shape),
     "dynamic-update-slice": lambda _, __, *xs: lax.dynamic_update_slice_p.bind(*xs),
     "iota": lambda op, result: lax.broadcasted_iota(result.dtype, result.shape, op.dimensions[0]),

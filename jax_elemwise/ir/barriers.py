@@ -1,0 +1,35 @@
+"""Operations that change no value, and that XLA's simplifier cannot see through.
+
+XLA fuses them as it does any cheap operation, and LLVM compiles them to nothing.
+`lax.optimization_barrier` would end a fusion.
+"""
+
+import numpy as np
+from jax import Array, lax
+
+# Wider than float64, as XLA removes a rounding to exactly the operand's own format.
+EXPONENT_BITS, MANTISSA_BITS = 12, 53
+
+
+def through_rounding(x: Array, scope: int = 0) -> Array:
+    """The float `x`. XLA shares no work between the users of barriers with different scopes."""
+    return lax.reduce_precision(x, EXPONENT_BITS, MANTISSA_BITS + scope)
+
+
+def through_bits(x: Array, scope: int = 0) -> Array:
+    """The same, and rounded to its dtype even where XLA computes that in a wider one."""
+    bits = lax.bitcast_convert_type(x, np.dtype(f"u{x.dtype.itemsize}"))
+    unused = lax.full_like(bits, scope % 256**x.dtype.itemsize)
+    return lax.bitcast_convert_type(lax.select(never(x), unused, bits), x.dtype)
+
+
+def tied(x: Array, y: Array) -> tuple[Array, Array]:
+    """Floats of one shape, of which neither is a constant or a broadcast unless both are."""
+    swapped = never(lax.min(x, y))
+    return lax.select(swapped, y, x), lax.select(swapped, x, y)
+
+
+def never(x: Array) -> Array:
+    """False, computed from the float `x`. LLVM knows the result, and XLA does not."""
+    wide = x if x.dtype.itemsize >= 4 else lax.convert_element_type(x, np.float32)
+    return lax.lt(wide, np.array(-np.inf, wide.dtype))

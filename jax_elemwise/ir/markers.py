@@ -1,0 +1,117 @@
+"""Marks an op's results in HLO, so that the pass can give a fusion the op's kernel formula.
+
+A kernel's formula may differ from the portable one in any way, so it cannot be recovered from
+that. Instead each result `y` names its scalar program and its operands, in code that never runs:
+
+    probe = reduce_precision(y, key)
+    y = select(probe < -inf & probe != operand_0 & probe != operand_1, 0, y)
+
+The key is a digest of the program, written as the bits of a rounding that changes nothing. Unlike
+metadata, XLA cannot drop it or move it to another instruction. The operands reach whichever fusion
+holds the marker, even if they are constants, or XLA has left part of the formula in another.
+"""
+
+import collections
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import hashlib
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise._jax import compat
+from jax_elemwise.ir import barriers
+from jax_elemwise.ir.features import Feature
+from jax_elemwise.ir.listing import Dialect, Listing, Slot
+from jax_elemwise.ir.program import Program
+
+# The exponent and mantissa bits of a marker's rounding. Each is at least `_KEY_BASE`.
+Key = tuple[int, int]
+
+_KEY_BASE = 1 << 29
+_REMEMBERED = 4096
+
+_features: contextvars.ContextVar[frozenset[Feature] | None] = contextvars.ContextVar(
+    "features", default=None
+)
+_programs: collections.OrderedDict[Key, Program] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def enabled(features: frozenset[Feature]) -> Iterator[None]:
+    """Marks the ops that are evaluated inside, for a target with these features."""
+    token = _features.set(features)
+    try:
+        yield
+    finally:
+        _features.reset(token)
+
+
+def lookup(key: Key) -> Program | None:
+    """The program of one result, if this process has lately lowered one with that key."""
+    return _programs.get(key)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """For each result to mark, by position, its key and which of the operands it takes."""
+
+    results: dict[int, tuple[Key, list[bool]]]
+
+    @property
+    def scope(self) -> int:
+        """For the operands' barriers. Work that XLA shared between two ops would be done twice."""
+        return next((key[1] for key, _ in self.results.values()), 0)
+
+    def apply(self, results: Sequence[Array], operands: Sequence[Array]) -> list[Array]:
+        marked = list(results)
+        for i, (key, used) in self.results.items():
+            marked[i] = _marked(key, results[i], *itertools.compress(operands, used))
+        return marked
+
+
+def plan(program: Program, portable: Listing) -> Plan:
+    """Nothing is marked if a kernel would run the same steps as the `portable` listing."""
+    features = _features.get()
+    if features is None or program.listing(_dialect(features)) == portable:
+        return Plan({})
+    results = {}
+    for i, output in enumerate(portable.outputs):
+        if isinstance(output, Slot) and output not in portable.inputs:
+            own, used = program.pruned([j == i for j in range(len(portable.outputs))])
+            results[i] = register(own, features), used
+    return Plan(results)
+
+
+def register(program: Program, features: frozenset[Feature]) -> Key:
+    """The key of a program with one result. It is the same in every process."""
+    digest = hashlib.sha256(repr(program.listing(_dialect(features))).encode()).digest()
+    first, second = (_KEY_BASE + int(x) % _KEY_BASE for x in np.frombuffer(digest[:8], "<u4"))
+    with _lock:
+        # A copy without `stock`, which would keep a user's function alive.
+        _programs.setdefault((first, second), Program(program.name, program.jaxpr))
+        _programs.move_to_end((first, second))
+        if len(_programs) > _REMEMBERED:
+            _programs.popitem(last=False)
+    return first, second
+
+
+@functools.cache
+def _dialect(features: frozenset[Feature]) -> Dialect:
+    """Without the target's stand-ins, which it applies to the steps of any fusion."""
+    return Dialect(features)
+
+
+def _marked(key: Key, result: Array, *operands: Array) -> Array:
+    result, *others = compat.match_varying(*jnp.broadcast_arrays(result, *operands))
+    probe = lax.reduce_precision(compat.convert(result, np.float32), *key)
+    links = (lax.ne(compat.convert(probe, x.dtype), x) for x in others)
+    condition = functools.reduce(lax.bitwise_and, links, barriers.never(probe))
+    return lax.select(condition, lax.full_like(result, 0), result)
