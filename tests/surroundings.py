@@ -79,7 +79,9 @@ def gradient_of(row, dtype):
         return list(jax.vjp(restricted, *varied)[1](cotangent))
 
     def sizes(*xs):
-        around = (derivatives.size_around_zeros(row, i, xs[:-1]) for i in derivatives.positions(row))
+        around = (
+            derivatives.size_around_zeros(row, i, xs[:-1]) for i in derivatives.positions(row)
+        )
         return [size * xs[-1] for size in around]
 
     dtypes = [*operands.dtypes_for(row, dtype), dtype]
@@ -104,7 +106,9 @@ class Case:
 def _values(subject, dtype, shape, rng):
     """Ordinary values, round ones, and normal numbers of every size, with some special values."""
     if dtype not in operands.FLOATS:
-        return np.asarray(rng.integers(-40, 40, shape) if dtype != bool else rng.random(shape) < 0.5, dtype)
+        return np.asarray(
+            rng.integers(-40, 40, shape) if dtype.kind != "b" else rng.random(shape) < 0.5, dtype
+        )
     info = jnp.finfo(dtype)
     sign = rng.choice([-1, 1], shape)
     kinds = [
@@ -151,7 +155,9 @@ def mismatches(subject, dtype, count, seed):
             cases, given, wanted, whole(inputs), consume(ranges), strict=True
         ):
             for y, got, allowed in zip(ys, results, ends, strict=True):
-                wrong = ~_is_within(np.broadcast_to(got, LENGTH), np.asarray(allowed), subject.bound)
+                wrong = ~_is_within(
+                    np.broadcast_to(got, LENGTH), np.asarray(allowed), subject.bound
+                )
                 for k in np.flatnonzero(wrong & ~_underflows(subject, dtype, xs, y))[:1]:
                     found = np.broadcast_to(got, LENGTH)[k]
                     yield f"{case} on {[x[k] for x in xs]} gives {found}, not {allowed[0][k]}"
