@@ -19,6 +19,9 @@ OLDEST_PYTHON = {"0.11.2": (3, 12), "0.10.2": (3, 11), "0.12.1": (3, 12), "0.12.
 CPU_ONLY = {"0.12.2"}
 # The oldest JAX is locked with the oldest llvmlite, so that both ends of its range are tested.
 CONSTRAINTS = {"0.10.2": ["llvmlite<0.46; python_version < '3.14'"]}
+# The CPU benchmark's other libraries. LiteRT runs XNNPACK, and oneDNN comes from conda-forge.
+PEERS = ["torch==2.13.0", "ai-edge-litert==2.4.1", "ml_dtypes", "scipy"]
+ONEDNN = "onednn=3.13"
 # Each command's extras, and the Python invocations that it consists of.
 COMMANDS = {
     "demo": ([], [["-m", "jax_elemwise"]]),
@@ -115,6 +118,27 @@ def relock() -> None:
         )
 
 
+def install_peers() -> None:
+    """They get an environment of their own, so that their requirements cannot change ours."""
+    folder = ROOT / ".venv-peers"
+    python = str(folder / "bin" / "python")
+    print(f"Installing {', '.join(PEERS)} and {ONEDNN} in {folder}", flush=True)
+    if not output_of(python, "-m", "pip", "--version"):
+        run([sys.executable, "-m", "venv", "--clear", str(folder)])
+    run([python, "-m", "pip", "install", "--quiet", *PEERS])
+    if any(folder.glob("onednn/conda-meta/onednn-*")):
+        return
+    if conda := next(filter(shutil.which, ("micromamba", "mamba", "conda")), None):
+        options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
+        run([conda, "create", *options, "--prefix", str(folder / "onednn"), ONEDNN])
+    else:
+        print("oneDNN is left out: installing it needs micromamba, mamba or conda on PATH.")
+
+
+# The commands that need none of the locked environments.
+CHORES = {"lock": relock, "peers": install_peers}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument(
@@ -122,11 +146,11 @@ def main() -> None:
         choices=sorted(OLDEST_PYTHON),
         help="by default 0.11.2, or 0.10.2 where the newest Python is 3.11",
     )
-    parser.add_argument("command", choices=[*COMMANDS, "lock"])
+    parser.add_argument("command", choices=[*COMMANDS, *CHORES])
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the command")
     options = parser.parse_args()
-    if options.command == "lock":
-        relock()
+    if options.command in CHORES:
+        CHORES[options.command]()
         return
     extras, steps = COMMANDS[options.command]
     version, base_python = choose_jax(options.jax)

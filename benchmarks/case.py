@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.peers.call import Call
 from jax_elemwise.diagnostics import measuring
 
 # Large operands repeat this many values. It is prime, so a wrong index still reads a wrong value.
@@ -26,12 +27,16 @@ class WrongResult(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """An array. Floats are uniform over `domain`, or drawn from `choices` if there are any."""
+    """An array. Floats are uniform over `domain`, or drawn from `choices` if there are any.
+
+    `normal` ones are standard normal instead, folded to above the domain's start if it has one.
+    """
 
     shape: tuple[int, ...]
     dtype: str
     domain: tuple[float, float] = (-4.0, 4.0)
     choices: tuple[float, ...] = ()
+    normal: bool = False
 
     def __str__(self) -> str:
         return f"{short_name(self.dtype)}[{'x'.join(map(str, self.shape))}]"
@@ -45,6 +50,9 @@ class Operand:
             values = np.frombuffer(rng.bytes(count * dtype.itemsize), dtype)
         elif self.choices:
             values = rng.choice(self.choices, count)
+        elif self.normal:
+            values = rng.standard_normal(count)
+            values = abs(values) + self.domain[0] if math.isfinite(self.domain[0]) else values
         else:
             values = rng.uniform(*self.domain, count)
         return np.resize(values.astype(dtype), self.shape)
@@ -67,13 +75,19 @@ class Case:
     sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
     # Results that come from a cancellation are checked in units of the ULP at this magnitude.
     floor: float = 0.0
+    # The function of mpmath's numbers, for float64 cases.
+    exact: Callable[..., Any] | None = None
+    # A unary op that a second call applies to the result. The counts of bytes leave it out.
+    consumer: str = ""
 
     @property
     def id(self) -> str:
-        keywords = (
-            f"{key}={short_name(str(value))}"
-            for key, value in {**self.sizes, **self.keywords}.items()
-        )
+        named = {
+            **self.sizes,
+            **self.keywords,
+            **({"then": self.consumer} if self.consumer else {}),
+        }
+        keywords = (f"{key}={short_name(str(value))}" for key, value in named.items())
         return f"{self.group}/{self.name}({','.join([*map(str, self.arguments), *keywords])})"
 
     @property
@@ -101,29 +115,34 @@ class Case:
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         return jax.enable_x64(any(x.dtype.endswith("64") for x in self.operands))
 
-    def bind(self, function: Callable[..., Any], **overrides: Any) -> Callable[..., Any]:
+    @property
+    def call(self) -> Call:
+        literals = tuple((i, x) for i, x in enumerate(self.arguments) if not isinstance(x, Operand))
+        return Call(self.group, self.name, literals, {**self.sizes, **self.keywords}, self.consumer)
+
+    def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` as a function of the arrays alone."""
-        keywords = {**self.sizes, **self.keywords, **overrides}
-        literals = [(i, x) for i, x in enumerate(self.arguments) if not isinstance(x, Operand)]
+        return self.call.bind(function)
 
-        def bound(*arrays: Any) -> Any:
-            arguments = list(arrays)
-            for position, literal in literals:
-                arguments.insert(position, literal)
-            return function(*arguments, **keywords)
-
-        return bound
+    @property
+    def reference(self) -> Callable[..., Any]:
+        """The function that gives the right results from float64 operands."""
+        return self.call.bind(
+            self.stock, **{"dtype": "float64"} if "dtype" in self.keywords else {}
+        )
 
     def draw(self) -> list[np.ndarray]:
         return [operand.draw(seed) for seed, operand in enumerate(self.operands)]
 
     def error(self, results: Any, arrays: list[Any]) -> float:
-        wide = {"dtype": "float64"} if "dtype" in self.keywords else {}
-        reference = self.bind(self.stock, **wide)
-        return measuring.worst_error(results, reference, *arrays, floor=self.floor)
+        return measuring.worst_error(results, self.reference, *arrays, floor=self.floor)
 
     def check(self, results: Any, arrays: list[Any], *, on_xla: bool = False) -> float:
         """The error of our `results`. Raises `WrongResult` if it is over the contract's bound."""
+        return self.accept(results, self.error(results, arrays), on_xla=on_xla)
+
+    def accept(self, results: Any, error: float, *, on_xla: bool = False) -> float:
+        """As `check`, for results whose error is known."""
         got, want = ([str(y.dtype) for y in ys] for ys in (jax.tree.leaves(results), self.results))
         if got != want:
             raise WrongResult(f"the results are {got}, and JAX's are {want}")
@@ -133,7 +152,6 @@ class Case:
             bound = 4 if dtype.itemsize >= 4 else 2 if is_xlas_own else 1
         else:
             bound = 1 if self.group == "quantized" else 0
-        error = self.error(results, arrays)
         if error > bound:
             raise WrongResult(f"the error is {error:.3g} ULP, and the bound is {bound}")
         return error

@@ -14,6 +14,7 @@ from jax import Array
 import jax_elemwise as je
 from benchmarks import stock
 from benchmarks.case import Case, Operand
+from benchmarks.peers.call import QUANTIZED_CONVERSION, QUANTIZED_OPERANDS, QUANTIZED_RESULTS
 
 _POSITIVE = (0.1, 4.0)
 _SPECIAL = (0.0, 1.0, -2.5, math.inf, -math.inf, math.nan)
@@ -87,14 +88,14 @@ def _gradients() -> Iterator[Case]:
                 "gradient", op, *pair, (x, x), keywords, floor=4.0 if "32" in dtype else 0.25
             )
     a = Operand((8192, 4096), "bfloat16")
-    pair = _backward(_fused(_swiglu)), _backward(functools.partial(_swiglu, jax.nn))
+    pair = _backward(fused(swiglu)), _backward(functools.partial(swiglu, jax.nn))
     yield Case("gradient", "swiglu", *pair, (a, a, a), floor=0.25)
     g = Operand((8192, 2, 4096), "bfloat16")
-    pair = _backward(_fused(_geglu)), _backward(functools.partial(_geglu, jax.nn))
+    pair = _backward(fused(_geglu)), _backward(functools.partial(_geglu, jax.nn))
     yield Case("gradient", "geglu", *pair, (g, a), floor=0.25)
 
 
-def _fused(chain: Callable[..., Any]) -> Callable[..., Any]:
+def fused(chain: Callable[..., Any]) -> Callable[..., Any]:
     return je.fuse(functools.partial(chain, je))
 
 
@@ -102,7 +103,7 @@ def _bias_gelu_residual(nn: Any, x: Array, bias: Array, residual: Array) -> Arra
     return nn.gelu(x + bias, approximate=False) + residual
 
 
-def _swiglu(nn: Any, gate: Array, value: Array) -> Array:
+def swiglu(nn: Any, gate: Array, value: Array) -> Array:
     return nn.silu(gate) * value
 
 
@@ -128,14 +129,14 @@ def _chains() -> Iterator[Case]:
     state = Operand((8192, 4096), "float32")
     chains: dict[Callable[..., Any], tuple[Operand, ...]] = {
         _bias_gelu_residual: (x, bf16(4096), x),
-        _swiglu: (x, x),
+        swiglu: (x, x),
         _geglu: (bf16(8192, 2, 4096),),
         _rope: (bf16(4, 4096, 32, 128), table, table),
         _adamw: (state, state, state, Operand(state.shape, "float32", _POSITIVE)),
     }
     for chain, operands in chains.items():
         name, floor = chain.__name__.lstrip("_"), 1.0 if chain is _adamw else 0.25
-        pair = _fused(chain), functools.partial(chain, jax.nn)
+        pair = fused(chain), functools.partial(chain, jax.nn)
         yield Case("chain", name, *pair, operands, floor=floor)
 
 
@@ -149,16 +150,15 @@ def _stored(x: Array, scale: float, zero_point: int) -> Array:
 
 def _quantized() -> Iterator[Case]:
     q, x = Operand((8192, 8192), "int8"), Operand((8192, 8192), "bfloat16")
-    sources = ((0.02, 3), (0.03, -5))
 
-    def requantized(op: str, arity: int, scale: float) -> Case:
+    def requantized(op: str, arity: int) -> Case:
         def ours(*values: Array) -> Array:
-            operands = (je.QuantizedArray(v, *s) for v, s in zip(values, sources))
-            return je.quantized(getattr(je, op), scale, 1, jnp.int8)(*operands).values
+            operands = (je.QuantizedArray(v, *s) for v, s in zip(values, QUANTIZED_OPERANDS))
+            return je.quantized(getattr(je, op), *QUANTIZED_RESULTS[op], jnp.int8)(*operands).values
 
         def plain(*values: Array) -> Array:
-            reals = (_real(v, *s) for v, s in zip(values, sources))
-            return _stored(stock.function(op)(*reals), scale, 1)
+            reals = (_real(v, *s) for v, s in zip(values, QUANTIZED_OPERANDS))
+            return _stored(stock.function(op)(*reals), *QUANTIZED_RESULTS[op])
 
         return Case("quantized", op, ours, plain, (q,) * arity)
 
@@ -170,21 +170,21 @@ def _quantized() -> Iterator[Case]:
         total = _real(a, 0.25, 0) + _real(b, 0.5, 0) + _real(previous, 0.5, 0)
         return _stored(jax.nn.relu(total) * factor, 1.0, 0)
 
-    yield requantized("add", 2, 0.04)
-    yield requantized("multiply", 2, 0.06)
-    yield requantized("sigmoid", 1, 0.008)
+    yield requantized("add", 2)
+    yield requantized("multiply", 2)
+    yield requantized("sigmoid", 1)
     yield Case(
         "quantized",
         "quantize",
-        lambda x: je.quantize(x, 0.03, 1, jnp.int8).values,
-        lambda x: _stored(x.astype(float), 0.03, 1),
+        lambda x: je.quantize(x, *QUANTIZED_CONVERSION, jnp.int8).values,
+        lambda x: _stored(x.astype(float), *QUANTIZED_CONVERSION),
         (x,),
     )
     yield Case(
         "quantized",
         "dequantize",
-        lambda q: je.dequantize(je.QuantizedArray(q, 0.03, 1)),
-        lambda q: _real(q, 0.03, 1),
+        lambda q: je.dequantize(je.QuantizedArray(q, *QUANTIZED_CONVERSION)),
+        lambda q: _real(q, *QUANTIZED_CONVERSION),
         (q,),
     )
     yield Case(

@@ -1,6 +1,7 @@
 """Results as a picture, with one column of marks for each op."""
 
 import pathlib
+import re
 import statistics
 
 from benchmarks import report
@@ -10,26 +11,33 @@ _SERIES = {
     "xla": ("XLA", "#d55e00", "s"),
     "torch": ("PyTorch eager", "#999999", "^"),
     "compile": ("torch.compile", "#009e73", "v"),
+    "onednn": ("oneDNN", "#cc79a7", "D"),
+    "xnnpack": ("XNNPACK", "#e69f00", "P"),
+    "numpy": ("NumPy", "#000000", "_"),
     "ours": ("jax_elemwise", "#0072b2", "o"),
 }
 
 
 def points(results: Results) -> dict[str, dict[str, float]]:
-    """For each op and column, the geometric mean over the cases that move 16 MB or more."""
-    if results.mode not in ("gpu", "static"):
-        raise BadFile(f"a chart needs gpu or static results, and these are {results.mode}")
-    needed = ("ours", "xla", "copy") if results.mode == "gpu" else ("ours", "xla")
-    by_op: dict[str, list[Row]] = {}
-    for row in results.rows.values():
-        usable = all(map(row.figures.get, needed)) and row.bytes_moved >= report.LARGE
-        if usable and row.group != "scaling":
+    """For each op and column, the geometric mean over the cases that move 16 MB or more.
+
+    Of a CPU's results, each core case stands alone and the rest are left out, if it has any.
+    """
+    if results.mode == "host":
+        raise BadFile("a chart needs gpu, cpu or static results, and these are host")
+    timed = results.mode != "static"
+    needed = ("ours", "xla", "copy") if timed else ("ours", "xla")
+    rows = [row for row in results.rows.values() if all(map(row.figures.get, needed))]
+    by_op = {_label(row): [row] for row in rows if row.group == "core"}
+    for row in () if by_op else rows:
+        if row.bytes_moved >= report.LARGE and row.group not in ("scaling", "sweep"):
             by_op.setdefault(row.name.removeprefix("op/"), []).append(row)
     if not by_op:
         raise BadFile("there is no measured case of 16 MB or more to chart")
 
     def value(row: Row, column: str) -> float:
         own = row.figures[column]
-        return 100 * row.figures["copy"] / own if results.mode == "gpu" else own
+        return 100 * row.figures["copy"] / own if timed else own
 
     return {
         op: {
@@ -41,13 +49,26 @@ def points(results: Results) -> dict[str, dict[str, float]]:
     }
 
 
+def _label(row: Row) -> str:
+    """Such as "gelu (tanh) bf16" or "add (broadcast) f32"."""
+    name, operands = row.name.partition("/")[2], re.findall(r"(\w+)(\[.*?\])", row.id)
+    if len(set(operands)) > 1:
+        name += " (broadcast)"
+    elif name == "gelu" and "approximate=False" not in row.id:
+        name += " (tanh)"
+    return f"{name} {operands[0][0]}"
+
+
 def draw(results: Results, path: pathlib.Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    timed, values = results.mode == "gpu", points(results)
+    timed, values = results.mode != "static", points(results)
     ops = sorted(values, key=lambda op: values[op]["xla"], reverse=not timed)
-    figure = Figure(figsize=(max(8.0, 0.14 * len(ops)), 4.8), layout="constrained")
+    figure = Figure(
+        figsize=(max(8.0, (0.2 if results.mode == "cpu" else 0.14) * len(ops)), 4.8),
+        layout="constrained",
+    )
     axes = figure.subplots()
     for column, (label, colour, marker) in _SERIES.items():
         if marks := [(i, values[op][column]) for i, op in enumerate(ops) if column in values[op]]:
@@ -70,7 +91,7 @@ def draw(results: Results, path: pathlib.Path) -> None:
     axes.set_xticks(range(len(ops)), ops, rotation=90, fontsize=8)
     axes.set(xlim=(-1, len(ops)), ylim=(0, None), axisbelow=True)
     axes.grid(color="#eeeeee")
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=len(_SERIES), frameon=False)
     try:
         with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
             figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_elemwise as je
-from benchmarks import pytorch, timing
+from benchmarks import timing
 from benchmarks.case import Case, Operand
+from benchmarks.peers import pytorch
 from jax_elemwise import offline
 from jax_elemwise.core import backends
 from jax_elemwise.diagnostics import measuring
@@ -45,7 +46,7 @@ def _time_jax(case: Case, host: list[np.ndarray], backend: backends.Backend) -> 
         return {
             "error": case.check(ours(*sets[0]), sets[0]),
             "xla error": case.error(xla(*sets[0]), sets[0]),
-            "temporary bytes": _temporary_bytes(ours),
+            "temporary bytes": temporary_bytes(ours),
             "ours": timing.kernel_microseconds(ours, sets),
             "xla": timing.kernel_microseconds(xla, sets),
         }
@@ -54,7 +55,9 @@ def _time_jax(case: Case, host: list[np.ndarray], backend: backends.Backend) -> 
 def _time_pytorch(case: Case, host: list[np.ndarray]) -> Figures:
     figures = {}
     sets = [list(map(pytorch.tensor, host)) for _ in range(timing.rotation(case.bytes_moved))]
-    for column, function in pytorch.variants(case).items():
+    for column in ("compile", "torch"):
+        if not (function := pytorch.variant(column, case.call)):
+            continue
         try:
             results = pytorch.arrays(function(*sets[0]))
         except RuntimeError as error:  # torch.compile needs Triton and a C compiler.
@@ -84,7 +87,7 @@ def _copy_microseconds(bytes_moved: int, streams: int, backend: backends.Backend
     return min(figures["ours"], figures["xla"]) * bytes_moved / copy.bytes_moved
 
 
-def _temporary_bytes(compiled: jax.stages.Compiled) -> int:
+def temporary_bytes(compiled: jax.stages.Compiled) -> int:
     analysis: Any = compiled.memory_analysis()
     return analysis.temp_size_in_bytes
 
@@ -100,7 +103,7 @@ def static(case: Case, target: str = "h100") -> Figures:
         with je.backend("pallas"):
             ours = offline.build(case.bind(case.ours), *case.abstract, target=target)
         xla = offline.build(case.bind(case.stock), *case.abstract, target=target)
-    figures["temporary bytes"] = _temporary_bytes(ours.compiled)
+    figures["temporary bytes"] = temporary_bytes(ours.compiled)
     for column, build in (("ours", ours), ("xla", xla)):
         kernels = build.pallas_kernels + build.xla_kernels
         figures[f"{column} kernels"] = kernels
@@ -113,15 +116,6 @@ def static(case: Case, target: str = "h100") -> Figures:
             # The count takes the shorter side of each branch, so with any it is a lower bound.
             figures[f"{column} branches"] = build.hot.count("BRA")
     return figures
-
-
-def cpu(case: Case) -> Figures:
-    """Wall-clock microseconds under `jit` on the CPU, for `auto` and for plain JAX."""
-    with case.precision(), je.backend("auto"), jax.default_device(jax.devices("cpu")[0]):
-        arrays = list(map(jnp.array, case.draw()))
-        ours, xla = (jax.jit(case.bind(function)) for function in (case.ours, case.stock))
-        error = case.check(ours(*arrays), arrays, on_xla=True)
-        return {"error": error} | _wall_clock(ours, xla, arrays)
 
 
 def host(case: Case) -> Figures:
@@ -139,7 +133,8 @@ def host(case: Case) -> Figures:
             "xla first s": _cold_seconds(lambda: xla(*arrays)),
             "error": small.check(ours(*arrays), arrays, on_xla=on_cpu),
         }
-        figures |= _wall_clock(ours, xla, arrays)
+        seconds = measuring.seconds_per_call((ours, xla), *arrays)
+        figures |= {"ours": seconds[0] * 1e6, "xla": seconds[1] * 1e6}
         if on_cpu:  # where the first call compiled no kernel
             h100 = jax.sharding.SingleDeviceSharding(offline.devices("h100")[0])
             operands = [x.update(sharding=h100) for x in case.abstract]
@@ -156,8 +151,3 @@ def _cold_seconds(action: Callable[[], Any]) -> float:
     start = time.perf_counter()
     jax.block_until_ready(action())
     return time.perf_counter() - start
-
-
-def _wall_clock(ours: Callable[..., Any], xla: Callable[..., Any], arrays: list[Any]) -> Figures:
-    seconds = measuring.seconds_per_call((ours, xla), *arrays)
-    return {"ours": seconds[0] * 1e6, "xla": seconds[1] * 1e6}

@@ -27,13 +27,16 @@ def publish(results: Results, docs: pathlib.Path, full_set: Collection[str] = ()
     # Counts only stand in for timings, so they never replace a chart of those.
     if mode == "gpu" or (mode == "static" and _NO_TIMINGS in text):
         chart.draw(results, docs / "benchmark.svg")
+    elif mode == "cpu" and any(row.group == "core" for row in results.rows.values()):
+        chart.draw(results, docs / "benchmark-cpu.svg")
     page.write_text(text)
 
 
 def _section(results: Results, full_set: Collection[str]) -> Iterator[str]:
     mode = results.mode
     rows = [row for row in results.rows.values() if row.group != "model"]
-    found = report.ratios(rows, "ours", report.RIVALS[mode][0])
+    # In cache a call's overhead would decide who wins, and the summary has the net times.
+    found = report.ratios((r for r in rows if r.group != "cache"), "ours", report.RIVALS[mode][0])
     if not found:
         raise BadFile("there is no measured case to publish")
     setting = ", ".join(f"{k} {v}" for k, v in results.environment.items() if k != "source")
@@ -46,7 +49,7 @@ def _section(results: Results, full_set: Collection[str]) -> Iterator[str]:
     groups: dict[str, list[float]] = {}
     for key, ratio in found.items():
         groups.setdefault(results.rows[key].group, []).append(ratio)
-    if len(groups) > 1:
+    if len(groups) > 1 and mode != "cpu":
         yield "\n| Group | Cases | Ours over the best peer, geometric mean |\n|---|---|---|"
         for group, values in groups.items():
             yield f"| {group} | {len(values)} | {statistics.geometric_mean(values):.2f} |"
@@ -79,18 +82,21 @@ def _lost_cases(rows: list[Row], over_best_peer: dict[str, float]) -> Iterator[s
 
 
 def _lost_ops(mode: str, rows: list[Row]) -> Iterator[str]:
-    _, limit = report.RIVALS[mode]
+    peers, limit = report.RIVALS[mode]
+    rival = "the best peer" if mode == "cpu" else "XLA"
     lost: dict[str, list[Row]] = {}
     for row in rows:
-        if row.figures["ours"] > limit * row.figures["xla"]:
+        if report.ratios([row], "ours", peers)[row.id] > limit:
             lost.setdefault(row.name, []).append(row)
     if not lost:
-        yield f"\nNo case is over {limit} times XLA's figure."
+        yield f"\nNo case is over {limit} times {rival}'s figure."
         return
-    yield f"\nThe worst case of each op that has any over {limit} times XLA's figure:\n"
-    yield "| Case | Ours | XLA | Such cases |\n|---|---|---|---|"
+    yield f"\nThe worst case of each op that has any over {limit} times {rival}'s figure:\n"
+    yield f"| Case | Ours | {'Best peer' if mode == 'cpu' else 'XLA'} | Such cases |"
+    yield "|---|---|---|---|"
     for worst, *others in lost.values():
         # The host's cases run on tiny operands, not those of their ids.
         label, figures = worst.name if mode == "host" else worst.id, worst.figures
-        peer = f"{figures['xla']:.2f}{' or more' if figures.get('xla branches') else ''}"
-        yield f"| `{label}` | {figures['ours']:.2f} | {peer} | {1 + len(others)} |"
+        figure, peer = min((figures[name], name) for name in peers if figures.get(name))
+        note = f" ({peer})" if mode == "cpu" else " or more" * bool(figures.get("xla branches"))
+        yield f"| `{label}` | {figures['ours']:.2f} | {figure:.2f}{note} | {1 + len(others)} |"

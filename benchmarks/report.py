@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
+from benchmarks.cpu import summary as cpu
 from benchmarks.results import BadFile, Results, Row
 
 # From here up, a GPU's time is set by its memory and not by the launch.
@@ -13,14 +14,17 @@ PEERS = ("xla", "torch", "compile")
 MEANING = {
     "gpu": "Kernel times in microseconds, from CUPTI. 'compile' is torch.compile.",
     "static": "Machine instructions per byte moved, on the shortest path. These are NOT timings.",
-    "cpu": "Wall-clock microseconds under jit on the CPU: 'ours' is auto, 'xla' is plain JAX.",
+    "cpu": (
+        "Wall-clock microseconds on the CPU. 'ours' is under jit and 'eager' is our eager call;"
+        " 'xla' is plain JAX under jit, and 'compile' is torch.compile."
+    ),
     "host": "Wall-clock microseconds per eager call on tiny operands; seconds for a first call.",
 }
 # For each mode: the peers, and how far above the best of them a case must be to be named.
 RIVALS = {
     "gpu": (PEERS, 1.03),
     "static": (("xla",), 1.03),
-    "cpu": (("xla",), 1.5),
+    "cpu": (cpu.PEERS, 1.1),
     "host": (("xla",), 1.2),
 }
 _COLUMNS = {
@@ -33,7 +37,11 @@ _COLUMNS = {
         for figure in ("", " mufu", " bytes/thread", " branches", " kernels")
         for name in ("ours", "xla")
     ),
-    "cpu": ("ours", "xla", "ours GB/s", "xla GB/s"),
+    "cpu": (
+        *("ours", "error", "eager"),
+        *(label for name in cpu.PEERS for label in (name, f"{name} error")),
+        *("copy", "best peer/ours"),
+    ),
     "host": ("ours", "xla", "ours first s", "xla first s", "H100 compile s"),
 }
 _HOST_COSTS = {
@@ -51,8 +59,8 @@ def describe(results: Results) -> str:
     cases = [row for row in measured if row.group != "model"]
     models = [row for row in measured if row.group == "model"]
     parts = [
-        f"{environment}\n{MEANING[results.mode]}\n'error' is our largest, in ULP.",
-        _table(cases, (*_COLUMNS[results.mode], "error")),
+        f"{environment}\n{MEANING[results.mode]}\nErrors are the largest, in ULP.",
+        _table(cases, dict.fromkeys((*_COLUMNS[results.mode], "error"))),
         *(_model_table(row) for row in models),
         "\n".join(summary(results.mode, cases)),
         "\n".join(f"FAILED {r.id}: {r.failure}" for r in results.rows.values() if r.failure),
@@ -98,6 +106,9 @@ def ratios(rows: Iterable[Row], column: str, others: Sequence[str]) -> dict[str,
 
 def summary(mode: str, rows: list[Row]) -> Iterator[str]:
     """Findings, each followed by indented lines for the cases beyond its limit."""
+    if mode == "cpu":
+        yield from cpu.lines(rows)
+        return
     peers, limit = RIVALS[mode]
     if mode == "gpu":
         large = [row for row in rows if row.bytes_moved >= LARGE]
@@ -113,7 +124,7 @@ def summary(mode: str, rows: list[Row]) -> Iterator[str]:
         for column, title in _HOST_COSTS.items():
             if times := [row.figures[column] for row in rows if column in row.figures]:
                 yield f"{title}: median {statistics.median(times):.2f}, longest {max(times):.2f}"
-    elif mode != "cpu" and rows:
+    elif rows:
         yield from _growth(mode, rows)
         most = max(row.figures.get("temporary bytes", 0) for row in rows)
         yield (
@@ -163,7 +174,8 @@ def _table(rows: Sequence[Row], columns: Iterable[str]) -> str:
     for column in columns:
         values = [_figure(row, column) for row in rows]
         if any(value is not None for value in values):
-            grid.append([column, *map(_number, values)])
+            heading = "ULP" if column.endswith(" error") else column
+            grid.append([heading, *map(_number, values)])
     widths = [max(map(len, cells)) for cells in grid]
     return "\n".join(
         "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
@@ -172,6 +184,8 @@ def _table(rows: Sequence[Row], columns: Iterable[str]) -> str:
 
 
 def _figure(row: Row, column: str) -> float | None:
+    if column == "best peer/ours":
+        return cpu.speedups([row], "ours", cpu.PEERS).get(row.id)
     value = row.figures.get(column.removesuffix(" GB/s"))
     return row.bytes_moved / value / 1e3 if value and column.endswith(" GB/s") else value
 
@@ -179,4 +193,6 @@ def _figure(row: Row, column: str) -> float | None:
 def _number(value: float | None) -> str:
     if value is None:
         return "-"
+    if value >= 1e10:
+        return f"{value:.0e}"
     return f"{value:.0f}" if value >= 100 or value == int(value) else f"{value:.2f}"

@@ -10,6 +10,8 @@ from typing import Any
 
 FORMAT, VERSION = "jax_elemwise benchmark", 1
 MODES = ("gpu", "static", "cpu", "host")
+# The groups of cases that come from real workloads.
+WORKLOAD_GROUPS = ("op", "gradient", "chain", "quantized")
 
 
 class BadFile(Exception):

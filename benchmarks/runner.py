@@ -7,20 +7,22 @@ import platform
 import re
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import tqdm
 
-from benchmarks import catalogue, modes, pytorch, results
+from benchmarks import catalogue, modes, results
 from benchmarks.case import Case
+from benchmarks.cpu import cases as cpu_cases
+from benchmarks.peers import pytorch
 from jax_elemwise.core import backends
 from jax_elemwise.offline import toolchain
 
 # Measures one case, and returns the bytes that it moves with its figures.
 Job = Callable[[], tuple[int, modes.Figures]]
 
-_CPU_ELEMENTS = 2**21
+_CPU_SETTINGS = ("JAX_ELEMWISE_CPU", "XLA_FLAGS")
 
 
 def environment(mode: str, target: str) -> dict[str, str]:
@@ -37,8 +39,10 @@ def environment(mode: str, target: str) -> dict[str, str]:
         found["ptxas"] = toolchain.assembler_version()
     elif mode != "cpu":
         found["runtime"] = " ".join(device.client.platform_version.split())
-    if mode == "host":
+    if mode in ("host", "cpu"):
         found["backend"] = backends.current()
+    if mode == "cpu":
+        found |= {name: os.environ[name] for name in _CPU_SETTINGS if name in os.environ}
     if mode == "gpu" and pytorch.device():
         found["torch"] = str(pytorch.version())
     return found
@@ -54,22 +58,32 @@ def jobs(mode: str, *, full: bool, pattern: re.Pattern[str], target: str) -> dic
     """The work of a run by case id. `pattern` is searched for in the ids at full size."""
     cases = [c for c in catalogue.cases() if (full or c.id in catalogue.SMOKE)]
     cases = [c for c in cases if pattern.search(c.id)]
-    if mode == "cpu":
-        cases = [c.reduced(_CPU_ELEMENTS) for c in cases if c.group != "scaling"]
-    elif mode == "host":
+    if mode == "host":
         # The host's work hardly depends on the operands, so an op's first case stands for it.
         first = {c.name: c for c in reversed(cases) if c.group == "op"}
         cases = [c for c in cases if first.get(c.name) is c]
     static = functools.partial(modes.static, target=target)
-    measure = {"gpu": modes.gpu, "static": static, "cpu": modes.cpu, "host": modes.host}[mode]
-
-    def measured(case: Case) -> tuple[int, modes.Figures]:
-        return case.bytes_moved, measure(case)
-
-    found: dict[str, Job] = {case.id: functools.partial(measured, case) for case in cases}
+    measure = {"gpu": modes.gpu, "static": static, "host": modes.host}[mode]
+    found = jobs_for(cases, measure)
     if full and mode in ("gpu", "static"):
         found |= {key: job for key, job in _models(mode, target).items() if pattern.search(key)}
     return found
+
+
+def cpu_selection(sets: Sequence[str], pattern: re.Pattern[str]) -> list[Case]:
+    """The CPU's cases. `pattern` is searched for in their ids, at full size and as timed."""
+    known = cpu_cases.sets()
+    known["full"] = [case for members in known.values() for case in members]
+    known["smoke"] = [case for case in known["workloads"] if case.id in catalogue.SMOKE]
+    pairs = ((case, cpu_cases.sized(case)) for name in sets for case in known[name])
+    return [timed for case, timed in pairs if pattern.search(case.id) or pattern.search(timed.id)]
+
+
+def jobs_for(cases: Sequence[Case], measure: Callable[[Case], modes.Figures]) -> dict[str, Job]:
+    def measured(case: Case) -> tuple[int, modes.Figures]:
+        return case.bytes_moved, measure(case)
+
+    return {case.id: functools.partial(measured, case) for case in cases}
 
 
 def _models(mode: str, target: str) -> dict[str, Job]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.special
 from jax import Array
 
 
@@ -41,6 +42,7 @@ _WRITTEN_OUT: dict[str, Callable[..., Any]] = {
     "sinusoidal": _sinusoidal,
     "rsqrt": jax.lax.rsqrt,
     "erf": jax.lax.erf,
+    "gammaln": jax.scipy.special.gammaln,
 }
 
 

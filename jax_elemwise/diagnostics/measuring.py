@@ -46,9 +46,14 @@ def worst_error(
 def _worst_error(
     results: Any, operands: Sequence[Array], reference: Callable[..., Any], floor: float
 ) -> Array:
-    wide = [x.astype(jnp.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in operands]
-    pairs = zip(jax.tree.leaves(results), jax.tree.leaves(reference(*wide)), strict=True)
+    pairs = zip(
+        jax.tree.leaves(results), jax.tree.leaves(reference(*widened(operands))), strict=True
+    )
     return jnp.stack([jnp.max(_errors(got, want, floor), initial=0) for got, want in pairs]).max()
+
+
+def widened(arrays: Sequence[Array]) -> list[Array]:
+    return [x.astype(jnp.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arrays]
 
 
 def _errors(got: Array, want: Array, floor: float) -> Array:

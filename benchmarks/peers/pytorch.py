@@ -1,14 +1,16 @@
-"""The cases in PyTorch, which is a peer when it is installed with CUDA."""
+"""The cases in PyTorch, on a GPU where it has one and otherwise on the CPU."""
 
 import functools
 import importlib.metadata
+import itertools
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
-from benchmarks.case import Case
+from benchmarks.peers import call as calls
+from benchmarks.peers.call import Call, Ready
 
 _ALIASES = {
     "power": "pow",
@@ -16,7 +18,9 @@ _ALIASES = {
     "hard_swish": "hardswish",
     "hard_sigmoid": "hardsigmoid",
     "hard_tanh": "hardtanh",
+    "gammaln": "lgamma",
 }
+_serial_numbers = itertools.count()
 
 
 def version() -> str | None:
@@ -27,7 +31,7 @@ def version() -> str | None:
 
 
 def device() -> str | None:
-    """Where PyTorch can compete, if anywhere."""
+    """The GPU, if PyTorch is installed and can use one."""
     if version() is None:
         return None
     import torch
@@ -53,30 +57,59 @@ def tensor(array: np.ndarray) -> Any:
 def arrays(results: Any) -> list[np.ndarray]:
     import torch
 
-    return [
-        y.contiguous().view(torch.uint8).cpu().numpy().view(jnp.dtype(str(y.dtype).split(".")[1]))
-        for y in (results if isinstance(results, tuple) else [results])
-    ]
+    def array(y: Any) -> np.ndarray:
+        dtype = ml_dtypes.bfloat16 if y.dtype == torch.bfloat16 else str(y.dtype).split(".")[1]
+        return y.contiguous().view(torch.uint8).cpu().numpy().view(dtype)
+
+    return list(map(array, results if isinstance(results, tuple) else [results]))
 
 
-def variants(case: Case) -> dict[str, Callable[..., Any]]:
-    """The case as eager and compiled functions of tensors."""
+def describe() -> str:
     import torch
 
-    if case.group == "quantized":
-        function = _quantized()[case.name]
+    return f"{torch.__version__} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def variant(column: str, call: Call) -> Callable[..., Any] | None:
+    """The case as a function of tensors: eager for the column "torch", and else compiled."""
+    import torch
+
+    stages = list(map(_eager, call.stages))
+    if column == "torch":
+        # Eager autograd would time the forward pass too, which the other columns leave out.
+        return None if call.group == "gradient" else calls.chained(*stages)
+    return calls.chained(*(torch.compile(_apart(f), dynamic=False, fullgraph=True) for f in stages))
+
+
+def prepare(column: str, call: Call, operands: list[np.ndarray]) -> Ready | None:
+    function, tensors = variant(column, call), list(map(tensor, operands))
+    return function and Ready(lambda: function(*tensors), lambda: arrays(function(*tensors)))
+
+
+def _apart(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` behind a code object of its own.
+
+    The compiler keeps its results by code object. Cases that shared one would each try the others'
+    guards first, and after a few it would stop compiling.
+    """
+
+    def call(*tensors: Any) -> Any:
+        return function(*tensors)
+
+    call.__code__ = call.__code__.replace(co_name=f"call{next(_serial_numbers)}")
+    return call
+
+
+def _eager(call: Call) -> Callable[..., Any]:
+    import torch
+
+    if call.group == "quantized":
+        function = _quantized()[call.name]
     else:
-        written_out = _written_out().get(case.name)
-        name = _ALIASES.get(case.name, case.name)
+        written_out = _written_out().get(call.name)
+        name = _ALIASES.get(call.name, call.name)
         function = written_out or getattr(torch.nn.functional, name, None) or getattr(torch, name)
-    if case.group == "gradient":
-        function = _backward(function)
-    eager = case.bind(function)
-    # Without a reset, the compiler falls back to eager once it has seen a few functions.
-    torch.compiler.reset()
-    compiled = torch.compile(eager, dynamic=False, fullgraph=True)
-    # Eager autograd would time the forward pass too, which the other columns leave out.
-    return {"compile": compiled} | ({} if case.group == "gradient" else {"torch": eager})
+    return call.bind(_backward(function) if call.group == "gradient" else function)
 
 
 def _backward(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -142,15 +175,19 @@ def _quantized() -> dict[str, Callable[..., Any]]:
     def real(q: Any, scale: float, zero_point: int = 0) -> Any:
         return (q.float() - zero_point) * scale
 
-    def stored(x: Any, scale: float, zero_point: int = 1) -> Any:
+    def stored(x: Any, scale: float, zero_point: int) -> Any:
         return ((x / scale).round() + zero_point).clamp(-128, 127).to(torch.int8)
 
+    def requantized(name: str) -> Callable[..., Any]:
+        op, result = getattr(torch, name), calls.QUANTIZED_RESULTS[name]
+        return lambda *qs: stored(
+            op(*(real(q, *source) for q, source in zip(qs, calls.QUANTIZED_OPERANDS))), *result
+        )
+
     return {
-        "add": lambda a, b: stored(real(a, 0.02, 3) + real(b, 0.03, -5), 0.04),
-        "multiply": lambda a, b: stored(real(a, 0.02, 3) * real(b, 0.03, -5), 0.06),
-        "sigmoid": lambda a: stored(real(a, 0.02, 3).sigmoid(), 0.008),
-        "quantize": lambda x: stored(x.float(), 0.03),
-        "dequantize": lambda q: real(q, 0.03, 1),
+        **{name: requantized(name) for name in calls.QUANTIZED_RESULTS},
+        "quantize": lambda x: stored(x.float(), *calls.QUANTIZED_CONVERSION),
+        "dequantize": lambda q: real(q, *calls.QUANTIZED_CONVERSION),
         "post_ops": lambda a, b, previous, factor: stored(
             (real(a, 0.25) + real(b, 0.5) + real(previous, 0.5)).relu() * factor, 1.0, 0
         ),

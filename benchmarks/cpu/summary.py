@@ -1,0 +1,119 @@
+"""What a CPU run shows. Every ratio is a speed-up, so more is better."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from benchmarks.results import WORKLOAD_GROUPS, Row
+
+OURS = {"ours": "jit", "eager": "eager"}
+PEERS = ("xla", "torch", "compile", "onednn", "xnnpack", "numpy")
+_RIVALS = {"JAX": ("xla",), "PyTorch's better mode": ("torch", "compile"), "the best peer": PEERS}
+_TITLES = {
+    "core": "The core cases, 16 MB an operand",
+    "cache": "In cache, with each side's cost per call taken off",
+    "memory": "The core cases, 160 MB an operand",
+    "pipeline": "A producer and then a consumer",
+    "workloads": "The workloads",
+    "sweep": "From 1 to 10^8 elements",
+}
+_KINDS = {"16-bit": ("(bf16", "(f16"), "float32": ("(f32",), "float64": ("(f64",)}
+_WORST = 3
+# An overhead within this share of a time leaves too little to measure.
+_RESOLUTION = 0.05
+
+
+def sections(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
+    """Each set that has rows, by title. Times in cache are net of the cost per call."""
+    for name, title in _TITLES.items():
+        groups = WORKLOAD_GROUPS if name == "workloads" else (name,)
+        if not (members := [row for row in rows if row.group in groups]):
+            continue
+        yield title, list(map(_net, members))
+        for kind, marks in _KINDS.items() if name == "core" else ():
+            if of_kind := [row for row in members if any(mark in row.id for mark in marks)]:
+                yield f"The {kind} core cases", of_kind
+
+
+def _net(row: Row) -> Row:
+    figures = row.figures | {
+        column: max(time - row.figures[f"{column} call"], _RESOLUTION * time)
+        for column, time in row.figures.items()
+        if f"{column} call" in row.figures
+    }
+    if row.group == "cache":
+        figures.pop("copy", None)  # whose cost per call is not known
+    return Row(row.id, row.bytes_moved, figures)
+
+
+def speedups(rows: Sequence[Row], column: str, rivals: Sequence[str]) -> dict[str, float]:
+    """The best rival's time over the column's, for the rows that have both."""
+    return {
+        row.id: min(times) / row.figures[column]
+        for row in rows
+        if row.figures.get(column) and (times := [*filter(None, map(row.figures.get, rivals))])
+    }
+
+
+def lines(rows: Sequence[Row]) -> Iterator[str]:
+    """Findings, each followed by indented lines for its worst cases."""
+    for title, members in sections(rows):
+        for column, manner in OURS.items():
+            ratios = {name: speedups(members, column, rivals) for name, rivals in _RIVALS.items()}
+            if ratios["the best peer"] == ratios["JAX"]:
+                del ratios["the best peer"]
+            if not (ratios := {name: found for name, found in ratios.items() if found}):
+                continue
+            parts = (
+                f"{statistics.geometric_mean(found.values()):.2f} times {name}"
+                f" (worst {min(found.values()):.2f})"
+                for name, found in ratios.items()
+            )
+            *_, hardest = ratios.values()
+            yield f"{title}, {manner}, {len(hardest)} cases: {', '.join(parts)}"
+            worst = sorted(hardest, key=hardest.__getitem__)[:_WORST]
+            if title in _TITLES.values():
+                yield from (f"  {hardest[key]:5.2f}  {key}" for key in worst)
+        shares = {OURS.get(c, c): speedups(members, c, ["copy"]) for c in (*OURS, *PEERS)}
+        if cells := [
+            f"{name} {statistics.geometric_mean(found.values()):.0%}"
+            + f" ({len(found)} of {len(members)})" * (len(found) < len(members))
+            for name, found in shares.items()
+            if found
+        ]:
+            yield f"{title}, share of the fastest copy's speed: {', '.join(cells)}"
+    yield from _growth(rows)
+    yield from _first_calls(rows)
+    if used := [row.figures["temporary bytes"] for row in rows if "temporary bytes" in row.figures]:
+        yield f"Most memory used beyond the results: {max(used):.0f} bytes"
+
+
+def _growth(rows: Sequence[Row]) -> Iterator[str]:
+    by_op: dict[str, dict[str, Row]] = {}
+    for row in rows:
+        if row.group == "sweep":
+            by_op.setdefault(row.name, {})[row.id.partition("[")[2].partition("]")[0]] = row
+    for name, by_size in by_op.items():
+        small, large = by_size.get(str(10**7)), by_size.get(str(10**8))
+        if small and large:
+            cells = (
+                f"{OURS.get(c, c)} {large.figures[c] / small.figures[c] / 10:.2f}"
+                for c in (*OURS, "xla", "copy")
+                if small.figures.get(c) and large.figures.get(c)
+            )
+            yield f"{name}, time per byte at 10^8 elements over that at 10^7: {', '.join(cells)}"
+
+
+def _first_calls(rows: Sequence[Row]) -> Iterator[str]:
+    """Only the column that ran first counts, because the next finds its kernel compiled."""
+    pairs = [
+        (ours, theirs)
+        for row in rows
+        if (theirs := row.figures.get("xla first s"))
+        and (ours := row.figures.get("eager first s") or row.figures.get("ours first s"))
+    ]
+    if pairs:
+        ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+        yield (
+            f"The median first call takes {ours * 1e3:.0f} ms, and JAX's {theirs * 1e3:.0f} ms:"
+            f" {ours / theirs:.2f} times as long"
+        )

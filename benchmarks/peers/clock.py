@@ -1,0 +1,38 @@
+"""How one library's turn is timed, and the allocator's settings. Every process shares these."""
+
+import ctypes
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+_TURN_SECONDS = 0.015
+# The parameters of glibc's `mallopt`.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+
+
+def turn(run: Callable[[], Any]) -> float:
+    """The median seconds of a few calls of `run`, which waits for its result."""
+    times: list[float] = []
+    deadline = time.perf_counter() + _TURN_SECONDS
+    while len(times) < 3 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+        if times[0] > 10 * _TURN_SECONDS:
+            return times[0]
+    # The first call wakes the threads and refills the cache.
+    return statistics.median_low(times[1:])
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning large blocks to the system, so that reuse takes no page faults.
+
+    Call it before any thread starts: a thread's own arena maps large blocks whatever the limits.
+    """
+    settings = {_TRIM_THRESHOLD: 2**31 - 1, _MMAP_THRESHOLD: 2**30, _ARENA_MAX: 1}
+    if platform.libc_ver()[0] != "glibc":
+        raise OSError("raising malloc's thresholds needs glibc")
+    if not all(ctypes.CDLL(None).mallopt(*setting) for setting in settings.items()):
+        raise OSError("this glibc refused to raise malloc's thresholds")
