@@ -53,12 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"a comma-separated list of {', '.join(measurement.COLUMNS)}; or all; or jax, for "
         "those that need no peer",
     )
-    add(
-        "--malloc",
-        choices=("default", "raised"),
-        default="default",
-        help="raised: glibc keeps freed memory, so no library pays for page faults",
-    )
+    clock.add_malloc_option(add)
     add("--rounds", type=int, default=5, help="turns of each column, of which the best counts")
     add("--peers", type=pathlib.Path, default=workers.ENVIRONMENT, help="their environment")
     commands = parser.add_subparsers(dest="command")
@@ -94,11 +89,6 @@ def _measure(parser: argparse.ArgumentParser, options: argparse.Namespace) -> in
         parser.error(f"--minutes must be 0 or more, got {options.minutes}")
     if options.rounds < 1:
         parser.error(f"--rounds must be 1 or more, got {options.rounds}")
-    if options.malloc == "raised":
-        try:
-            clock.keep_freed_memory()
-        except OSError as error:
-            parser.error(str(error))
     sets = options.set or ["full" if options.filter else "smoke"]
     cpu_sets = [name for name in sets if name in _CPU_SETS]
     on_gpu = jax.default_backend() == "gpu"

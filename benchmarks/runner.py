@@ -2,8 +2,6 @@
 
 import functools
 import os
-import pathlib
-import platform
 import re
 import sys
 import time
@@ -17,6 +15,7 @@ from benchmarks.case import Case
 from benchmarks.cpu import cases as cpu_cases
 from benchmarks.peers import pytorch
 from jax_elemwise.core import backends
+from jax_elemwise.diagnostics import measuring
 from jax_elemwise.offline import toolchain
 
 # Measures one case, and returns the bytes that it moves with its figures.
@@ -31,7 +30,7 @@ def environment(mode: str, target: str) -> dict[str, str]:
     if mode == "static":
         hardware = f"{target.upper()}, compiled only"
     elif mode == "cpu" or device.platform == "cpu":
-        hardware = f"{_processor()} with {os.cpu_count()} cores"
+        hardware = measuring.processor()
     else:
         hardware = device.device_kind
     found = {"device": hardware, "jax": jax.__version__, "source": results.source_digest()}
@@ -46,12 +45,6 @@ def environment(mode: str, target: str) -> dict[str, str]:
     if mode == "gpu" and pytorch.device():
         found["torch"] = str(pytorch.version())
     return found
-
-
-def _processor() -> str:
-    described = pathlib.Path("/proc/cpuinfo")
-    model = described.exists() and re.search(r"model name\s*: (.+)", described.read_text())
-    return model[1] if model else f"{platform.machine()} CPU"
 
 
 def jobs(mode: str, *, full: bool, pattern: re.Pattern[str], target: str) -> dict[str, Job]:

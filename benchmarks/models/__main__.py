@@ -1,11 +1,12 @@
-"""Prints the model benchmark. On a GPU it fails if a speed target is missed."""
+"""Prints the model benchmark. Where it takes timings, it fails if a speed target is missed."""
 
 import argparse
 from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 
-from benchmarks.models import NAMES, compile_time, measure
+from benchmarks.models import NAMES, compile_time, cpu, measure
+from benchmarks.peers import clock
 from jax_elemwise.diagnostics import measuring
 
 Results = Mapping[str, Mapping[str, float]]
@@ -13,6 +14,9 @@ Results = Mapping[str, Mapping[str, float]]
 # The least speed-up over stock that each must show. No other may be over 2% slower.
 TARGETS = {"gelu_mlp-forward": 1.3, "gelu_mlp-training": 1.15, "mish_mlp-forward": 1.45}
 _NO_SLOWER = 1 / 1.02
+# The same for a CPU, where the limit is 3%.
+CPU_TARGETS = {"black_scholes": 2.0, "pendulum": 2.0}
+_CPU_NO_SLOWER = 1 / 1.03
 _HEADER = f"{'model':19}{'variant':9}{'kernels':>8}{'temp MiB':>10}{'peak MiB':>10}{'ours':>6}"
 
 
@@ -20,19 +24,20 @@ def speedup(results: Results, variant: str) -> float:
     return results["stock"]["microseconds"] / results[variant]["microseconds"]
 
 
-def rows(name: str, results: Results) -> Iterator[str]:
+def rows(name: str, results: Results, on_cpu: bool = False) -> Iterator[str]:
     for variant, x in results.items():
         row = f"{name:19}{variant:9}{x['kernels']:8}{x['temporary_bytes'] / 2**20:10.1f}"
-        row += f"{x['peak_bytes'] / 2**20:10.1f}{x['share']:6.0%}{x['translatable']:14.0%}"
+        row += f"{x['peak_bytes'] / 2**20:10.1f}{x['share']:6.0%}"
+        row += "" if on_cpu else f"{x['translatable']:14.0%}"
         if "microseconds" in x:
             row += f"{x['microseconds']:11.1f}{speedup(results, variant):10.2f}"
         yield row
 
 
-def misses(name: str, results: Results) -> Iterator[str]:
-    wanted = TARGETS.get(name, _NO_SLOWER)
-    for variant in ("drop-in", "install"):
-        if (found := speedup(results, variant)) < wanted:
+def misses(name: str, results: Results, on_cpu: bool = False) -> Iterator[str]:
+    wanted = CPU_TARGETS.get(name, _CPU_NO_SLOWER) if on_cpu else TARGETS.get(name, _NO_SLOWER)
+    for variant in results:
+        if variant != "stock" and (found := speedup(results, variant)) < wanted:
             yield f"{name}, {variant}: {found:.2f} times stock's speed, short of {wanted:.2f}"
 
 
@@ -48,9 +53,19 @@ def compile_times(names: Sequence[str], target: str, small: bool) -> Iterator[st
             yield f"{name}: {max(ratios.values()):.2f} times stock's time to compile"
 
 
+def cpu_times(names: Sequence[str], small: bool) -> Iterator[str]:
+    """Prints rows for each program, and yields the misses."""
+    print(f"Wall-clock time of a step on {measuring.processor()}, JAX {jax.__version__}.")
+    print(f"{_HEADER}{'µs':>11}{'speed-up':>10}")
+    for name in names:
+        results = cpu.measure(name, small=small)
+        print(*rows(name, results, on_cpu=True), sep="\n", flush=True)
+        yield from () if small else misses(name, results, on_cpu=True)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="MODEL", help=f"any of {', '.join(NAMES)}")
+    parser.add_argument("names", nargs="*", metavar="MODEL", help=f"any of {', '.join(cpu.NAMES)}")
     parser.add_argument(
         "--target",
         default="h100",
@@ -59,14 +74,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--no-triton", action="store_true", help="leave all products to cuBLAS")
     parser.add_argument("--small", action="store_true", help="toy sizes, to check the set-up")
-    parser.add_argument(
-        "--compile-time", action="store_true", help="time the compiles of deep models instead"
-    )
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--compile-time", action="store_true", help="time the compiles of deep models instead")
+    instead("--cpu", action="store_true", help="time smaller models and float64 programs on a CPU")
+    clock.add_malloc_option(parser.add_argument)
     args = parser.parse_args(argv)
-    if unknown := [name for name in args.names if name not in NAMES]:
-        parser.error(f"unknown model {unknown[0]!r}; choose from {', '.join(NAMES)}")
+    known = cpu.NAMES if args.cpu else NAMES
+    if unknown := [name for name in args.names if name not in known]:
+        hint = "it needs --cpu" if unknown[0] in cpu.NAMES else f"choose from {', '.join(known)}"
+        parser.error(f"unknown model {unknown[0]!r}; {hint}")
 
     measuring.select_platform()
+    if args.cpu:
+        return _report(list(cpu_times(args.names or known, args.small)))
     if args.compile_time:
         return _report(list(compile_times(args.names or NAMES, args.target, args.small)))
     timed = jax.default_backend() == "gpu"

@@ -36,7 +36,7 @@ def of(compiled: jax.stages.Compiled, decisions: Sequence[Decision] = ()) -> dic
         decision = decided.get(instruction.name)
         whole = sum(hlo.nbytes(x.shape) for x in (instruction, *operands))
         nbytes = runs * (decision.nbytes if decision else whole)
-        is_ours = instruction.custom_call_target.startswith("mosaic_gpu")
+        is_ours = instruction.custom_call_target.startswith(("mosaic_gpu", "jax_elemwise"))
         ours += nbytes * is_ours
         outside_products += nbytes * (is_ours or not _is_product(graph, instruction))
         if decision and decision.kind == "kLoop":

@@ -37,18 +37,19 @@ def measure(
     timed: bool,
     target: str = "h100",
     small: bool = False,
+    size: networks.Size | None = None,
     compiler_options: Mapping[str, Any] | None = None,
 ) -> dict[str, dict[str, float]]:
     """Each variant's figures (see `figures.of`) for one of `NAMES`.
 
     If `timed`, the step runs on the default device, and its wall-clock `microseconds` are added.
-    Otherwise it is only compiled, for the GPU called `target`.
+    Otherwise it is only compiled, for the GPU called `target`. `size` replaces the model's own.
     """
     if name not in NAMES:
         raise ValueError(f"Unknown model {name!r}; choose from {', '.join(NAMES)}.")
     family, kind = name.split("-")
-    make, size = networks.MODELS[family]
-    model = make(SMALL if small else size)
+    make, own_size = networks.MODELS[family]
+    model = make(SMALL if small else size or own_size)
     arguments, options = (model.weights, model.inputs), dict(compiler_options or {})
     results, steps = {}, {}
     for variant in VARIANTS:
@@ -66,7 +67,7 @@ def measure(
                 ).compiled
         results[variant], steps[variant] = figures.of(compiled, decisions), compiled
     if timed:
-        _check(name, model, steps)
+        compare(name, {v: steps[v](*_random(arguments)) for v in VARIANTS}, _TOLERANCE)
         repeated = [_repeatable(steps[v], _random(arguments), donated) for v in VARIANTS]
         seconds = measuring.seconds_per_call(repeated, seconds=0.05 if small else 2)
         for variant, time in zip(VARIANTS, seconds, strict=True):
@@ -101,17 +102,13 @@ def _random(like: Any) -> Any:
     return jax.tree.map(weight, weights), jax.tree.map(draw, inputs)
 
 
-def _check(name: str, model: networks.Model, steps: Mapping[str, Any]) -> None:
+def compare(name: str, results: Mapping[str, Any], tolerance: float) -> None:
     """Raises unless every variant's results are near stock's, array by array."""
-
-    def run(variant: str) -> list[jax.Array]:
-        results = steps[variant](*_random((model.weights, model.inputs)))
-        return [x.astype(jnp.float32) for x in jax.tree.leaves(results)]
-
-    expected = run("stock")
-    for variant in VARIANTS[1:]:
-        for got, want in zip(run(variant), expected, strict=True):
-            if not jnp.linalg.norm(got - want) <= _TOLERANCE * jnp.linalg.norm(want):
+    for variant, arrays in results.items():
+        pairs = zip(jax.tree.leaves(arrays), jax.tree.leaves(results["stock"]), strict=True)
+        for pair in pairs:
+            got, want = (x.astype(jnp.promote_types(x.dtype, jnp.float32)).ravel() for x in pair)
+            if not jnp.linalg.norm(got - want) <= tolerance * jnp.linalg.norm(want):
                 raise AssertionError(f"{name}: the {variant} results differ from stock's.")
 
 

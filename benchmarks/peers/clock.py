@@ -1,5 +1,6 @@
 """How one library's turn is timed, and the allocator's settings. Every process shares these."""
 
+import argparse
 import ctypes
 import platform
 import statistics
@@ -36,3 +37,23 @@ def keep_freed_memory() -> None:
         raise OSError("raising malloc's thresholds needs glibc")
     if not all(ctypes.CDLL(None).mallopt(*setting) for setting in settings.items()):
         raise OSError("this glibc refused to raise malloc's thresholds")
+
+
+def add_malloc_option(add_argument: Callable[..., Any]) -> None:
+    """Adds `--malloc` to a parser. It takes effect as it is parsed, before any thread starts."""
+
+    def applied(choice: str) -> str:
+        if choice == "raised":
+            try:
+                keep_freed_memory()
+            except OSError as error:
+                raise argparse.ArgumentTypeError(str(error)) from None
+        return choice
+
+    add_argument(
+        "--malloc",
+        type=applied,
+        choices=("default", "raised"),
+        default="default",
+        help="raised: glibc keeps freed memory, so no library pays for page faults",
+    )

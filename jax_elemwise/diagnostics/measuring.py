@@ -4,6 +4,9 @@ import functools
 import importlib.util
 import math
 import os
+import pathlib
+import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -28,6 +31,13 @@ def select_platform() -> None:
     driver = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
     if plugin and not driver and not getattr(jax.config, "jax_platforms", None):
         jax.config.update("jax_platforms", "cpu")
+
+
+def processor() -> str:
+    """This machine's CPU, as a reader of timings needs to know it."""
+    described = pathlib.Path("/proc/cpuinfo")
+    model = described.exists() and re.search(r"model name\s*: (.+)", described.read_text())
+    return f"{model[1] if model else platform.machine() + ' CPU'} with {os.cpu_count()} cores"
 
 
 def worst_error(
