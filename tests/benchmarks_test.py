@@ -26,8 +26,9 @@ import jax_elemwise as je
 sys.path.insert(0, str(pathlib.Path(__file__).resolve().parent.parent))
 
 from benchmarks import __main__ as command
-from benchmarks import catalogue, chart, modes, page, pytorch, report, results, runner, timing
+from benchmarks import catalogue, chart, modes, page, report, results, runner, timing
 from benchmarks.case import Case, Operand, WrongResult
+from benchmarks.peers import pytorch
 
 CASES = {case.id: case for case in catalogue.cases()}
 RELU = "op/relu(bf16[2048x4096])"
@@ -84,7 +85,7 @@ class CatalogueTest(parameterized.TestCase):
         arrays = small.draw()
         # The whole graph is still captured; only generating its code, which is slow, is left out.
         with mock.patch("torch.compile", functools.partial(torch.compile, backend="aot_eager")):
-            got = pytorch.variants(small)["compile"](*map(pytorch.tensor, arrays))
+            got = pytorch.variant("compile", small.call)(*map(pytorch.tensor, arrays))
         with small.precision():
             want = jax.tree.leaves(small.bind(small.stock)(*map(jnp.asarray, arrays)))
         for theirs, ours in zip(pytorch.arrays(got), want, strict=True):
@@ -142,7 +143,6 @@ class ModesTest(parameterized.TestCase):
     @parameterized.named_parameters(
         ("gpu", lambda case: modes.gpu(case, harness.KERNEL)),
         ("static", modes.static),
-        ("cpu", modes.cpu),
         ("host", modes.host),
     )
     def test_wrong_result_gets_no_figure(self, measure):
@@ -168,13 +168,6 @@ class ModesTest(parameterized.TestCase):
         arrays = case.draw()
         with self.assertRaisesRegex(WrongResult, "float32.*bfloat16"):
             case.check(np.maximum(arrays[0].astype(np.float32), 0), arrays)
-
-    @parameterized.parameters(*catalogue.SMOKE[-3:])
-    def test_cpu_mode_checks_and_times_composite_cases(self, key):
-        with mock.patch.object(modes.measuring, "seconds_per_call", return_value=[2e-6, 3e-6]):
-            figures = modes.cpu(CASES[key].reduced(1000))
-        self.assertLessEqual(figures.pop("error"), 1)
-        self.assertEqual(figures, {"ours": 2, "xla": 3})
 
 
 class RunnerTest(absltest.TestCase):
@@ -244,10 +237,10 @@ class PageTest(absltest.TestCase):
         page.publish(dataclasses.replace(gpu_results(**rows), mode=mode), self.docs, full_set)
         return (self.docs / "performance.md").read_text()
 
-    def test_cpu_section_names_each_op_over_one_and_a_half_times_slower(self):
-        times = {"exp": 6.1, "sin": 5.9, "log": 1.0}
+    def test_cpu_section_names_each_op_over_a_tenth_slower_than_a_peer(self):
+        times = {"exp": 4.5, "sin": 4.3, "log": 1.0}
         text = self.published("cpu", **{op: {"ours": t, "xla": 4.0} for op, t in times.items()})
-        self.assertIn("---|\n| `op/exp(x)` | 6.10 | 4.00 | 1 |\n<!-- /cpu -->", text)
+        self.assertIn("---|\n| `op/exp(x)` | 4.50 | 4.00 (xla) | 1 |\n<!-- /cpu -->", text)
         self.assertEqual(text.count("Not measured."), 3)
 
     def test_gpu_section_lists_each_case_behind_a_peer_or_the_copy(self):
@@ -353,6 +346,10 @@ class CommandTest(parameterized.TestCase):
         (("--filter", "("), "not a regular expression"),
         (("--filter", "no such op"), "no case matches 'no such op'"),
         (("--minutes", "-1"), "must be 0 or more"),
+        (("--rounds", "0"), "must be 1 or more"),
+        (("--set", "core", "--mode", "static"), "--set core is for --mode cpu"),
+        (("--columns", "ours,mkl"), "unknown column 'mkl'"),
+        (("--columns", "xla"), "must include ours or eager"),
         (("compare", "absent.json", "absent.json"), "cannot read absent.json"),
     )
     def test_bad_arguments_are_explained(self, arguments, message):

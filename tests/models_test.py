@@ -6,14 +6,16 @@ import io
 from unittest import mock
 
 import jax
+import numpy as np
 from absl.testing import absltest, parameterized
+from scipy import integrate
 
 import harness
 import jax_elemwise as je
 import swapping
 from benchmarks import models
 from benchmarks.models import __main__ as command
-from benchmarks.models import compile_time, measurement, networks
+from benchmarks.models import compile_time, cpu, measurement, networks, scientific
 from jax_elemwise._jax import compat
 
 QUICK_MODELS = ("gelu_mlp-training", "mish_mlp-forward", "conv-training")
@@ -109,6 +111,35 @@ class BenchmarkTest(absltest.TestCase):
     def test_an_unknown_model_is_refused(self):
         with self.assertRaisesRegex(ValueError, "Unknown model 'bert'"):
             models.measure("bert", timed=False)
+
+
+class ScientificTest(absltest.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(jax.enable_x64())
+
+    def test_an_option_at_the_money_has_its_closed_form_price_and_greeks(self):
+        found = jax.jit(scientific.black_scholes)(*np.array([[100], [100], [1], [0.05], [0.2]]))
+        expected = dict(
+            price=10.45058, delta=0.636831, gamma=0.018762, theta=-6.41403, rho=53.2325, vega=37.524
+        )
+        for name, value in expected.items():
+            np.testing.assert_allclose(found[name], value, rtol=1e-5, err_msg=name)
+
+    def test_the_pendulum_follows_its_equation(self):
+        def slope(t, y):
+            return y[1], 1.2 * np.cos(2 * t / 3 + 0.7) - 9.81 * np.sin(y[0]) - 0.5 * y[1]
+
+        expected = integrate.solve_ivp(slope, (0, 0.1), (2.0, -1.0), rtol=1e-10).y[:, -1:]
+        found = jax.jit(scientific.pendulum)(*np.array([[2.0], [-1.0], [0.7]]))
+        np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+    def test_a_cpu_run_times_both_variants_and_has_its_own_targets(self):
+        results = cpu.measure("pendulum", small=True)
+        self.assertEqual(tuple(results), ("stock", "install"))
+        results["stock"]["microseconds"] = 1.9 * results["install"]["microseconds"]
+        (missed,) = command.misses("pendulum", results, on_cpu=True)
+        self.assertIn("1.90 times stock's speed, short of 2.00", missed)
 
 
 if __name__ == "__main__":

@@ -22,9 +22,9 @@ _WRITTEN_OUT: dict[str, Callable[..., Any]] = {
     "softplus": lambda x: np.logaddexp(x, 0),
     "mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
     "elu": lambda x: np.where(x > 0, x, np.expm1(x)),
-    "gelu": lambda x, approximate: x * special.ndtr(x),
+    "gelu": lambda x, approximate: x * special.ndtr(x).astype(x.dtype, copy=False),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))),
-    "erf": special.erf,
+    "erf": lambda x: special.erf(x).astype(x.dtype, copy=False),
     "gammaln": special.gammaln,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }

@@ -140,6 +140,8 @@ def prepare(column: str, call: Call, arrays: list[np.ndarray]) -> Ready | None:
         return None
     if arrays[0].shape != np.broadcast_shapes(*(x.shape for x in arrays)):
         return None
+    if call.name == "round" and arrays[0].dtype != np.float32:  # an error, not "unimplemented"
+        return None
     primitives, values = _Primitives(), list(map(_aligned, arrays))
     try:
         for stage in call.stages:
