@@ -14,7 +14,7 @@ import operands
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs" / "differences.md"
 ROWS = re.findall(r"^\|[^|]+\| `(.+)` \| `(.+)` \| `(.+)` \|$", PAGE.read_text(), re.M)
-NAMES = ("full", "int8", "int32", "bfloat16", "float16", "float32")
+NAMES = ("full", "int8", "uint8", "int32", "uint32", "bfloat16", "float16", "float32")
 SCOPE = {"grad": jax.grad, "inf": np.inf, **{name: getattr(jnp, name) for name in NAMES}}
 
 

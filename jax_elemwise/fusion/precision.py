@@ -15,7 +15,7 @@ from jax_elemwise._jax import compat
 from jax_elemwise.analysis import jaxprs
 from jax_elemwise.analysis.jaxprs import dtype_of
 from jax_elemwise.core import primitive
-from jax_elemwise.ir import barriers, intrinsics, program
+from jax_elemwise.ir import barriers, casts, intrinsics, program
 from jax_elemwise.ir.program import Program
 
 _WIDE = np.dtype(np.float32)
@@ -108,14 +108,15 @@ def _cast(eqn: core.JaxprEqn, x: _Value, for_xla: bool) -> _Value:
         return x
     if skippable and is_narrow(dtype) and x.wide().dtype == _WIDE:
         return _Value(x.wide(), dtype)
-    return _Value(_converted(x.held(), dtype), dtype, is_cast=for_xla and is_narrow(dtype))
+    source = casts.odd_for(x.held(), dtype) if for_xla else x.held()
+    return _Value(_converted(source, dtype), dtype, is_cast=for_xla and is_narrow(dtype))
 
 
 def _apply_program(code: Program, operands: Sequence[_Value], for_xla: bool) -> list[_Value]:
     arrays = [x.held() for x in operands]
-    widened, casts = _widened(code, tuple(np.dtype(x.dtype) for x in arrays), for_xla)
+    widened, are_casts = _widened(code, tuple(np.dtype(x.dtype) for x in arrays), for_xla)
     results = primitive.inline(widened, *arrays) if for_xla else primitive.bind(widened, *arrays)
-    described = zip(results, code.outputs, casts, strict=True)
+    described = zip(results, code.outputs, are_casts, strict=True)
     return [_Value(y, aval.dtype, is_cast) for y, aval, is_cast in described]
 
 
@@ -124,14 +125,15 @@ def _widened(
     code: Program, dtypes: tuple[np.dtype, ...], for_xla: bool
 ) -> tuple[Program, list[bool]]:
     """The program for operands held in `dtypes`, and which of its results are casts."""
-    casts = [False] * len(code.outputs)
+    are_casts = [False] * len(code.outputs)
     if not any(is_narrow(aval.dtype) for aval in (*code.inputs, *code.outputs)):
-        return code, casts
+        return code, are_casts
 
     def compute(*scalars: Array) -> list[Array]:
         values = [_Value(x, aval.dtype) for x, aval in zip(scalars, code.inputs, strict=True)]
         results = _interpret(code.jaxpr, values, for_xla, in_program=True)
-        casts[:] = [y.is_cast for y in results]
+        are_casts[:] = [y.is_cast for y in results]
         return [y.array for y in results]
 
-    return program.trace(code.name, compute, [jax.ShapeDtypeStruct((), d) for d in dtypes]), casts
+    like = [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes]
+    return program.trace(code.name, compute, like), are_casts

@@ -20,6 +20,7 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_elemwise._jax import compat
+from jax_elemwise.ir import casts
 
 intrinsic_p = core.Primitive("intrinsic")
 recast_p = core.Primitive("recast")
@@ -197,4 +198,5 @@ PORTABLE: dict[core.Primitive, Callable[..., Array]] = {
     intrinsic_p: _portable,
     recast_p: lambda x, *, dtype: compat.convert(x, dtype),
     rare_p: lax.select,
+    core.primitives.convert_element_type_p: casts.convert,
 }

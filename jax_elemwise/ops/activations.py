@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_elemwise._jax.compat import stock_nn
-from jax_elemwise.formulas import algebraic, exponential_units, logistic
+from jax_elemwise.formulas import algebraic, exponential_units, logistic, ordering
 from jax_elemwise.formulas import gelu as gelu_forms
 from jax_elemwise.formulas.derivatives import Formula
 from jax_elemwise.formulas.precision import is_float, widen
@@ -301,15 +301,17 @@ def hard_tanh(x: ArrayLike, *, min_val: ArrayLike = -1, max_val: ArrayLike = 1) 
     Array([-1. ,  0.5,  2. ], dtype=float32)
     """
 
-    def formula(x: Array, min_val: Any, max_val: Any) -> Array:
-        if x.dtype.kind == "u":  # a negative Python integer would wrap around in this dtype
-            min_val = jnp.maximum(min_val, 0)
+    # The default bounds cannot cross. In bfloat16 a CPU is far slower to compare `raised`.
+    defaults = _is_literal(min_val) and _is_literal(max_val) and min_val <= max_val
+
+    def like(x: Array, min_val: Any, max_val: Any) -> Array:
         raised = jnp.where(x < min_val, min_val, x)
-        # The default bounds cannot cross. In bfloat16 a CPU is far slower to compare `raised`.
-        defaults = _is_literal(min_val) and _is_literal(max_val) and min_val <= max_val
         return jnp.where((x if defaults else raised) > max_val, max_val, raised)
 
-    return _with_options("hard_tanh", formula, x, min_val=min_val, max_val=max_val)
+    def formula(x: Array, min_val: Any, max_val: Any) -> Array:
+        return ordering.bounded(like, x, min_val, max_val)
+
+    return _with_options("hard_tanh", formula, x, like, min_val=min_val, max_val=max_val)
 
 
 @op()

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.precision import is_float
-from jax_elemwise.ops.define import Ufunc, alias, elementwise, op
+from jax_elemwise.ops.define import Ufunc, alias, by_order, elementwise, op
 
 
 @Ufunc
@@ -139,7 +139,7 @@ def maximum(x: ArrayLike, y: ArrayLike, /) -> Array:
       >>> je.maximum(jnp.array([1.0, 5.0, np.nan]), 2)
       Array([ 2.,  5., nan], dtype=float32)
     """
-    return elementwise("maximum", jnp.maximum, x, y)
+    return by_order("maximum", jnp.maximum, x, y)
 
 
 @Ufunc
@@ -150,7 +150,7 @@ def minimum(x: ArrayLike, y: ArrayLike, /) -> Array:
       >>> je.minimum(jnp.array([1.0, 5.0, np.nan]), 2)
       Array([ 1.,  2., nan], dtype=float32)
     """
-    return elementwise("minimum", jnp.minimum, x, y)
+    return by_order("minimum", jnp.minimum, x, y)
 
 
 @op()
@@ -161,7 +161,7 @@ def fmax(x1: ArrayLike, x2: ArrayLike) -> Array:
       >>> je.fmax(jnp.array([1.0, 5.0, np.nan]), 2)
       Array([2., 5., 2.], dtype=float32)
     """
-    return elementwise("fmax", jnp.fmax, x1, x2)
+    return by_order("fmax", jnp.fmax, x1, x2)
 
 
 @op()
@@ -172,7 +172,7 @@ def fmin(x1: ArrayLike, x2: ArrayLike) -> Array:
       >>> je.fmin(jnp.array([1.0, 5.0, np.nan]), 2)
       Array([1., 2., 2.], dtype=float32)
     """
-    return elementwise("fmin", jnp.fmin, x1, x2)
+    return by_order("fmin", jnp.fmin, x1, x2)
 
 
 @op()

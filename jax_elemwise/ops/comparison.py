@@ -1,11 +1,19 @@
 """Comparisons, and tests for the special values of floats."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_elemwise.formulas import ordering
 from jax_elemwise.formulas.derivatives import Formula
 from jax_elemwise.ops.define import as_array, elementwise, op
+
+
+def _compare(relation: Formula, x: ArrayLike, y: ArrayLike) -> Array:
+    formula = functools.partial(ordering.compared, relation)
+    return elementwise(relation.__name__, formula, x, y, like=relation)
 
 
 @op()
@@ -16,7 +24,7 @@ def equal(x: ArrayLike, y: ArrayLike, /) -> Array:
       >>> je.equal(jnp.array([1, 2, 3]), 2)
       Array([False,  True, False], dtype=bool)
     """
-    return elementwise("equal", jnp.equal, x, y)
+    return _compare(jnp.equal, x, y)
 
 
 @op()
@@ -27,7 +35,7 @@ def not_equal(x: ArrayLike, y: ArrayLike, /) -> Array:
       >>> je.not_equal(jnp.array([1, 2, 3]), 2)
       Array([ True, False,  True], dtype=bool)
     """
-    return elementwise("not_equal", jnp.not_equal, x, y)
+    return _compare(jnp.not_equal, x, y)
 
 
 @op()
@@ -38,7 +46,7 @@ def less(x: ArrayLike, y: ArrayLike, /) -> Array:
       >>> je.less(jnp.array([1, 2, 3]), 2)
       Array([ True, False, False], dtype=bool)
     """
-    return elementwise("less", jnp.less, x, y)
+    return _compare(jnp.less, x, y)
 
 
 @op()
@@ -49,7 +57,7 @@ def less_equal(x: ArrayLike, y: ArrayLike, /) -> Array:
       >>> je.less_equal(jnp.array([1, 2, 3]), 2)
       Array([ True,  True, False], dtype=bool)
     """
-    return elementwise("less_equal", jnp.less_equal, x, y)
+    return _compare(jnp.less_equal, x, y)
 
 
 @op()
@@ -60,7 +68,7 @@ def greater(x: ArrayLike, y: ArrayLike, /) -> Array:
       >>> je.greater(jnp.array([1, 2, 3]), 2)
       Array([False, False,  True], dtype=bool)
     """
-    return elementwise("greater", jnp.greater, x, y)
+    return _compare(jnp.greater, x, y)
 
 
 @op()
@@ -71,7 +79,7 @@ def greater_equal(x: ArrayLike, y: ArrayLike, /) -> Array:
       >>> je.greater_equal(jnp.array([1, 2, 3]), 2)
       Array([False,  True,  True], dtype=bool)
     """
-    return elementwise("greater_equal", jnp.greater_equal, x, y)
+    return _compare(jnp.greater_equal, x, y)
 
 
 @op()

@@ -11,6 +11,7 @@ from jax import Array
 
 from jax_elemwise._jax import compat
 from jax_elemwise.core import backends, lowering, primitive
+from jax_elemwise.formulas import ordering
 from jax_elemwise.formulas.derivatives import Formula
 from jax_elemwise.formulas.precision import working
 from jax_elemwise.ir import dtypes, intrinsics, program
@@ -108,6 +109,11 @@ def promoted(name: str, formula: Formula, *operands: Any, like: Formula) -> Any:
         return lambda *scalars: formula(*(compat.convert(x, dtype) for x in scalars))
 
     return _apply(name, for_result, operands, like)
+
+
+def by_order(name: str, like: Formula, *operands: Any) -> Array:
+    """As `elementwise`, for a function that selects by order. No operand wraps around."""
+    return elementwise(name, functools.partial(ordering.bounded, like), *operands, like=like)
 
 
 def _apply(

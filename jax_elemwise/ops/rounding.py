@@ -1,13 +1,16 @@
 """Rounding to integers and decimal places, and moving between neighbouring floats."""
 
 import functools
+import operator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jax_elemwise._jax import compat
 from jax_elemwise.formulas import decimals as decimal_places
 from jax_elemwise.formulas.derivatives import with_derivatives, with_tangents
 from jax_elemwise.ir import intrinsics
@@ -68,7 +71,7 @@ def round(a: ArrayLike, decimals: int = 0, out: None = None) -> Array:
     """The stored value rounded to `decimals` places, ties to even.
 
     Args:
-      a: The values. Integers are returned as they are.
+      a: The values. Integers keep their dtype, and wrap around as in NumPy.
       decimals: A static number of places. If negative, it counts places before the point.
       out: Must be `None`, as in JAX.
 
@@ -80,11 +83,31 @@ def round(a: ArrayLike, decimals: int = 0, out: None = None) -> Array:
     """
     if out is not None:
         raise NotImplementedError("The 'out' argument to round is not supported.")
+    decimals = operator.index(decimals)
+    if decimals < 0 and jnp.issubdtype(as_array("round", a).dtype, jnp.integer):
+        return elementwise(
+            "round", functools.partial(_rounded_integer, unit=10 ** min(-decimals, 21)), a
+        )
     like = functools.partial(jnp.round, decimals=decimals)
     if decimals == 0:
         return elementwise("round", like, a)
-    formula = with_derivatives(None)(lambda x, dtype: decimal_places.rounded(x, int(decimals)))
+    formula = with_derivatives(None)(lambda x, dtype: decimal_places.rounded(x, decimals))
     return floating("round", formula, a, like=like)
+
+
+def _rounded_integer(x: Array, unit: int) -> Array:
+    """The multiple of the even `unit` that is nearest to x, ties to an even multiple."""
+    held = x if jnp.iinfo(x.dtype).bits >= 8 else x.astype(np.int8)
+    unsigned = np.dtype(f"u{held.dtype.itemsize}").type
+    size, largest = jnp.abs(held).astype(unsigned), int(np.iinfo(unsigned).max)
+    half, step = unsigned(min(unit // 2, largest)), unsigned(unit & largest)
+    if unit > largest:
+        count = (size > half).astype(unsigned)
+    else:
+        count = size // step
+        count += (size - count * step + (count & 1) > half).astype(unsigned)
+    nearest = (count * step).astype(held.dtype)
+    return compat.convert(jnp.where(held < 0, -nearest, nearest), x.dtype, jax.typeof(x).weak_type)
 
 
 @op()

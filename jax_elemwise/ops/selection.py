@@ -9,8 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_elemwise._jax import compat
+from jax_elemwise.formulas import ordering
 from jax_elemwise.formulas.derivatives import Formula
-from jax_elemwise.ops.define import elementwise, op, operand
+from jax_elemwise.ops.define import by_order, elementwise, op, operand
 
 
 @overload
@@ -65,7 +66,7 @@ def clip(
     def formula(x: Array, *values: Array) -> Array:
         return jnp.clip(x, **dict(zip(bounds, values, strict=True)))
 
-    return elementwise("clip", formula, arr, *bounds.values())
+    return by_order("clip", formula, arr, *bounds.values())
 
 
 @op()
@@ -93,7 +94,7 @@ def cond_leq_mov(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
       >>> je.cond_leq_mov(jnp.array([1, 2, 3]), 2, 7.0)
       Array([7., 7., 0.], dtype=float32, weak_type=True)
     """
-    return elementwise("cond_leq_mov", functools.partial(_move_if, jnp.less_equal), a, b, c)
+    return _move_if("cond_leq_mov", jnp.less_equal, a, b, c)
 
 
 @op()
@@ -104,8 +105,12 @@ def cond_lt_mov(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
       >>> je.cond_lt_mov(jnp.array([1, 2, 3]), 2, 7.0)
       Array([7., 0., 0.], dtype=float32, weak_type=True)
     """
-    return elementwise("cond_lt_mov", functools.partial(_move_if, jnp.less), a, b, c)
+    return _move_if("cond_lt_mov", jnp.less, a, b, c)
 
 
-def _move_if(compare: Formula, a: Array, b: Array, c: Array) -> Array:
-    return jnp.where(compare(a, b), c, jnp.zeros_like(c))
+def _move_if(name: str, relation: Formula, *operands: ArrayLike) -> Array:
+    def moved_if(test: Formula) -> Formula:
+        return lambda a, b, c: jnp.where(test(a, b), c, jnp.zeros_like(c))
+
+    formula = moved_if(functools.partial(ordering.compared, relation))
+    return elementwise(name, formula, *operands, like=moved_if(relation))
