@@ -40,7 +40,7 @@ _COLUMNS = {
     "cpu": (
         *("ours", "error", "eager"),
         *(label for name in cpu.PEERS for label in (name, f"{name} error")),
-        *("copy", "best peer/ours"),
+        *("xla eager", "copy", "best peer/ours"),
     ),
     "host": ("ours", "xla", "ours first s", "xla first s", "H100 compile s"),
 }

@@ -72,10 +72,11 @@ class SessionTest(parameterized.TestCase):
         return self.enter_context(contextlib.closing(session))
 
     def test_columns_take_turns_and_the_best_turn_counts(self):
-        seconds = iter(1e-6 * np.array([5, 6, 9, 4, 7, 8]))
+        seconds = iter(1e-6 * np.array([5, 6, 9, 2, 4, 7, 8, 3]))
         with mock.patch.object(clock, "turn", lambda run: next(seconds)):
             figures = self.session(*measurement.IN_JAX).measure(case_of("sweep", r"exp.*\[100]"))
-        np.testing.assert_allclose([figures[c] for c in ("eager", "ours", "xla")], [4, 6, 8])
+        found = [figures[column] for column in ("eager", "ours", "xla", "xla eager")]
+        np.testing.assert_allclose(found, [4, 6, 8, 2])
 
     @parameterized.parameters(*catalogue.SMOKE[-3:])
     def test_composite_cases_are_checked_and_timed(self, key):

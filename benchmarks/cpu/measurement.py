@@ -86,6 +86,9 @@ class Session:
         figures = _errors(case, arrays, entrants)
         for entrant in entrants.values():
             figures |= entrant.figures
+        if case.group == "sweep" and {"eager", "xla"} <= entrants.keys():
+            # On small arrays the dispatch decides, so an eager call is set against JAX's own.
+            entrants["xla eager"] = _in_jax("xla eager", case, list(map(jnp.array, arrays)))
         if case.group == "cache":
             tiny = case.reduced(_TINY)
             overheads = self._enter(tiny, tiny.draw(), list(entrants), "call")
@@ -136,12 +139,11 @@ class Session:
 
 
 def _in_jax(column: str, case: Case, operands: list[jax.Array]) -> _Entrant:
-    stages = [case.bind(case.stock if column == "xla" else case.ours)]
+    plain = column.startswith("xla")
+    stages = [case.bind(case.stock if plain else case.ours)]
     if case.consumer:
-        stages.append(
-            stock.function(case.consumer) if column == "xla" else getattr(je, case.consumer)
-        )
-    if column != "eager":
+        stages.append(stock.function(case.consumer) if plain else getattr(je, case.consumer))
+    if not column.endswith("eager"):
         stages = list(map(_jitted, stages))
     function = chained(*stages)
     start = time.perf_counter()

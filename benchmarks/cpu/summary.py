@@ -59,7 +59,9 @@ def lines(rows: Sequence[Row]) -> Iterator[str]:
     for title, members in sections(rows):
         for column, manner in OURS.items():
             ratios = {name: speedups(members, column, rivals) for name, rivals in _RIVALS.items()}
-            if ratios["the best peer"] == ratios["JAX"]:
+            if column == "eager" and (like_for_like := speedups(members, column, ["xla eager"])):
+                ratios = {"eager JAX": like_for_like}
+            elif ratios["the best peer"] == ratios["JAX"]:
                 del ratios["the best peer"]
             if not (ratios := {name: found for name, found in ratios.items() if found}):
                 continue

@@ -47,6 +47,8 @@ class Worker:
         self._resources.enter_context(self._connection)
         self._log = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         variables = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+        # Two OpenMP threads that wake on one core spin for each other, milliseconds at a time.
+        variables.setdefault("OMP_PROC_BIND", "true")
         if self._module == "onednn":
             # It needs its own C++ runtime, where NumPy would load the system's older one first.
             variables["LD_LIBRARY_PATH"] = str(self._python.parents[1] / "onednn/lib")
