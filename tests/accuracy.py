@@ -9,6 +9,9 @@ import operands
 import ulps
 from jax_elemwise import simulator
 
+# On the XLA route these are XLA's own instructions, which a GPU approximates in float32.
+PLAIN_ARITHMETIC = ("divide", "reciprocal", "sqrt")
+
 
 def samples(row, dtype, count):
     """Operands: every value for a short unary op, else special values and `count` of each kind."""
@@ -74,11 +77,14 @@ class Reference:
         if dtype == np.float64 and row.precise and not row.exact:
             self.value, self.residue = ulps.precisely(row.precise, self.value, *wide)
 
-    def errors(self, got, *, flushing=False):
+    def errors(self, got, *, flushing=False, xla_on_gpu=False):
         """In ULP; for an exact op, 0 or infinity. `flushing` excuses subnormals."""
         got = np.asarray(got)
         if got.dtype not in operands.FLOATS:
             error = np.where(got == self.value, 0, np.inf)
+        elif xla_on_gpu and self.row.id in PLAIN_ARITHMETIC and got.dtype != np.float64:
+            allowed = 2 if got.dtype == np.float32 else self.bound
+            error = np.where(ulps.errors(got, self.value) <= allowed, 0, np.inf)
         elif self.row.exact:
             error = ulps.errors(got, ulps.rounded(ulps.widen(self.value), got.dtype))
             error = np.where(error == 0, 0, np.inf)
@@ -99,8 +105,8 @@ class Reference:
             error = np.where(np.any(flushed, axis=0), 0, error)
         return error
 
-    def worst(self, got, *, flushing=False):
-        error = self.errors(got, flushing=flushing)
+    def worst(self, got, **excuses):
+        error = self.errors(got, **excuses)
         k = np.argmax(error)
         call = f"{self.row.id}({', '.join(repr(float(x[k])) for x in self.args)})"
         where = f"{call} in {self.dtype} is {float(np.asarray(got)[k])!r}, not {self.value[k]!r}"
@@ -116,7 +122,8 @@ class Reference:
         if backend != "simulate":
             with operands.backend(backend):
                 flushing = jax.default_backend() == "cpu"
-                return self.worst(compiled(*self.args), flushing=flushing)
+                loose = backend == "xla" and not flushing
+                return self.worst(compiled(*self.args), flushing=flushing, xla_on_gpu=loose)
         with operands.backend(backend):
             with simulator.recording() as launches:
                 found = [self.worst(compiled(*self.args))]

@@ -104,10 +104,10 @@ def flatten(closed: core.ClosedJaxpr, dialect: Dialect | None) -> Listing:
     inputs = tuple(Slot(np.dtype(aval.dtype), i) for i, aval in enumerate(closed.in_avals))
     builder = _Builder(len(inputs), dialect)
     code = builder.finish(inputs, builder.inline(closed, inputs))
-    return code if dialect is None else _expanded(code, dialect)
+    return code if dialect is None else expand(code, dialect)
 
 
-def _expanded(code: Listing, dialect: Dialect) -> Listing:
+def expand(code: Listing, dialect: Dialect) -> Listing:
     """Puts formulas in the place of variants, and of the steps that the dialect lacks."""
 
     def formula_for(step: Step) -> tuple[Callable[..., Any] | None, int]:
@@ -119,7 +119,7 @@ def _expanded(code: Listing, dialect: Dialect) -> Listing:
         return code
     builder = _Builder(len(code.inputs))
 
-    def expand(step: Step, operands: tuple[Operand, ...]) -> Operand:
+    def replace(step: Step, operands: tuple[Operand, ...]) -> Operand:
         formula, first = formula_for(step)
         if formula is None:
             return builder.copy(step, operands)
@@ -127,7 +127,7 @@ def _expanded(code: Listing, dialect: Dialect) -> Listing:
         inner = _of_formula(formula, tuple(x.dtype for x in given), step.result.dtype, dialect)
         return _replay(inner, given, builder.copy)[0]
 
-    return builder.finish(code.inputs, _replay(code, code.inputs, expand))
+    return builder.finish(code.inputs, _replay(code, code.inputs, replace))
 
 
 @functools.lru_cache(maxsize=512)

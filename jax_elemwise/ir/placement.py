@@ -45,18 +45,26 @@ class Placement:
     tied: frozenset[Operand] = frozenset()
 
 
+def is_plain(code: Listing) -> bool:
+    """Whether it is only arithmetic that `jnp` would write the same way, and no formula."""
+    return all(map(_Graph(code).is_plain, _rounding_steps(code)))
+
+
 def place(code: Listing) -> Placement:
     """For a listing without intrinsics. Plain arithmetic gets none, and stays as `jnp` has it."""
-    graph = _Graph(code)
-    rounding = [x for x in code.steps if _is_float(x.result) and x.name not in _EXACT]
-    if all(map(graph.is_plain, rounding)):
+    if is_plain(code):
         return Placement()
+    graph, rounding = _Graph(code), _rounding_steps(code)
     return Placement(
         inputs=frozenset(filter(_is_float, code.inputs)),
         steps=frozenset(step.result for step in rounding if graph.needs_barrier(step)),
         outputs=frozenset(step.result for step in rounding) & frozenset(code.outputs),
         tied=frozenset(step.result for step in rounding if graph.needs_tie(step)),
     )
+
+
+def _rounding_steps(code: Listing) -> list[Step]:
+    return [x for x in code.steps if _is_float(x.result) and x.name not in _EXACT]
 
 
 def _is_float(x: Operand) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jax_elemwise._jax import compat
-from jax_elemwise.ir import barriers, intrinsics, listing, markers, placement
+from jax_elemwise.ir import barriers, intrinsics, listing, markers, placement, refinement
 from jax_elemwise.ir.features import Feature
 from jax_elemwise.ir.program import Program
 
@@ -48,7 +48,7 @@ def evaluate(program: Program, *arrays: Array) -> list[Array]:
 
     A result that does not depend on every operand may have less than their broadcast shape.
     """
-    code = program.listing(_BY_PLATFORMS.get(_platforms.get(), ANY_PLATFORM))
+    code = _listing(program)
     placed, marking = placement.place(code), markers.plan(program, code)
     with jax.numpy_dtype_promotion("standard"), jax.enable_x64(True):
         pairs = zip(code.inputs, _strong(arrays), strict=True)
@@ -62,6 +62,15 @@ def interpret(program: Program, *arrays: Array) -> list[Array]:
     """As `evaluate` without barriers, for an interpreter that is not XLA."""
     with jax.numpy_dtype_promotion("standard"), jax.enable_x64(True):
         return _run(program.listing(ANY_PLATFORM), _strong(arrays), placement.Placement())
+
+
+def _listing(program: Program) -> listing.Listing:
+    platforms = _platforms.get()
+    code = program.listing(_BY_PLATFORMS.get(platforms, ANY_PLATFORM))
+    in_float32 = any(y.dtype == np.float32 for y in code.outputs)
+    if "cuda" in platforms and in_float32 and not placement.is_plain(code):
+        return listing.expand(program.listing(refinement.DIALECT), ANY_PLATFORM)
+    return code
 
 
 def _barrier(x: Array, scope: int = 0) -> Array:

@@ -1,0 +1,58 @@
+"""Quotients and square roots within about half an ULP, for formulas that XLA compiles for a GPU.
+
+XLA's own are up to 2 ULP off in float32 there, and a formula's bound counts on correct rounding.
+HLO has no fused product to find their error with. So each estimate is cut to 12 bits, which makes
+its products exact, and the rest is added back. For 1 / 3 that is 0.33325195 + 0.00024414 / 3.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir.listing import Dialect, Step
+
+# A smaller operand is scaled up, so that the products do not underflow.
+_SMALL, _SCALE = 2.0**-100, 2.0**50
+# As an intrinsic it is not refined in turn.
+_rough_divide = intrinsics.Intrinsic("rough_divide", lax.div, 2.0**-22)
+
+
+def _head(x: Array) -> Array:
+    word = lax.bitcast_convert_type(x, np.int32) & np.int32(-1 << 12)
+    return lax.bitcast_convert_type(word, np.float32)
+
+
+def _scaled_if(small: Array, x: Array, factor: float) -> Array:
+    return x * lax.select(small, np.float32(factor), np.float32(1))
+
+
+def _corrected(rough: Array, correction: Array) -> Array:
+    """The comparison fails for zeros, infinities and NaN."""
+    return lax.select(abs(correction) < abs(rough), _head(rough) + correction, rough)
+
+
+def _divide(x: Array, y: Array) -> Array:
+    small = abs(x) < _SMALL
+    x = _scaled_if(small, x, _SCALE)
+    rough = _rough_divide(x, y)
+    residual = (x - _head(rough) * _head(y)) - _head(rough) * (y - _head(y))
+    return _scaled_if(small, _corrected(rough, _rough_divide(residual, y)), 1 / _SCALE)
+
+
+def _sqrt(x: Array) -> Array:
+    small = x < _SMALL
+    x = _scaled_if(small, x, _SCALE)
+    rough = intrinsics.full_range_sqrt(x)
+    residual = x - _head(rough) * _head(rough)
+    correction = residual * intrinsics.approx_reciprocal(_head(rough) + rough)
+    return _scaled_if(small, _corrected(rough, correction), _SCALE**-0.5)
+
+
+def _formula_for(step: Step) -> Callable[..., Array] | None:
+    formulas: dict[str, Callable[..., Array]] = {"div": _divide, "sqrt": _sqrt}
+    return formulas.get(step.name) if step.result.dtype == np.float32 else None
+
+
+DIALECT = Dialect(frozenset(), _formula_for)
