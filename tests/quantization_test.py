@@ -11,6 +11,7 @@ from absl.testing import absltest, parameterized
 import harness
 import jax_elemwise as je
 from jax_elemwise import offline, simulator
+from jax_elemwise.core import lowering
 from records import TABLE
 
 BACKENDS = (harness.KERNEL, "xla")
@@ -296,18 +297,16 @@ class QuantizedOpTest(parameterized.TestCase):
             with self.assertRaisesRegex(TypeError, "keyword 'max' is static"):
                 clip(q, max=bound)
 
-    def test_new_parameters_trace_nothing(self):
-        traces = []
-
+    def test_new_parameters_compile_nothing(self):
         def double(x):
-            traces.append(x)
             return x + x
 
         for scale, zero_point in ((0.5, 0), (0.25, 7)):
             q = je.QuantizedArray(np.int8([zero_point + 3]), scale, zero_point)
-            got = je.quantized(double, scale, -zero_point, np.int8)(q)
+            with lowering.recording() as routes:
+                got = je.quantized(double, scale, -zero_point, np.int8)(q)
             self.assertEqual(got.values, 6 - zero_point)
-        self.assertLen(traces, 1)
+        self.assertEmpty(routes)
 
     def test_a_function_still_works_after_one_of_its_results_is_donated(self):
         q = je.QuantizedArray(np.int8([2, -6]), 0.5, 0)

@@ -14,7 +14,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jax_elemwise._jax import compat, interop
-from jax_elemwise.core import backends, lowering, products, sharding
+from jax_elemwise.core import backends, caching, lowering, products, sharding
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.ir import spec
 from jax_elemwise.ir.listing import Slot
@@ -79,17 +79,8 @@ def _result_types(*avals: Any, program: Program, **_: Any) -> list[Any]:
     return [common.update(dtype=out.dtype, weak_type=out.weak_type) for out in program.outputs]
 
 
-@functools.lru_cache(maxsize=1024)
-def _eager(program: Program, backend: Backend) -> Any:
-    def call(*operands: Array) -> list[Array]:
-        return elementwise_p.bind(*operands, program=program, backend=backend)
-
-    return jax.jit(lowering.entry_point(compat.as_primitive(call, program.name)))
-
-
-def _impl(*operands: Array, program: Program, backend: Backend) -> list[Array]:
-    with jax.disable_jit(False):
-        return _eager(program, backend)(*operands)
+def _impl(*operands: Array, **params: Any) -> list[Array]:
+    return caching.run(elementwise_p, params["program"].name, "program", operands, params)
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:

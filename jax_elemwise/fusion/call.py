@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jax_elemwise._jax import compat, interop
-from jax_elemwise.core import lowering, primitive
+from jax_elemwise.core import caching, lowering, primitive
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.fusion import precision, shards, stages
 
@@ -30,19 +30,8 @@ _cached_p = core.Primitive("fused")
 _cached_p.multiple_results = True
 
 
-@compat.weak_cache
-def _eager(jaxpr: core.ClosedJaxpr, name: str) -> Any:
-    def call(*operands: Array, **params: Any) -> list[Array]:
-        return fused_p.bind(*operands, **params)
-
-    static = ("jaxpr", "name", "aliases", "backend", "single_op")
-    marked = lowering.entry_point(compat.as_primitive(call, name))
-    return jax.jit(marked, static_argnames=static)
-
-
 def _impl(*operands: Array, **params: Any) -> list[Array]:
-    with jax.disable_jit(False):
-        return _eager(params["jaxpr"], params["name"])(*operands, **params)
+    return caching.run(fused_p, params["name"], "jaxpr", operands, params)
 
 
 def _bind_derived(jaxpr: core.ClosedJaxpr, operands: Sequence[Any], **params: Any) -> list[Any]:

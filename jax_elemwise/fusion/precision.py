@@ -1,7 +1,6 @@
 """Evaluates a jaxpr with float32 in place of its narrower intermediates. Casts still round."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -115,19 +114,19 @@ def _cast(eqn: core.JaxprEqn, x: _Value, for_xla: bool) -> _Value:
 def _apply_program(code: Program, operands: Sequence[_Value], for_xla: bool) -> list[_Value]:
     arrays = [x.held() for x in operands]
     widened, are_casts = _widened(code, tuple(np.dtype(x.dtype) for x in arrays), for_xla)
-    results = primitive.inline(widened, *arrays) if for_xla else primitive.bind(widened, *arrays)
+    results = (primitive.inline if for_xla else primitive.bind)(widened or code, *arrays)
     described = zip(results, code.outputs, are_casts, strict=True)
     return [_Value(y, aval.dtype, is_cast) for y, aval, is_cast in described]
 
 
-@functools.lru_cache(maxsize=1024)
+@compat.weak_cache
 def _widened(
     code: Program, dtypes: tuple[np.dtype, ...], for_xla: bool
-) -> tuple[Program, list[bool]]:
-    """The program for operands held in `dtypes`, and which of its results are casts."""
+) -> tuple[Program | None, list[bool]]:
+    """The program for operands held in `dtypes`, if another, and which results are casts."""
     are_casts = [False] * len(code.outputs)
     if not any(is_narrow(aval.dtype) for aval in (*code.inputs, *code.outputs)):
-        return code, are_casts
+        return None, are_casts
 
     def compute(*scalars: Array) -> list[Array]:
         values = [_Value(x, aval.dtype) for x, aval in zip(scalars, code.inputs, strict=True)]

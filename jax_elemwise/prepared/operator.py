@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import jax
 from jax import export
+from jax.extend import core
 
 from jax_elemwise._jax import compat
 from jax_elemwise.core import backends
@@ -45,6 +46,7 @@ class Prepared:
         self._function = function
         self._fused = api.fuse(_renewed(function))
         self._donated = donate_argnums
+        self._traced: jax.stages.Traced | None = None
         self._state: _Specialization | None = None
         self._is_replay = False
 
@@ -65,14 +67,21 @@ class Prepared:
             )
         with jax.disable_jit(False):
             donated = tuple(int(i) % len(args) for i in self._donated)
-            self._state = _specialized(self._function, abstract, donated)
+            jitted, traced = _traced(_renewed(self._function), abstract, donated)
+            self._state = _specialized(jitted, traced, abstract, donated)
+        self._traced, self._fused = traced, api.fuse(_renewed(self._function))
+        jax.jit(self).clear_cache()  # JAX's traces of this object are of the old function
         return self
 
     def __call__(self, *args: Any) -> Any:
         """Runs the compiled program. On traced arrays it becomes part of the traced function."""
-        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
+        leaves = jax.tree.leaves(args)
+        if any(isinstance(x, jax.core.Tracer) for x in leaves):
             if self._is_replay:
                 self._check(args)
+            if self._traced and _fits(self._traced, args):
+                results = core.jaxpr_as_fun(self._traced.jaxpr)(*leaves)
+                return jax.tree.unflatten(jax.tree.structure(self._traced.out_info), results)
             with contextlib.suppress(*_NOT_FUSED):
                 return self._fused(*args)
             return self._function(*args)
@@ -227,10 +236,14 @@ def _traced(
     return jitted, jitted.trace(*args)
 
 
+def _fits(traced: jax.stages.Traced, args: tuple[Any, ...]) -> bool:
+    leaves, structure = jax.tree.flatten((args, {}))
+    return structure == traced.in_tree and [*map(jax.typeof, leaves)] == [*traced.jaxpr.in_avals]
+
+
 def _specialized(
-    function: Callable[..., Any], args: tuple[Any, ...], donated: tuple[int, ...]
+    jitted: Any, traced: jax.stages.Traced, args: tuple[Any, ...], donated: tuple[int, ...]
 ) -> _Specialization:
-    jitted, traced = _traced(_renewed(function), args, donated)
     operand_layouts, result_layouts = descriptions.layouts_in(traced.jaxpr)
     devices = {d for x in jax.tree.leaves(args) if x.sharding for d in x.sharding.device_set}
     device, *others = devices or [_default_device()]

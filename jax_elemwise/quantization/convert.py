@@ -1,8 +1,8 @@
 """To quantized arrays, from them, and between them through an op."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_elemwise._jax import compat
-from jax_elemwise.core import primitive
+from jax_elemwise.core import caching, primitive
 from jax_elemwise.formulas import affine
 from jax_elemwise.fusion import api
 from jax_elemwise.ir import intrinsics, program
@@ -28,6 +28,8 @@ _SHORT = (
     *(activations.selu, activations.softplus, activations.log_sigmoid, activations.soft_sign),
     *(trigonometry.tanh, trigonometry.sin, trigonometry.cos, powers.exp, powers.log, special.erf),
 )
+# Keywords of these types can neither change nor hold on to anything.
+_PLAIN = (int, float, str, np.generic)
 
 
 def quantize(
@@ -116,6 +118,8 @@ def quantized(
     name = "quantized"
     function, stored = operators.resolve(name, op), arrays.storage_dtype(name, dtype)
     target = arrays.parameters(name, scale, zero_point, stored)
+    own = caching.traced_apart(_quantized)
+    shared = _compiled_quantized if operators.is_fixed(function) else own
     on_device: dict[tuple[int, ...], Parameters] = {}
 
     def attach(values: Array) -> QuantizedArray:
@@ -136,17 +140,26 @@ def quantized(
         for key, value in keywords.items():
             if isinstance(value, Array | np.ndarray | QuantizedArray):
                 raise TypeError(f"{name}: the keyword {key!r} is static; pass arrays by position")
-        static = tuple(sorted(keywords.items()))
-        return jax.tree.map(attach, _quantized(function, given, target, stored, static))
+        items = tuple(sorted(keywords.items()))
+        recipe = _Recipe(function, stored, items, caching.exact_key(items))
+        plain = all(isinstance(value, _PLAIN) for value in jax.tree.leaves(keywords))
+        return jax.tree.map(attach, (shared if plain else own)(recipe, given, target))
 
     call.__name__ = f"quantized_{api.name_of(function)}"
     return call
 
 
-@define.op("op", "dtype", "keywords")
-def _quantized(
-    op: Operator, operands: list[Any], target: Parameters, dtype: np.dtype, keywords: Any
-) -> Any:
+class _Recipe(NamedTuple):
+    """The static part of a call. `key` tells apart keywords that are equal, like 0.0 and -0.0."""
+
+    op: Operator
+    dtype: np.dtype
+    keywords: tuple[tuple[str, Any], ...]
+    key: Hashable
+
+
+def _quantized(recipe: _Recipe, operands: list[Any], target: Parameters) -> Any:
+    op, dtype, keywords, _ = recipe
     name = f"quantized_{api.name_of(op)}"
     finite = all(isinstance(x, QuantizedArray) for x in operands)
     tame = finite and any(op is operators.NAMED[known] for known in _TAME)
@@ -170,6 +183,9 @@ def _quantized(
         return mapped("quantize", formula, wide, *arrays.aligned(name, target, wide.shape))
 
     return api.apply(name, lambda: jax.tree.map(store, op(*map(load, operands), **dict(keywords))))
+
+
+_compiled_quantized = define.op("recipe")(_quantized)
 
 
 def _shortened(x: Array) -> Array:

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_elemwise._jax import compat
+from jax_elemwise.core import caching
 from jax_elemwise.formulas import narrowing
 from jax_elemwise.fusion import api
 from jax_elemwise.ops import casting, define
@@ -104,7 +105,9 @@ def binary(
     ]
     given = [a, b] if condition is None else [a, b, condition]
     sources = [define.operand(_NAME, x, position) for position, x in enumerate(given)]
-    return _binary(recipe, sources, factors, [operands for _, operands in steps])
+    fixed = all(map(operators.is_fixed, filter(None, (function, *recipe.post_ops))))
+    call = _compiled_binary if fixed else caching.traced_apart(_binary)
+    return call(recipe, sources, factors, [operands for _, operands in steps])
 
 
 def _counted(what: str, items: Any, count: int) -> Sequence[Any]:
@@ -140,7 +143,6 @@ def _is_short_integer(dtype: np.dtype) -> bool:
     return dtype.kind in "iu" and dtype.itemsize <= 2
 
 
-@define.op("recipe")
 def _binary(
     recipe: _Recipe, sources: list[Array], scales: list[Any], operands: list[tuple[Array, ...]]
 ) -> Array:
@@ -167,6 +169,9 @@ def _binary(
         return images.finished(result, target, channels) if recipe.layouts else result
 
     return api.apply(f"{_NAME}_{api.name_of(recipe.op)}", compute)
+
+
+_compiled_binary = define.op("recipe")(_binary)
 
 
 def _layouts_of(sources: Sequence[Array], layouts: Sequence[str]) -> list[str | None]:

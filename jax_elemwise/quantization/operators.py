@@ -1,5 +1,6 @@
-"""The ops that can be given by name."""
+"""The ops that `binary` and `quantized` are given."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -35,3 +36,13 @@ def resolve(name: str, op: Operator | str) -> Operator:
     if not callable(op):
         raise TypeError(f"{name}: an op is a function or its name, not {type(op).__name__}")
     return op
+
+
+def is_fixed(op: Operator) -> bool:
+    """Whether it is a public function of JAX or of this package, which captures nothing.
+
+    Only such a function may be a cache key. A user's must be traced again, and be free to die.
+    """
+    module = getattr(op, "__module__", None) or ""
+    found = getattr(sys.modules.get(module), getattr(op, "__name__", ""), None)
+    return found is op and module.partition(".")[0] in ("jax", "jax_elemwise")
