@@ -25,7 +25,8 @@ class Problem:
     """Approximate `function` on [low, high], so that the error times `weight` is least.
 
     `terms` counts the coefficients of a polynomial, or of a numerator and a denominator. The
-    default weight gives the relative error. The coefficients are floats of `size` bytes.
+    default weight gives the relative error. The coefficients are float64 if `size`, the key of
+    the fit in its table, is 8, and otherwise float32.
     """
 
     function: Function
@@ -93,7 +94,7 @@ def _samples(problem: Problem, count: int) -> list[np.ndarray]:
 def _solved(matrix: np.ndarray, right: np.ndarray, size: int | None) -> np.ndarray:
     """Gaussian elimination from the last unknown up.
 
-    Each unknown is rounded to `size` bytes as it is found, so the later ones make up for that.
+    Each unknown is rounded as it is found, so the later ones make up for that.
     """
     rows = np.column_stack([right, matrix])
     for k in range(len(rows) - 1, 0, -1):
@@ -101,12 +102,16 @@ def _solved(matrix: np.ndarray, right: np.ndarray, size: int | None) -> np.ndarr
     solution = np.zeros(len(rows), object)
     for k, row in enumerate(rows):
         value = (row[0] - row[1:] @ solution) / row[k + 1]
-        solution[k] = Decimal(float(np.dtype(f"f{size}").type(value))) if size else value
+        solution[k] = Decimal(float(_rounded(value, size))) if size else value
     return solution
 
 
+def _rounded(value: Decimal, size: int) -> np.floating:
+    return (np.float64 if size == 8 else np.float32)(value)
+
+
 def _printed(coefficients: np.ndarray, size: int) -> Coefficients:
-    return tuple(float(str(np.dtype(f"f{size}").type(c))) for c in coefficients)
+    return tuple(float(str(_rounded(c, size))) for c in coefficients)
 
 
 def _tuple_text(values: Coefficients, indent: int, key: str = "") -> str:
@@ -132,7 +137,7 @@ def table_text(fitted: Table) -> str:
 
 def module_text(script: str, tables: Iterable[Table]) -> str:
     header = (
-        f'"""Coefficients from tools/{script}, from the constant term up, keyed by item size.\n\n'
+        f'"""Coefficients from tools/{script}, constant first, keyed by result size.\n\n'
         "A pair is a numerator and a denominator. An error is that of the result they serve.\n"
         '"""\n\nPolynomial = tuple[float, ...]\n\n# fmt: off\n'
     )

@@ -14,6 +14,8 @@ from jax_elemwise.formulas.pairs import reciprocal
 from jax_elemwise.formulas.polynomials import horner, ratio
 from jax_elemwise.formulas.precision import is_short
 from jax_elemwise.formulas.significands import bits_of, copysign
+from jax_elemwise.formulas.vector import exponentials as vector
+from jax_elemwise.formulas.vector import on_vector_unit
 from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import (
     approx_log2,
@@ -37,17 +39,21 @@ def erf(x: Array, dtype: np.dtype) -> Array:
     if is_short(dtype):
         return jnp.where(abs(x) > 2.8, copysign(1.0, x), x * ratio(x * x, fits.ERF))
     if dtype == np.float64:
-        tail = erfc(abs(x), dtype=dtype)
-    else:
-        # From this bound on, erf rounds to 1.
-        tail = jnp.where(abs(x) > 3.92, 0, horner(abs(x) - 1, fits.ERF_FAR) ** 4)
+        return _double_erf(x, dtype=dtype)
+    # From this bound on, erf rounds to 1.
+    return _erf_from(x, jnp.where(abs(x) > 3.92, 0, horner(abs(x) - 1, fits.ERF_FAR) ** 4))
+
+
+@on_vector_unit(lambda x, size: vector.double_erf(x))
+def _double_erf(x: Array, dtype: np.dtype) -> Array:
+    own = _erf_from(x, erfc(abs(x), dtype=dtype))
+    return if_feature(Feature.STRICT, then=own, otherwise=lax.erf(x))
+
+
+def _erf_from(x: Array, tail: Array) -> Array:
+    """Given erfc(|x|) from 1 on."""
     near = mad(x, horner(x * x, fits.ERF_NEAR[x.dtype.itemsize]), x)
-    result = jnp.where(abs(x) < 1, near, copysign(1 - tail, x))
-    return (
-        if_feature(Feature.STRICT, then=result, otherwise=lax.erf(x))
-        if dtype == np.float64
-        else result
-    )
+    return jnp.where(abs(x) < 1, near, copysign(1 - tail, x))
 
 
 def _erfcx(x: Array, dtype: np.dtype, factor: float = 1) -> Array:

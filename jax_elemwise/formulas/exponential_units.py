@@ -21,6 +21,8 @@ from jax_elemwise.formulas.lifted_exponentials import (
 from jax_elemwise.formulas.pairs import product_minus, quotient, sum_pair
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, digits, is_short
+from jax_elemwise.formulas.vector import activations as vector
+from jax_elemwise.formulas.vector import on_vector_unit
 from jax_elemwise.ir.intrinsics import approx_exp2, approx_reciprocal, mad
 
 _SELU_SCALE = 1.0507009873554804934193349852946
@@ -59,6 +61,7 @@ def _elu_alpha_slope(x: Array, alpha: Array, dtype: np.dtype) -> Array:
 
 
 @with_derivatives(_elu_slope, _elu_alpha_slope)
+@on_vector_unit(vector.elu)
 def elu(x: Array, alpha: Array, dtype: np.dtype) -> Array:
     return jnp.where(x > 0, x, alpha * _expm1_below_zero(x, None, dtype))
 

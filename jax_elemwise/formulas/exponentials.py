@@ -13,27 +13,44 @@ from jax_elemwise.formulas.pairs import upper_half
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, is_short
 from jax_elemwise.formulas.significands import power_of_two
+from jax_elemwise.formulas.vector import exponentials as vector
+from jax_elemwise.formulas.vector import on_vector_unit
 from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import approx_exp2, mad
 
 
 def _single_exp(x: Array) -> Array:
-    """exp(x) in float32. libdevice's rests on an instruction that may be 4.5 ULP off."""
+    """exp(x) in float32. A GPU's own rests on an instruction that may be 4.5 ULP off."""
     negative, one = x < 0, jnp.ones_like(x)
     lifted = exponential(jnp.clip(x, -105, 89), lift=jnp.where(negative, 64, -one))
     return lifted.value * jnp.where(negative, 2.0**-64, 2 * one)
 
 
 @with_derivatives(lambda x, dtype: exp(x, dtype=dtype))
+@on_vector_unit(vector.exp)
 def exp(x: Array, dtype: np.dtype) -> Array:
     if dtype == np.float64:
         return lax.exp(x)
-    # Rounding the short formula's product costs up to 2^-17 of the result.
-    kernel = approx_exp2(x * LOG2E) if is_short(dtype) else _single_exp(x)
-    return if_feature(Feature.STRICT, then=kernel, otherwise=lax.exp(x))
+    if is_short(dtype):  # rounding the product costs up to 2^-17 of the result
+        return if_feature(Feature.STRICT, then=approx_exp2(x * LOG2E), otherwise=lax.exp(x))
+    return if_feature(Feature.VECTOR_MATH, then=lax.exp(x), otherwise=_single_exp(x))
 
 
-@with_derivatives(lambda x, dtype, flush=False: exp2(x, dtype=dtype, flush=flush) * LN2)
+def _next_exp2_derivative(x: Array, dtype: np.dtype, flush: bool = False, order: int = 0) -> Array:
+    return _exp2_derivative(x, dtype=dtype, flush=flush, order=order + 1)
+
+
+@with_derivatives(_next_exp2_derivative)
+def _exp2_derivative(x: Array, dtype: np.dtype, flush: bool, order: int) -> Array:
+    """ln(2)^order 2^x, which is finite a little beyond where 2^x overflows."""
+    if is_short(dtype):
+        return approx_exp2(x + order * math.log2(LN2))
+    large, factor = x > 64, jnp.full_like(x, LN2**order)
+    power = exp2(jnp.where(large, x - order, x), dtype=dtype, flush=flush)
+    return power * jnp.where(large, (2 * LN2) ** order, factor)
+
+
+@with_derivatives(_next_exp2_derivative)
 def exp2(x: Array, dtype: np.dtype, flush: bool = False) -> Array:
     if is_short(dtype):
         return approx_exp2(x)

@@ -26,6 +26,9 @@ from jax_elemwise.formulas.lifted_exponentials import (
 from jax_elemwise.formulas.pairs import constant_times, quotient, split_constant, square_plus
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, digits, is_short
+from jax_elemwise.formulas.vector import activations as vector
+from jax_elemwise.formulas.vector import on_vector_unit
+from jax_elemwise.formulas.vector.activations import GELU_CUBIC, GELU_LINEAR
 from jax_elemwise.ir.features import Feature, if_feature, in_float64
 from jax_elemwise.ir.intrinsics import approx_exp2, approx_reciprocal, mad
 
@@ -65,6 +68,7 @@ def _erf_slope(x: Array, dtype: np.dtype) -> Array:
 
 
 @with_derivatives(_erf_slope)
+@on_vector_unit(vector.gelu)
 def erf_form(x: Array, dtype: np.dtype) -> Array:
     a = jnp.minimum(abs(x), _normal_horizon(x))
     if is_short(dtype):
@@ -74,36 +78,31 @@ def erf_form(x: Array, dtype: np.dtype) -> Array:
     return mad(abs(tail), -0.5 * DROP, logistic.positive_part(x))
 
 
-# The tanh form is x sigmoid(z), with z = _LINEAR x + _CUBIC x^3.
-_LINEAR = Fraction("1.59576912160573071175978423973752747")  # sqrt(8 / pi)
-_CUBIC = _LINEAR * Fraction("0.044715")
-
-
 def _tanh_horizon(x: Array) -> float:
     """Where z reaches the exponential's horizon."""
     return 11.1 if bits(x) == 32 else 21.7
 
 
 def _tanh_decay(a: Array) -> Exponential:
-    """Of -z, as _CUBIC a (a^2 + _LINEAR / _CUBIC)."""
-    u, w = constant_times(-_CUBIC / EXACT_LN2, a), square_plus(a, _LINEAR / _CUBIC)
+    """Of -z, as GELU_CUBIC a (a^2 + GELU_LINEAR / GELU_CUBIC)."""
+    u, w = constant_times(-GELU_CUBIC / EXACT_LN2, a), square_plus(a, GELU_LINEAR / GELU_CUBIC)
     return exp2_of_product(u, w, lambda a: a * _z_over_x(a, -LOG2E), a)
 
 
 def _z_over_x(x: Array, factor: float = 1) -> Array:
-    return mad(x * x, factor * float(_CUBIC), factor * float(_LINEAR))
+    return mad(x * x, factor * float(GELU_CUBIC), factor * float(GELU_LINEAR))
 
 
 def _a_times_rate(a: Array) -> Array:
     """a z'(a)."""
-    return a * mad(a * a, float(3 * _CUBIC), float(_LINEAR))
+    return a * mad(a * a, float(3 * GELU_CUBIC), float(GELU_LINEAR))
 
 
 def _tanh_curvature(x: Array, dtype: np.dtype) -> Array:
     """sigmoid'(z) (2 z' + x z'' - x z'^2 tanh(z / 2))."""
     x = jnp.clip(x, -_tanh_horizon(x), _tanh_horizon(x))
-    z, rate = x * _z_over_x(x), float(_LINEAR) + float(3 * _CUBIC) * x * x
-    bracket = 4 * rate - float(2 * _LINEAR) - x * rate * rate * lax.tanh(z * 0.5)
+    z, rate = x * _z_over_x(x), float(GELU_LINEAR) + float(3 * GELU_CUBIC) * x * x
+    bracket = 4 * rate - float(2 * GELU_LINEAR) - x * rate * rate * lax.tanh(z * 0.5)
     return logistic.sigmoid_slope(z, dtype=dtype) * bracket
 
 
@@ -113,7 +112,7 @@ def _tanh_slope(x: Array, dtype: np.dtype) -> Array:
     if is_short(dtype):
         lifted = short_exponential(a, _z_over_x(a, -LOG2E))
         return logistic.short_self_gated_slope(x, lifted, _a_times_rate(a))
-    u, v = constant_times(3 * _CUBIC, a), square_plus(a, _LINEAR / (3 * _CUBIC))
+    u, v = constant_times(3 * GELU_CUBIC, a), square_plus(a, GELU_LINEAR / (3 * GELU_CUBIC))
 
     def bracket(e: Array) -> Array:
         paired = mad(-u.high, v.high, 1) + (e - mad(u.low, v.rounded, u.high * v.low))
@@ -124,6 +123,7 @@ def _tanh_slope(x: Array, dtype: np.dtype) -> Array:
 
 
 @with_derivatives(_tanh_slope)
+@on_vector_unit(vector.gelu_tanh)
 def tanh_form(x: Array, dtype: np.dtype) -> Array:
     if is_short(dtype):
         x = jnp.maximum(x, -_tanh_horizon(x))

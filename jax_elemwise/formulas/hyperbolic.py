@@ -9,11 +9,12 @@ from jax import Array, lax
 from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.exponentials import exp
-from jax_elemwise.formulas.lifted_exponentials import LN2, LOG2E, exponential
+from jax_elemwise.formulas.lifted_exponentials import LN2, LOG2E
 from jax_elemwise.formulas.logarithms import log2_near_one
 from jax_elemwise.formulas.polynomials import horner, odd_series, ratio
 from jax_elemwise.formulas.precision import is_short
 from jax_elemwise.formulas.significands import copysign
+from jax_elemwise.formulas.vector import exponentials as vector
 from jax_elemwise.ir.features import Feature, variant
 from jax_elemwise.ir.intrinsics import (
     approx_exp2,
@@ -71,14 +72,7 @@ def tanh(x: Array, dtype: np.dtype) -> Array:
     far = mad(approx_reciprocal(total) if single else 1 / total, -2, 1)
     size = jnp.where(abs(x) < 0.625, odd_series(x, fits.TANH_TAIL), far)
     result = copysign(size, x)
-    return variant(Feature.FAST_DIVISION, _tanh_by_expm1, x, otherwise=result) if single else result
-
-
-def _tanh_by_expm1(x: Array) -> Array:
-    """m / (m + 2) with m = expm1(2|x|): one polynomial, but it needs an exact division."""
-    power = exponential(2 * jnp.where(abs(x) > 10, 10, abs(x)), lift=0)
-    m = mad(power.scale, power.fraction, power.scale - 1)
-    return copysign(m / (m + 2), x)
+    return variant(Feature.FAST_DIVISION, vector.tanh, x, otherwise=result)
 
 
 @with_derivatives(_sech_squared)

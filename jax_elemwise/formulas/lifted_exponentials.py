@@ -23,6 +23,7 @@ from jax_elemwise.ir.intrinsics import approx_exp2, mad
 
 LOG2E = math.log2(math.e)
 EXACT_LN2 = Fraction("0.693147180559945309417232121458176568")
+EXACT_LN10 = Fraction("2.30258509299404568401799145468436421")
 LN2 = float(EXACT_LN2)
 
 # Exponentials are returned times HEADROOM, which a formula's last step takes out by DROP. Without

@@ -19,6 +19,8 @@ from jax_elemwise.formulas.pairs import sum_pair
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import is_short
 from jax_elemwise.formulas.significands import power_of_two
+from jax_elemwise.formulas.vector import activations as vector
+from jax_elemwise.formulas.vector import on_vector_unit
 from jax_elemwise.ir.intrinsics import approx_log2, full_range_exp2, mad, rare
 
 # ln 2 in 9 bits, so that its product with an exponent or a 16-bit float is exact.
@@ -56,16 +58,26 @@ def _share(a: Array, b: Array, dtype: np.dtype, base: float) -> Array:
 
 @with_derivatives(_share, lambda a, b, **static: _share(b, a, **static))
 def log_sum(a: Array, b: Array, dtype: np.dtype, base: float) -> Array:
+    if not is_short(dtype):
+        return _long_sum(a, b, dtype, base) if base == 2 else _natural_sum(a, b, dtype=dtype)
     larger, smaller = _ordered(a, b)
     odds = _odds(a, b, dtype, base)
-    if not is_short(dtype):
-        return mad(log1p_below_one(odds, odds, dtype), 1 / math.log(base), larger)
     result = mad(log2_near_one(odds, approx_log2(1 + odds)), 1 / math.log2(base), larger)
     # The error so far is under 2^-21 in absolute terms, and under 2^-17 of `larger` where that
     # is the smaller bound. It has to stay under half an ULP of the result.
     ulp = 2.0 ** -(jnp.finfo(dtype).nmant + 1)
     cancelled = abs(result) < jnp.minimum(larger * -16, 1) * (0.8 * 2.0**-20 / ulp)
     return rare(cancelled, cold=_near_zero(larger, smaller, base), hot=result)
+
+
+def _long_sum(a: Array, b: Array, dtype: np.dtype, base: float) -> Array:
+    odds = _odds(a, b, dtype, base)
+    return mad(log1p_below_one(odds, odds, dtype), 1 / math.log(base), jnp.maximum(a, b))
+
+
+@on_vector_unit(vector.logaddexp)
+def _natural_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
+    return _long_sum(a, b, dtype, math.e)
 
 
 def _near_zero(larger: Array, smaller: Array, base: float) -> Array:

@@ -1,6 +1,7 @@
 """Logarithms, and the functions made of one: logit and xlogy."""
 
 import math
+from fractions import Fraction
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +10,13 @@ from jax import Array, lax
 from jax_elemwise.formulas import activation_fits
 from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
-from jax_elemwise.formulas.lifted_exponentials import LN2, LOG2E
+from jax_elemwise.formulas.lifted_exponentials import EXACT_LN2, EXACT_LN10, LN2, LOG2E
+from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner, odd_series
-from jax_elemwise.formulas.precision import bits, is_short
+from jax_elemwise.formulas.precision import bits, digits, is_short
+from jax_elemwise.formulas.significands import bits_of, power_of_two
+from jax_elemwise.formulas.vector import logarithms as vector
+from jax_elemwise.formulas.vector import on_vector_unit
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.features import Feature, if_feature, variant
 from jax_elemwise.ir.intrinsics import approx_log2, full_range_log2, mad
@@ -46,12 +51,9 @@ def _short_log(d: Array, log2: Array, dtype: np.dtype, unit: float = 1) -> Array
 
 
 def _log(x: Array, dtype: np.dtype, unit: float) -> Array:
-    """`unit log(x)`."""
-    plain = lambda v: lax.log(v) * unit
-    if not is_short(dtype):
-        return plain(x)
+    """`unit log(x)`, for a short result."""
     short = _short_log(x - 1, _hardware_log2(x, dtype), dtype, unit)
-    return variant(Feature.VECTOR_MATH, plain, x, otherwise=short)
+    return variant(Feature.VECTOR_MATH, lambda v: lax.log(v) * unit, x, otherwise=short)
 
 
 def log1p_below_one(scaled: Array, e: Array, dtype: np.dtype) -> Array:
@@ -65,23 +67,45 @@ def log1p_below_one(scaled: Array, e: Array, dtype: np.dtype) -> Array:
 
 
 @with_derivatives(lambda x, dtype: 1 / x)
+@on_vector_unit(vector.log)
 def log(x: Array, dtype: np.dtype) -> Array:
     return _log(x, dtype, 1) if is_short(dtype) else lax.log(x)
 
 
+def _in_base(x: Array, log_of_base: Fraction) -> Array:
+    """From x = 2^k m. The error in log(m) is too small to move a power of the base off its integer.
+
+    m is what the logarithm must see of a zero, an infinity, or a negative or subnormal number.
+    """
+    info = jnp.finfo(x.dtype)
+    exponent = (bits_of(abs(x)) - bits_of(jnp.full_like(x, math.sqrt(0.5)))) >> info.nmant
+    k = jnp.clip(exponent.astype(np.int32), info.minexp, -info.minexp)
+    rest, whole = lax.log(x * power_of_two(-k, x.dtype)), k.astype(x.dtype)
+    if log_of_base == EXACT_LN2:
+        return mad(rest, LOG2E, whole)
+    high, low = split_constant(EXACT_LN2 / log_of_base, digits(x) // 2)
+    return mad(whole, high, mad(rest, float(1 / log_of_base), whole * low))
+
+
 @with_derivatives(lambda x, dtype: LOG2E / x)
+@on_vector_unit(vector.log2)
 def log2(x: Array, dtype: np.dtype) -> Array:
     if is_short(dtype):
         return _log(x, dtype, LOG2E)
-    return if_feature(Feature.STRICT, then=intrinsics.log2(x), otherwise=jnp.log2(x))
+    general = _in_base(x, EXACT_LN2)
+    if dtype == np.float64:
+        return general
+    return if_feature(Feature.STRICT, then=intrinsics.log2(x), otherwise=general)
 
 
 @with_derivatives(lambda x, dtype: _LOG10E / x)
+@on_vector_unit(vector.log10)
 def log10(x: Array, dtype: np.dtype) -> Array:
-    return _log(x, dtype, _LOG10E)
+    return _log(x, dtype, _LOG10E) if is_short(dtype) else _in_base(x, EXACT_LN10)
 
 
 @with_derivatives(lambda x, dtype: 1 / (1 + x))
+@on_vector_unit(vector.log1p)
 def log1p(x: Array, dtype: np.dtype) -> Array:
     return _short_log(x, approx_log2(1 + x), dtype) if is_short(dtype) else lax.log1p(x)
 

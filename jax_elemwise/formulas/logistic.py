@@ -31,6 +31,8 @@ from jax_elemwise.formulas.logarithms import log1p_below_one
 from jax_elemwise.formulas.pairs import product_minus, quotient, sum_pair, upper_half
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, is_short
+from jax_elemwise.formulas.vector import activations as vector
+from jax_elemwise.formulas.vector import on_vector_unit
 from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import approx_exp2, approx_reciprocal, mad
 
@@ -80,6 +82,7 @@ def sigmoid_slope(x: Array, dtype: np.dtype) -> Array:
 
 
 @with_derivatives(sigmoid_slope)
+@on_vector_unit(vector.sigmoid)
 def sigmoid(x: Array, dtype: np.dtype) -> Array:
     return _sigmoid(x, None, dtype)
 
@@ -137,6 +140,7 @@ def _silu_slope(x: Array, dtype: np.dtype) -> Array:
 
 
 @with_derivatives(_silu_slope)
+@on_vector_unit(vector.silu)
 def silu(x: Array, dtype: np.dtype) -> Array:
     if is_short(dtype):
         # x / (1 + exp(-x)), with both terms scaled down so that the reciprocal is not flushed.
@@ -146,6 +150,7 @@ def silu(x: Array, dtype: np.dtype) -> Array:
 
 
 @with_derivatives(sigmoid)
+@on_vector_unit(vector.softplus)
 def softplus(x: Array, dtype: np.dtype) -> Array:
     """max(x, 0) + log1p(e)."""
     if is_short(dtype):
@@ -249,6 +254,7 @@ def _mish_slope(x: Array, dtype: np.dtype) -> Array:
 
 
 @with_derivatives(_mish_slope)
+@on_vector_unit(vector.mish)
 def mish(x: Array, dtype: np.dtype) -> Array:
     finite = jnp.maximum(x, -horizon(x))
     if is_short(dtype):

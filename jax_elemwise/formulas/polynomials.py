@@ -5,6 +5,7 @@ from typing import Any
 
 from jax import Array
 
+from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import approx_reciprocal, mad
 
 
@@ -18,7 +19,10 @@ def horner(x: Array, coefficients: Sequence[float]) -> Array:
 
 def ratio(x: Array, fit: tuple[Sequence[float], Sequence[float]]) -> Array:
     """A fitted numerator over its denominator, in float32."""
-    return horner(x, fit[0]) * approx_reciprocal(horner(x, fit[1]))
+    above, below = horner(x, fit[0]), horner(x, fit[1])
+    return if_feature(
+        Feature.FAST_DIVISION, then=above / below, otherwise=above * approx_reciprocal(below)
+    )
 
 
 def odd_series(x: Array, tail: dict[int, tuple[float, ...]]) -> Array:

@@ -1,5 +1,7 @@
 """Roots, powers and the hypotenuse."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -8,6 +10,8 @@ from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.logarithms import log, short_log2
 from jax_elemwise.formulas.precision import bits, digits, is_short
 from jax_elemwise.formulas.significands import bits_of, copysign, integer_type
+from jax_elemwise.formulas.vector import on_vector_unit
+from jax_elemwise.formulas.vector import powers as vector
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import (
@@ -38,7 +42,9 @@ def _cbrt_slope(x: Array, dtype: np.dtype) -> Array:
 def cbrt(x: Array, dtype: np.dtype) -> Array:
     if is_short(dtype):
         return copysign(approx_exp2(full_range_log2(abs(x)) * (1 / 3)), x)
-    return lax.cbrt(x)
+    # Where a subnormal number is flushed, the C library takes it for neither zero nor itself.
+    flushing = jnp.where(x == 0, x * 0, lax.cbrt(x))
+    return if_feature(Feature.STRICT, then=lax.cbrt(x), otherwise=flushing)
 
 
 def scaled_squares(x: Array, y: Array) -> tuple[Array, Array, Array]:
@@ -118,10 +124,17 @@ def _log_of_base(x: Array, dtype: np.dtype) -> Array:
 
 
 def _exponent_slope(x: Array, y: Array, dtype: np.dtype) -> Array:
-    return _log_of_base(x, dtype) * power(x, y, dtype=dtype)
+    size = _log_of_base(x, dtype)
+    if dtype == np.float16:
+        return size * power(x, y, dtype=dtype)
+    # A small logarithm may bring back a power that overflows, so that is applied in halves.
+    halved = y * size > math.log(jnp.finfo(x.dtype).max) - 0.01
+    part = power(x, jnp.where(halved, y * 0.5, y), dtype=dtype)
+    return size * part * jnp.where(halved, part, 1)
 
 
 @with_derivatives(_base_slope, _exponent_slope)
+@on_vector_unit(vector.power)
 def power(x: Array, y: Array, dtype: np.dtype) -> Array:
     if not is_short(dtype):
         return lax.pow(x, y)

@@ -1,6 +1,6 @@
-"""Fits the coefficients in jax_elemwise/formulas/elementary/fits.py, and rewrites that file.
+"""Fits the coefficients in jax_elemwise/formulas/vector/fits.py, and rewrites that file.
 
-Run it as `python tools/fit_elementary.py`.
+Run it as `python tools/fit_vector.py`.
 """
 
 import pathlib
@@ -8,7 +8,7 @@ import pathlib
 import mpmath as mp
 from fitting import Function, Problem, Table, module_text, table
 
-TARGET = pathlib.Path(__file__).parents[1] / "jax_elemwise/formulas/elementary/fits.py"
+TARGET = pathlib.Path(__file__).parents[1] / "jax_elemwise/formulas/vector/fits.py"
 # A little over ln(2) / 2 and π / 4, as the quotient that picks the interval is rounded.
 HALF_LN2, EIGHTH_TURN = 0.3467, 0.7855
 ROOT_HALF = 0.5**0.5
@@ -33,15 +33,24 @@ def log_ratio(z: mp.mpf) -> mp.mpf:
 
 
 def log_table(name: str, low: float, high: float, terms: dict[int, int]) -> Table:
-    tail = lambda f: (mp.log1p(f) - f) / f**2
-    single = Problem(tail, low - 1, high - 1, terms[4], 4, lambda f: f * f / mp.log1p(f))
+    tail, weight = lambda f: (mp.log1p(f) - f) / f**2, lambda f: f * f / mp.log1p(f)
+    singles = [Problem(tail, low - 1, high - 1, terms[size], size, weight) for size in (1, 2, 4)]
     end = (2 * (high - 1) / (high + 1)) ** 2
     double = Problem(log_ratio, 0, end, terms[8], 8, lambda z: z)
     meaning = (
-        f"For 1 + f in [{low:.3}, {high:.3}]. In float32 (log(1 + f) - f) / f², and in float64"
+        f"(log(1 + f) - f) / f² for 1 + f in [{low:.3}, {high:.3}], but in float64"
         " (log(1 + f) - s) / s³ in s², where s = 2f / (2 + f)"
     )
-    return Table(name, meaning, (single, double))
+    return Table(name, meaning, (*singles, double))
+
+
+def mills_table() -> Table:
+    inverse = lambda a: mp.exp(-a * a / 2) / (2 * mp.ncdf(-a))
+    tail, weight = lambda a: (inverse(a) - 1) / a - 1, lambda a: a / inverse(a)
+    sizes = ((4, 13.3, (5, 5)), (8, 37.7, (11, 11)))
+    problems = tuple(Problem(tail, 0, end, terms, size, weight) for size, end, terms in sizes)
+    meaning = "N / D with 2 Phi(-a) = exp(-a²/2) / (1 + a + a N / D), until that underflows"
+    return Table("MILLS", meaning, problems)
 
 
 def exp2_table(name: str, terms: dict[int, int]) -> Table:
@@ -68,8 +77,16 @@ TABLES = [
         "The same, with the error relative to exp(r) - 1",
         exp_tail,
         AROUND_ZERO,
-        {4: 5, 8: 11},
+        {2: 3, 4: 5, 8: 11},
         lambda r: r * r / mp.expm1(r),
+    ),
+    table(
+        "EXP_SHORT",
+        "(exp(r) - 1) / r for |r| up to ln(2) / 2",
+        lambda r: mp.expm1(r) / r,
+        AROUND_ZERO,
+        {1: 3, 2: 4},
+        lambda r: r / mp.exp(r),
     ),
     exp2_table("EXP2", {4: 6, 8: 11}),
     exp2_table("EXP2_APPROXIMATE", {4: 5}),
@@ -83,8 +100,8 @@ TABLES = [
         lambda z: z,
     ),
     odd_tail("TANH", mp.tanh, both(HALF_LN2 / 2), {4: 2, 8: 6}),
-    log_table("LOG", ROOT_HALF, 2 * ROOT_HALF, {4: 9, 8: 7}),
-    log_table("LOG1P", 0.75, 1.5, {4: 9, 8: 8}),
+    log_table("LOG", ROOT_HALF, 2 * ROOT_HALF, {1: 3, 2: 4, 4: 9, 8: 7}),
+    log_table("LOG1P", 0.75, 1.5, {1: 3, 2: 4, 4: 9, 8: 8}),
     table(
         "LOG2_APPROXIMATE",
         "log2(1 + f) / f for 1 + f in [0.707, 1.41], with the absolute error of the logarithm",
@@ -92,6 +109,28 @@ TABLES = [
         (ROOT_HALF - 1, 2 * ROOT_HALF - 1),
         {4: 8},
         lambda f: f,
+    ),
+    table(
+        "LOG2_RELATIVE",
+        "The same, with its relative error",
+        lambda f: mp.log(1 + f, 2) / f,
+        (ROOT_HALF - 1, 2 * ROOT_HALF - 1),
+        {2: 6},
+    ),
+    table(
+        "ARTANH",
+        "(2 artanh(s) - 2s) / s³ in s², for s up to 1/3",
+        lambda z: 8 * log_ratio(4 * z),
+        (0, 1 / 9),
+        {4: 4, 8: 10},
+        lambda z: z / 2,
+    ),
+    table(
+        "ARTANH_SHORT",
+        "2 artanh(s) / s in s², for s up to 1/3",
+        lambda z: 2 + 8 * z * log_ratio(4 * z),
+        (0, 1 / 9),
+        {1: 2, 2: 3},
     ),
     table(
         "LOG_PRECISE",
@@ -113,6 +152,7 @@ TABLES = [
     ),
     odd_tail("ASIN", mp.asin, both(0.5), {4: 5, 8: 13}),
     odd_tail("ATAN", mp.atan, {4: 1, 8: 0.5}, {4: 9, 8: 12}),
+    mills_table(),
     table(
         "ERF_NEAR",
         "erf(x) / x - 1 in x², for |x| up to 1",
@@ -132,4 +172,4 @@ TABLES = [
 ]
 
 if __name__ == "__main__":
-    TARGET.write_text(module_text("fit_elementary.py", TABLES))
+    TARGET.write_text(module_text("fit_vector.py", TABLES))

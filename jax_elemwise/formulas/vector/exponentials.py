@@ -4,10 +4,17 @@ Each writes x as n ln(2) + r with an integer n, and 2^n comes from shifting n in
 field. Clamping x makes that field 0 or all ones at the ends, which gives zero and infinity.
 """
 
+from fractions import Fraction
+
 from jax import Array, lax
 
-from jax_elemwise.formulas.elementary import fits
-from jax_elemwise.formulas.elementary.words import (
+from jax_elemwise.formulas.lifted_exponentials import EXACT_LN2, LN2, LOG2E
+from jax_elemwise.formulas.pairs import split_constant
+from jax_elemwise.formulas.polynomials import horner
+from jax_elemwise.formulas.precision import rounder
+from jax_elemwise.formulas.significands import bits_of, copysign
+from jax_elemwise.formulas.vector import fits
+from jax_elemwise.formulas.vector.words import (
     Value,
     as_float,
     at_least,
@@ -15,22 +22,19 @@ from jax_elemwise.formulas.elementary.words import (
     bias,
     by_width,
     fraction_bits,
+    odd_polynomial,
     select,
     shift_left,
 )
-from jax_elemwise.formulas.lifted_exponentials import EXACT_LN2, LN2, LOG2E
-from jax_elemwise.formulas.pairs import split_constant
-from jax_elemwise.formulas.polynomials import horner
-from jax_elemwise.formulas.precision import rounder
-from jax_elemwise.formulas.significands import bits_of, copysign
 from jax_elemwise.ir.intrinsics import mad
 
+Rate = Fraction | int
 _ERFC_OF_ONE = 0.15729920705028513066
 
 
-def ln2_parts(x: Array) -> tuple[float, float]:
-    """ln(2) as a sum. The product of the first term and any exponent is exact."""
-    return split_constant(EXACT_LN2, by_width(x, 15, 41))
+def ln2_parts(x: Array, rate: Rate = 1) -> tuple[float, float]:
+    """ln(2) / rate as a sum. The product of the first term and any exponent is exact."""
+    return split_constant(EXACT_LN2 / rate, by_width(x, 15, 41))
 
 
 def nearest_power(x: Array, factor: float = LOG2E, lift: Value = 0) -> tuple[Array, Array]:
@@ -44,24 +48,37 @@ def _power_from(total: Array) -> Array:
     return as_float(shift_left(bits_of(total), fraction_bits(total)))
 
 
-def _exp_of_rest(x: Array, n: Array, factor: float = 1) -> Array:
-    """`factor exp(x - n ln(2))`, for a power of two `factor`."""
-    high, low = ln2_parts(x)
-    r = mad(n, -low, mad(n, -high, x))
-    return horner(r, [factor * c for c in (1, 1, *fits.EXP[x.dtype.itemsize])])
+def reduced(
+    x: Array, size: int, rate: Rate = 1, lift: int = 0, times: Array | None = None
+) -> tuple[Array, Array]:
+    """r and 2^(n + lift), with exp(rate x) = 2^n exp(rate r).
+
+    With `times`, x stands for its product with that, which is never rounded.
+    """
+    n, scale = nearest_power(x if times is None else x * times, float(rate / EXACT_LN2), lift)
+    if size < 4:
+        return mad(n, -float(EXACT_LN2 / rate), x), scale
+    high, low = ln2_parts(x, rate)
+    return mad(n, -low, mad(n, -high, x) if times is None else mad(x, times, n * -high)), scale
 
 
-def exp(x: Array) -> Array:
+def exp_terms(size: int, rate: Rate = 1) -> list[float]:
+    """The coefficients of exp(rate r)."""
+    terms = (1, *fits.EXP_SHORT[size]) if size < 4 else (1, 1, *fits.EXP[size])
+    return [float(Fraction(c) * rate**k) for k, c in enumerate(terms)]
+
+
+def exp_parts(x: Array, size: int, rate: Rate = 1, lift: int = 0) -> tuple[Array, Array]:
+    """`2^lift exp(rate x)` as a factor near 1 and a power of two."""
+    r, scale = reduced(x, size, rate, lift)
+    return horner(r, exp_terms(size, rate)), scale
+
+
+def exp(x: Array, size: int) -> Array:
     """2^(n - 1) is finite wherever the result is. Results under 1.42 times the smallest are 0."""
     x = at_most(at_least(x, (1 - bias(x)) * LN2), (bias(x) + 2) * LN2)
-    n, half_scale = nearest_power(x, lift=-1)
-    return _exp_of_rest(x, n, 2) * half_scale
-
-
-def logistic(x: Array) -> Array:
-    x = at_most(at_least(-x, -64), (bias(x) + 1) * LN2)
-    n, scale = nearest_power(x)
-    return 1 / mad(_exp_of_rest(x, n), scale, 1)
+    r, half_scale = reduced(x, size, lift=-1)
+    return horner(r, [2 * c for c in exp_terms(size)]) * half_scale
 
 
 def _exp2(x: Array, fit: fits.Polynomial) -> Array:
@@ -128,14 +145,10 @@ def tanh(x: Array) -> Array:
     bounded = at_most(at_least(x, -end), end)
     n, s = nearest_power(bounded, 2 * LOG2E)
     above, below = s + 1, -(1 - s)  # the second is -0 where n is 0, which keeps the sign of zero
-    if x.dtype.itemsize == 4:
-        r = mad(n, -LN2 / 2, bounded)
-        t = r * horner(r * r, (1, *fits.TANH[4]))
-        return mad(above, t, below) / mad(below, t, above)
-    high, low = ln2_parts(x)
-    r = mad(n, -low / 2, mad(n, -high / 2, bounded))
-    t = mad(r * (r * r), horner(r * r, fits.TANH[8]), r)
-    return copysign(mad(above, t, below) / mad(below, t, above), x)
+    r = mad(n, -LN2 / 2, bounded)  # the constant's error grows with n, but the slope falls faster
+    single = x.dtype.itemsize == 4
+    t = r * horner(r * r, (1, *fits.TANH[4])) if single else odd_polynomial(r, fits.TANH[8])
+    return mad(above, t, below) / mad(below, t, above)
 
 
 def double_erf(x: Array) -> Array:
@@ -143,6 +156,6 @@ def double_erf(x: Array) -> Array:
     d = at_most(abs(x), 6) - 1
     g = d * horner(d, fits.ERF_FAR[8])
     n, scale = nearest_power(g)
-    decay = horner(mad(n, -LN2, g), (1, 1, *fits.EXP[8]))
+    decay = horner(mad(n, -LN2, g), exp_terms(8))
     far = mad(decay, scale * -_ERFC_OF_ONE, 1)
     return select(d < 0, mad(x, horner(x * x, fits.ERF_NEAR[8]), x), copysign(far, x))

@@ -5,10 +5,20 @@ from fractions import Fraction
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas.elementary import fits
-from jax_elemwise.formulas.elementary.exponentials import expm1_of_rest, ln2_parts, nearest_power
-from jax_elemwise.formulas.elementary.logarithms import reduced
-from jax_elemwise.formulas.elementary.words import (
+from jax_elemwise.formulas.lifted_exponentials import EXACT_LN2, LN2
+from jax_elemwise.formulas.pairs import split_constant
+from jax_elemwise.formulas.polynomials import horner
+from jax_elemwise.formulas.precision import digits, rounder
+from jax_elemwise.formulas.significands import bits_of, copysign
+from jax_elemwise.formulas.vector import fits
+from jax_elemwise.formulas.vector.exponentials import (
+    exp_parts,
+    expm1_of_rest,
+    ln2_parts,
+    nearest_power,
+)
+from jax_elemwise.formulas.vector.logarithms import reduced
+from jax_elemwise.formulas.vector.words import (
     as_float,
     bias,
     by_width,
@@ -21,11 +31,6 @@ from jax_elemwise.formulas.elementary.words import (
     sign_bit,
     small_integer,
 )
-from jax_elemwise.formulas.lifted_exponentials import LN2
-from jax_elemwise.formulas.pairs import split_constant
-from jax_elemwise.formulas.polynomials import horner
-from jax_elemwise.formulas.precision import digits, rounder
-from jax_elemwise.formulas.significands import bits_of, copysign
 from jax_elemwise.ir.intrinsics import LIBM, mad, rare, truncate
 
 
@@ -59,7 +64,21 @@ def _precise_log(x: Array) -> tuple[Array, Array]:
     return total, mad(k, ln2_low, low) + (mad(k, ln2_high, -total) + head)
 
 
-def power(x: Array, y: Array) -> Array:
+def power(x: Array, y: Array, size: int) -> Array:
+    return _short_power(x, y, size) if size < 4 else _precise_power(x, y)
+
+
+def _short_power(x: Array, y: Array, size: int) -> Array:
+    k, f = reduced(abs(x))
+    exponent = y * mad(f, horner(f, fits.LOG2_RELATIVE[2]), k)
+    significand, scale = exp_parts(exponent, size, rate=EXACT_LN2)
+    hot, in_range = significand * scale, abs(exponent) < bias(x) - 1
+    size_is_right = in_range & ~not_positive_normal(abs(x))  # so that (-x)² is x² to the bit
+    cold = select(size_is_right, _signed_power(x, y, hot), _precise_power(x, y))
+    return rare(not_positive_normal(x) | ~in_range, cold=cold, hot=hot)
+
+
+def _precise_power(x: Array, y: Array) -> Array:
     """exp(y log|x|), whose error before the last rounding is small enough to keep 3² at 9."""
     a = abs(x)
     log, log_low = _precise_log(a)

@@ -1,8 +1,6 @@
 """`lax`'s transcendental functions and the approximate intrinsics, for a target without them.
 
-The formulas take float32 or float64, and need `Feature.STRICT` and `Feature.FMA`. They use only
-correctly rounded operations, so every instruction set gives the same bits. They expect subnormal
-operands and results to be flushed to zero.
+They take float32 or float64, on the terms of the `vector` package.
 """
 
 from collections.abc import Callable
@@ -10,7 +8,13 @@ from collections.abc import Callable
 from jax import Array, lax
 
 from jax_elemwise.formulas import error_functions
-from jax_elemwise.formulas.elementary import exponentials, logarithms, powers, trigonometric
+from jax_elemwise.formulas.vector import (
+    activations,
+    exponentials,
+    logarithms,
+    powers,
+    trigonometric,
+)
 
 
 def _of_op(formula: Callable[..., Array]) -> Callable[[Array], Array]:
@@ -18,24 +22,22 @@ def _of_op(formula: Callable[..., Array]) -> Callable[[Array], Array]:
     return lambda x: formula(x, dtype=x.dtype)
 
 
-def _erf(x: Array) -> Array:
-    if x.dtype.itemsize == 8:
-        return exponentials.double_erf(x)
-    return error_functions.erf(x, dtype=x.dtype)
+def _in_full(formula: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda *xs: formula(*xs, size=xs[0].dtype.itemsize)
 
 
 # Keyed by `Step.name`.
 FUNCTIONS: dict[str, Callable[..., Array]] = {
-    "exp": exponentials.exp,
+    "exp": _in_full(exponentials.exp),
     "exp2": exponentials.exp2,
     "expm1": exponentials.expm1,
-    "logistic": exponentials.logistic,
+    "logistic": _in_full(activations.sigmoid),
     "sinh": exponentials.sinh,
     "cosh": exponentials.cosh,
     "tanh": exponentials.tanh,
-    "log": logarithms.log,
-    "log2": logarithms.log2,
-    "log1p": logarithms.log1p,
+    "log": _in_full(logarithms.log),
+    "log2": _in_full(logarithms.log2),
+    "log1p": _in_full(logarithms.log1p),
     "asinh": logarithms.asinh,
     "acosh": logarithms.acosh,
     "atanh": logarithms.atanh,
@@ -46,11 +48,11 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "acos": trigonometric.acos,
     "atan": trigonometric.atan,
     "atan2": trigonometric.atan2,
-    "pow": powers.power,
+    "pow": _in_full(powers.power),
     "cbrt": powers.cbrt,
     "rsqrt": powers.rsqrt,
     "rem": powers.remainder,
-    "erf": _erf,
+    "erf": _of_op(error_functions.erf),
     "erfc": _of_op(error_functions.erfc),
     "erf_inv": _of_op(error_functions.erfinv),
     "approx_reciprocal": lambda x: 1 / x,

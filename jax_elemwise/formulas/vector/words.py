@@ -1,14 +1,17 @@
-"""A float as its bits, and the selections that the elementary functions share.
+"""A float as its bits, and the small steps that the formulas share.
 
 AVX2 has no 64-bit arithmetic shift or conversion, so nothing here uses one.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from jax import Array, lax
 
+from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.significands import bits_of, integer_type
+from jax_elemwise.ir.intrinsics import mad
 
 Value = Array | float
 
@@ -72,6 +75,12 @@ def at_most(x: Array, bound: float) -> Array:
 
 def at_least(x: Array, bound: float) -> Array:
     return lax.max(x, x.dtype.type(bound))
+
+
+def odd_polynomial(x: Array, tail: Sequence[float]) -> Array:
+    """`x + x³ tail(x²)`, for a tail that starts negative. Adding 0 to x³ keeps the sign of -0."""
+    square = x * x
+    return mad(mad(x, square, 0), horner(square, tail), x)
 
 
 def not_positive_normal(x: Array) -> Array:

@@ -6,21 +6,24 @@ from fractions import Fraction
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas.elementary import fits
-from jax_elemwise.formulas.elementary.words import (
-    at_least,
-    at_most,
-    bias,
-    flipped,
-    select,
-    shift_left,
-    shift_right,
-    sign_bit,
-)
 from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import digits, rounder
 from jax_elemwise.formulas.significands import bits_of, copysign
+from jax_elemwise.formulas.vector import fits
+from jax_elemwise.formulas.vector.words import (
+    as_float,
+    at_least,
+    at_most,
+    bias,
+    flipped,
+    odd_polynomial,
+    select,
+    shift_left,
+    shift_right,
+    sign_bit,
+    word,
+)
 from jax_elemwise.ir.intrinsics import LIBM, mad, rare
 
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582097")
@@ -51,10 +54,8 @@ def _single_sine(x: Array, count: Array, total: Array) -> Array:
     """sin(x - count π), negated if the integer in the low bits of `total` is odd."""
     for part in _SINGLE_PI:
         x = mad(count, -part, x)
-    # On the size, as the sum's two terms have opposite signs and would make -0 positive.
-    size, z = abs(x), x * x
-    size = at_most(mad(size * z, horner(z, fits.SIN_HALF_TURN[4]), size), 1)
-    return flipped(size, sign_bit(x) ^ shift_left(bits_of(total), 31))
+    sine = at_most(at_least(odd_polynomial(x, fits.SIN_HALF_TURN[4]), -1), 1)
+    return flipped(sine, shift_left(bits_of(total), 31))
 
 
 def _quadrant(a: Array) -> tuple[Array, Sum, Sum]:
@@ -157,6 +158,11 @@ def acos(x: Array) -> Array:
     return abs(_plus_eighth_turns(count, head, tail))
 
 
+def _rough_reciprocal(x: Array) -> Array:
+    """Up to 11% too small, as a float's bits are nearly its logarithm."""
+    return as_float(word(1, x) + word(0.914, x) - bits_of(x))
+
+
 def _arctangent(a: Array, b: Array, count: Array) -> Array:
     """|count π/4 + arctan(a / b)| for 0 <= a <= b."""
     if a.dtype.itemsize == 4:
@@ -168,9 +174,8 @@ def _arctangent(a: Array, b: Array, count: Array) -> Array:
     far = a + a > b
     above, addend = a - select(far, b, 0), select(far, a, 0)
     below, below_low = _normalized(b, addend)
-    inverse = 1 / below
-    t = above * inverse
-    t_low = mad(-t, below_low, mad(-t, below, above)) * inverse
+    t = above / below
+    t_low = mad(-t, below_low, mad(-t, below, above)) * _rough_reciprocal(below)
     z = t * t
     tail = mad(z, mad(t, horner(z, fits.ATAN[8]), -t_low), t_low)
     return abs(_plus_eighth_turns(count + select(far, 1, 0, like=a), t, tail))

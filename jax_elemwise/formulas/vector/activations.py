@@ -1,0 +1,120 @@
+"""The activations, and the logarithm of a sum. Each is one exponential and at most one division."""
+
+import math
+from fractions import Fraction
+
+from jax import Array, lax
+
+from jax_elemwise.formulas import activation_fits
+from jax_elemwise.formulas.lifted_exponentials import EXACT_LN2, LN2
+from jax_elemwise.formulas.pairs import split_constant
+from jax_elemwise.formulas.polynomials import horner
+from jax_elemwise.formulas.vector import fits
+from jax_elemwise.formulas.vector.exponentials import exp_parts, exp_terms, nearest_power, reduced
+from jax_elemwise.formulas.vector.words import at_least, at_most, bias, by_width, select
+from jax_elemwise.ir.intrinsics import mad
+
+# The tanh form of gelu is x sigmoid(z), with z = GELU_LINEAR x + GELU_CUBIC x^3.
+GELU_LINEAR = Fraction("1.59576912160573071175978423973752747")  # sqrt(8 / pi)
+GELU_CUBIC = GELU_LINEAR * Fraction("0.044715")
+# From here on, exp(-x) vanishes beside 1.
+_SATURATED = 40
+
+
+def _positive_part(x: Array) -> Array:
+    """max(x, -0), to which adding a negative term gives a zero the sign of x."""
+    return select(x < 0, -0.0, x)
+
+
+def sigmoid(x: Array, size: int) -> Array:
+    x = at_most(at_least(x, -(bias(x) + 1) * LN2), _SATURATED)
+    return 1 / mad(*exp_parts(x, size, rate=-1), 1)
+
+
+def silu(x: Array, size: int) -> Array:
+    # In float64, exp(-x) overflows while the result is still far from zero.
+    lift = by_width(x, 0, -4)
+    x = at_least(x, -(bias(x) + 1 - lift) * LN2)
+    divisor = mad(*exp_parts(at_most(x, _SATURATED), size, rate=-1, lift=lift), 2.0**lift)
+    return (x * 2.0**lift if lift else x) / divisor
+
+
+def mish(x: Array, size: int) -> Array:
+    """x n / (n + 2), with n = e (e + 2) and e = exp(x). Lifting e keeps it from being flushed."""
+    lift = 4
+    x, drop = at_least(x, -(bias(x) + lift) * LN2), 2.0**-lift
+    significand, scale = exp_parts(at_most(x, 21), size, lift=lift)
+    e = significand * scale
+    if size < 4:
+        n = e * mad(e, drop, 2)
+        return (x * drop) * (n / mad(n, drop, 2))
+    half = mad(e, e * (drop / 2), e)
+    divisor = mad(half, drop, 1)
+    t = half / divisor
+    if size == 8:  # float32 stays under 4 ULP without this, which is known by trying every input
+        t = t + mad(-t, half * drop, half - t) / divisor
+    return (x * drop) * t
+
+
+def elu(x: Array, alpha: Array, size: int) -> Array:
+    bounded = at_least(x, -_SATURATED)
+    n, scale = nearest_power(bounded)
+    r = mad(n, -LN2, bounded)  # the constant's error grows with n, but the scale shrinks faster
+    slope = horner(r, (1, *fits.EXPM1[max(size, 2)]))
+    # The last term is -0 where n is 0, which keeps the sign of zero.
+    return select(x > 0, x, alpha * mad(scale * r, slope, -(1 - scale)))
+
+
+def _plus_log1p(base: Array, e: Array, size: int) -> Array:
+    """base + log(1 + e) for e in [0, 1]. With s = e / (2 + e), the leading term 2s is e - s e."""
+    s = e / (e + 2)
+    z = s * s
+    if size < 4:
+        return mad(s, horner(z, fits.ARTANH_SHORT[size]), base)
+    return base + mad(s, mad(z, horner(z, fits.ARTANH[size]), -e), e)
+
+
+def softplus(x: Array, size: int) -> Array:
+    significand, scale = exp_parts(at_most(abs(x), bias(x) * LN2), size, rate=-1)
+    return _plus_log1p(_positive_part(x), significand * scale, size)
+
+
+def logaddexp(a: Array, b: Array, size: int) -> Array:
+    larger, smaller = lax.max(a, b), select(a < b, a, b)
+    gap = smaller - larger
+    # The gap's rounding error matters only beside a small `larger`, and then this is exact.
+    r, scale = reduced(gap, size)
+    odds = horner(r + ((smaller - gap) - larger), exp_terms(size)) * scale
+    return _plus_log1p(larger, select(gap > -bias(a) * LN2, odds, 0), size)
+
+
+def gelu(x: Array, size: int) -> Array:
+    """max(x, 0) - a Phi(-a) for a = |x|, where 2 Phi(-a) = exp(-a²/2) / (1 + a + a N / D).
+
+    The rounding errors of D and of a D cancel between the two sides of the division.
+    """
+    if size < 4:
+        a = at_most(abs(x), 13.0)  # there 2^n is the first power to be zero
+        exponent = horner(a, (-1, *activation_fits.LOG2_NORMAL_TAIL[16]))
+        significand, scale = exp_parts(exponent, size, rate=EXACT_LN2)
+        return mad(-(a * significand), scale, _positive_part(x))
+    a = at_most(abs(x), math.sqrt(2 * (bias(x) - 1) * LN2))
+    r, half_scale = reduced(a, size, rate=Fraction(-1, 2), lift=-1, times=a)
+    fraction = r * horner(r, exp_terms(size, rate=Fraction(-1, 2))[1:])
+    above, below = (horner(a, terms) for terms in fits.MILLS[size])
+    lead = a * below
+    tail = mad(lead, fraction, lead) / (below + mad(a, above, lead))
+    return mad(-tail, half_scale, _positive_part(x))
+
+
+def gelu_tanh(x: Array, size: int) -> Array:
+    """x / (1 + exp(-z)), with z = GELU_CUBIC x w and w = x² + GELU_LINEAR / GELU_CUBIC."""
+    x = at_least(x, by_width(x, -10.06, -21.16))  # there 2^n is the first infinite power
+    bounded = at_most(x, 8)
+    high, low = split_constant(GELU_LINEAR / GELU_CUBIC, by_width(x, 20, 46))
+    w = mad(bounded, bounded, high)
+    if size < 4:
+        return x / mad(*exp_parts(bounded * w, size, rate=-GELU_CUBIC), 1)
+    r, scale = reduced(bounded, size, rate=-GELU_CUBIC, times=w)
+    r = mad(bounded, mad(bounded, bounded, high - w) + low, r)
+    return x / mad(horner(r, exp_terms(size, rate=-GELU_CUBIC)), scale, 1)
