@@ -78,9 +78,9 @@ def at_least(x: Array, bound: float) -> Array:
 
 
 def odd_polynomial(x: Array, tail: Sequence[float]) -> Array:
-    """`x + x³ tail(x²)`, for a tail that starts negative. Adding 0 to x³ keeps the sign of -0."""
+    """`x + x³ tail(x²)`, for a tail that starts negative. The tiny term keeps the sign of -0."""
     square = x * x
-    return mad(mad(x, square, 0), horner(square, tail), x)
+    return mad(x, mad(square, horner(square, tail), 2.0**-100), x)
 
 
 def not_positive_normal(x: Array) -> Array:
