@@ -1,7 +1,7 @@
 """Every op's values against exact ones, in every float type, on the kernels and on XLA.
 
-The default run takes every unary op through all 16-bit inputs on both. Of the other cases it takes
-a rotation; `--full` takes them all, with more samples.
+The default run takes every unary op through all 16-bit inputs on a GPU kernel and on XLA. Of the
+other cases it takes a rotation; `--full` takes them all, with more samples.
 """
 
 import jax
@@ -36,8 +36,9 @@ def some(rows, one_in):
 
 def backends(row, one_in, salt):
     """A kernel is slower to compile, so the default run tries only some."""
-    chosen = harness.FULL or (operands.seed(row) >> salt) % one_in == 0
-    return operands.BACKENDS if chosen else ["xla"]
+    turn = operands.seed(row) >> salt
+    tried = lambda i, name: harness.FULL or name == "xla" or (turn + i) % one_in == 0
+    return [name for i, name in enumerate(accuracy.BACKENDS) if tried(i, name)]
 
 
 class AccuracyTest(parameterized.TestCase):
@@ -55,7 +56,9 @@ class AccuracyTest(parameterized.TestCase):
 
     @each(UNARY)
     def test_unary_op_on_all_16_bit_inputs(self, row):
-        self.check(row, HALVES, operands.BACKENDS)
+        self.check(row, HALVES, [harness.KERNEL, "xla"])
+        if "cpu" in accuracy.BACKENDS:
+            self.check(row, rotated(row, HALVES), ["cpu"])
 
     @each(some(OTHERS, 2))
     def test_other_op_on_dense_and_special_16_bit_inputs(self, row):

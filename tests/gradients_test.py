@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
+import accuracy
 import harness
 import operands
 import ulps
@@ -42,7 +43,7 @@ def sampled(row, one_in):
 
 
 def backends(row, one_in):
-    return operands.BACKENDS if sampled(row, one_in) else ["xla"]
+    return accuracy.BACKENDS if sampled(row, one_in) else ["xla"]
 
 
 def differenced(row, i, j, args, step):

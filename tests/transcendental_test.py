@@ -34,7 +34,7 @@ class Checks(parameterized.TestCase):
     def assert_accurate(self, name, *args, function=None):
         dtype = args[0].dtype
         reference = accuracy.Reference(ROWS[name], dtype, args)
-        for backend in operands.BACKENDS:
+        for backend in accuracy.BACKENDS:
             with self.subTest(backend), jax.enable_x64(dtype == FLOAT64):
                 worst = reference.worst_on(backend, function)
                 self.assertLessEqual(worst.error, reference.bound, worst.where)
@@ -70,6 +70,9 @@ class HardInputsTest(Checks):
         steps = np.arange(-4, 5, dtype=np.int16)[:, None]
         near = (larger.view(np.int16) + steps).view(dtype)
         self.assert_accurate(name, near.ravel(), np.tile(smaller.astype(dtype), steps.size))
+
+    def test_arccosh_just_above_one(self):
+        self.assert_accurate("arccosh", np.float32([1.0858999, *np.linspace(1, 1.25, 2**16)]))
 
     @parameterized.parameters(sample([FLOAT16], [BFLOAT16, FLOAT32]))
     def test_power_whose_logarithm_is_magnified_the_most(self, dtype):
@@ -198,11 +201,45 @@ class SpecialValuesTest(parameterized.TestCase):
     def test_erf_reaches_one(self):
         self.assertEqual(je.erf(np.float32([4, np.inf, -9])).tolist(), [1, 1, -1])
 
-    def test_exp2_of_a_whole_number_is_exact(self):
-        n = np.arange(-126, 128, dtype=FLOAT32)
-        for backend in operands.BACKENDS:
-            with self.subTest(backend), operands.backend(backend):
-                np.testing.assert_array_equal(je.exp2(n), np.ldexp(1.0, n.astype(int)))
+    @parameterized.product(backend=accuracy.BACKENDS, dtype=sample([FLOAT32, FLOAT64], [BFLOAT16]))
+    def test_powers_of_the_base_are_exact(self, backend, dtype):
+        info = jnp.finfo(dtype)
+        n = np.arange(info.minexp, info.maxexp)
+        tens = np.arange(int((info.nmant + 1) / math.log2(5)) + 1)  # whose power is a float
+        operands_ = [x.astype(dtype) for x in (n, np.ldexp(1.0, n), 10.0**tens)]
+        function = jax.jit(lambda a, b, c: (je.exp2(a), je.log2(b), je.log10(c)))
+        with jax.enable_x64(), operands.backend(backend):
+            got = function(*operands_)
+            for result, want in zip(got, (np.ldexp(1.0, n), n, tens), strict=True):
+                np.testing.assert_array_equal(ulps.widen(result), want)
+
+    @parameterized.product(backend=accuracy.BACKENDS, dtype=sample([FLOAT32], [BFLOAT16, FLOAT64]))
+    def test_a_slope_is_finite_where_only_the_power_overflows(self, backend, dtype):
+        top, two = np.full(4, jnp.finfo(dtype).maxexp, dtype), np.full(4, 2, dtype)
+        slopes = (jax.grad(je.exp2), lambda y: jax.grad(je.power, 1)(two[0], y))
+        want = math.ldexp(math.log(2), int(top[0]))
+        with jax.enable_x64(), operands.backend(backend):
+            for got in jax.jit(lambda y: [jax.vmap(f)(y) for f in slopes])(top):
+                self.assertLess(ulps.errors(got, want).max(), 1 if dtype == BFLOAT16 else 4)
+
+    @parameterized.parameters(accuracy.BACKENDS)
+    def test_a_subnormal_operand_is_itself_or_zero(self, backend):
+        x = np.float32([5e-39, -5e-39, 1e-45, -1.1e-38])
+        names = sample(["cbrt", "log2"], [n for n in ROWS if ROWS[n].operands == "f"])
+        for name in names:
+            with operands.backend(backend):
+                got = ROWS[name].ours(x)
+            errors = [accuracy.Reference(ROWS[name], FLOAT32, [v]).errors(got) for v in (x, x * 0)]
+            self.assertLessEqual(np.minimum(*errors).max(), 4, name)
+
+    @parameterized.product(
+        name=sample(["arccosh"], ["arcsinh", "arctan", "log", "log1p", "cbrt", "rsqrt", "erf"]),
+        backend=accuracy.BACKENDS,
+    )
+    def test_second_derivative_vanishes_far_out(self, name, backend):
+        with operands.backend(backend):
+            got = jax.vmap(jax.grad(jax.grad(ROWS[name].ours)))(np.float32([np.inf, 3e38, 1e30]))
+        np.testing.assert_array_equal(got, 0)
 
     def test_logaddexp_shares_its_gradient_between_infinite_operands(self):
         a, b = np.float32([[-np.inf, np.inf, np.inf, -np.inf], [-np.inf, np.inf, 1, 1]])

@@ -26,7 +26,6 @@ from jax_elemwise.formulas.vector.words import (
     select,
     shift_left,
 )
-from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import mad
 
 Rate = Fraction | int
@@ -42,8 +41,7 @@ def nearest_power(x: Array, factor: float = LOG2E, lift: Value = 0) -> tuple[Arr
     """The integer n nearest to `factor x`, and 2^(n + lift)."""
     offset = lift + (rounder(x.dtype) + bias(x))
     total = mad(x, factor, offset)
-    # `abs` keeps XLA from cancelling the offset.
-    return if_feature(Feature.STRICT, then=total, otherwise=abs(total)) - offset, _power_from(total)
+    return total - offset, _power_from(total)
 
 
 def _power_from(total: Array) -> Array:
