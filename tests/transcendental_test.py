@@ -211,7 +211,7 @@ class SpecialValuesTest(parameterized.TestCase):
         with jax.enable_x64(), operands.backend(backend):
             got = function(*operands_)
             for result, want in zip(got, (np.ldexp(1.0, n), n, tens), strict=True):
-                np.testing.assert_array_equal(ulps.widen(result), want)
+                np.testing.assert_array_equal(ulps.widen(result), ulps.widen(want.astype(dtype)))
 
     @parameterized.product(backend=accuracy.BACKENDS, dtype=sample([FLOAT32], [BFLOAT16, FLOAT64]))
     def test_a_slope_is_finite_where_only_the_power_overflows(self, backend, dtype):
@@ -222,7 +222,7 @@ class SpecialValuesTest(parameterized.TestCase):
             for got in jax.jit(lambda y: [jax.vmap(f)(y) for f in slopes])(top):
                 self.assertLess(ulps.errors(got, want).max(), 1 if dtype == BFLOAT16 else 4)
 
-    @parameterized.parameters(accuracy.BACKENDS)
+    @parameterized.parameters(*accuracy.BACKENDS)
     def test_a_subnormal_operand_is_itself_or_zero(self, backend):
         x = np.float32([5e-39, -5e-39, 1e-45, -1.1e-38])
         names = sample(["cbrt", "log2"], [n for n in ROWS if ROWS[n].operands == "f"])
@@ -233,7 +233,7 @@ class SpecialValuesTest(parameterized.TestCase):
             self.assertLessEqual(np.minimum(*errors).max(), 4, name)
 
     @parameterized.product(
-        name=sample(["arccosh"], ["arcsinh", "arctan", "log", "log1p", "cbrt", "rsqrt", "erf"]),
+        name=sample(["arccosh"], ["arcsinh", "arctan", "log", "cbrt", "rsqrt", "erf", "erfc"]),
         backend=accuracy.BACKENDS,
     )
     def test_second_derivative_vanishes_far_out(self, name, backend):

@@ -1,5 +1,6 @@
 """The functions that a CPU kernel computes where XLA would call the C library."""
 
+import itertools
 import math
 import pathlib
 import runpy
@@ -60,6 +61,7 @@ class FitsTest(absltest.TestCase):
         with mock.patch.object(sys, "path", [str(TOOLS), *sys.path]):
             script = runpy.run_path(str(TOOLS / "fit_vector.py"))
         stored = pathlib.Path(fits.__file__).read_text()
+        self.assertIn(script["two_over_pi_text"](), stored)
         for table in script["TABLES"][:: 1 if harness.FULL else 6]:
             self.assertIn(sys.modules["fitting"].table_text(table), stored)
 
@@ -76,13 +78,15 @@ class BoundsTest(parameterized.TestCase):
         dtype = args[0].dtype
         self.assert_within(BOUND[dtype], accuracy.Reference(ROWS[name], dtype, args), None)
 
-    @parameterized.product(name=list(FROM_LIBM), dtype=[FLOAT32, FLOAT64])
+    @parameterized.parameters(
+        list(itertools.product(FROM_LIBM, BOUND))[:: 1 if harness.FULL else 3]
+    )
     def test_over_the_whole_range(self, name, dtype):
         reference = accuracy.reference(ROWS[name], dtype, 2**17 if harness.FULL else 2**11)
         ours = [ROWS[name].ours] * harness.FULL
         self.assert_within(BOUND[dtype], reference, je.fuse(FROM_LIBM[name]), *ours)
 
-    @parameterized.product(name=list(OTHERS), dtype=[FLOAT32, FLOAT64][: 1 + harness.FULL])
+    @parameterized.parameters(list(itertools.product(OTHERS, BOUND))[:: 1 if harness.FULL else 5])
     def test_the_other_lax_functions_meet_the_ops_bound(self, name, dtype):
         reference = accuracy.reference(ROWS[name], dtype, 2**15 if harness.FULL else 2**10)
         self.assert_within(4, reference, je.fuse(OTHERS[name]))

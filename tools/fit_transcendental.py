@@ -142,6 +142,10 @@ def wide_fits() -> Iterator[Fit]:
         cubic = lambda s, f=f: (_odd(f)(s) - 1) / s
         yield _wide(f"{name.upper()}_TAIL", meaning, cubic, (0, end**2), slack=slack)
 
+    arccosh = lambda d: (mp.acosh(1 + d) / mp.sqrt(2 * d) - 1) / d
+    meaning = "(arccosh(1 + d) / sqrt(2d) - 1) / d for d < 1"
+    yield _wide("ARCCOSH_TAIL", meaning, arccosh, (0, 1), slack=0.5)
+
     erf = lambda s: _odd(mp.erf)(s) - 1
     yield _wide("ERF_NEAR", "erf(x) / x - 1 in x² for |x| < 1", erf, (0, 1), slack=0.25)
     root = lambda d: special.erfc(d + 1) ** 0.25

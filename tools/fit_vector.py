@@ -171,5 +171,15 @@ TABLES = [
     ),
 ]
 
+
+def two_over_pi_text() -> str:
+    with mp.workprec(1400):
+        words = [f"0x{int(mp.ldexp(2 / mp.pi, 64 * k)) % 2**64:016X}," for k in range(20)]
+    lines = ["    " + " ".join(words[i : i + 4]) for i in range(0, len(words), 4)]
+    return "\n".join(
+        ["# The bits of 2/π, from its whole part on.", "TWO_OVER_PI = (", *lines, ")\n"]
+    )
+
+
 if __name__ == "__main__":
-    TARGET.write_text(module_text("fit_vector.py", TABLES))
+    TARGET.write_text(module_text("fit_vector.py", TABLES) + "\n" + two_over_pi_text())

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.exponentials import gaussian_times
-from jax_elemwise.formulas.lifted_exponentials import LN2, horizon
+from jax_elemwise.formulas.lifted_exponentials import LN2, horizon, limited
 from jax_elemwise.formulas.pairs import reciprocal
 from jax_elemwise.formulas.polynomials import horner, ratio
 from jax_elemwise.formulas.precision import is_short
@@ -29,7 +29,7 @@ from jax_elemwise.ir.intrinsics import (
 _SLOPE_AT_ZERO = 2 / math.sqrt(math.pi)
 
 
-@with_derivatives(lambda x, dtype: -2 * (x * _erf_slope(x, dtype=dtype)))
+@with_derivatives(lambda x, dtype: -2 * (limited(x) * _erf_slope(x, dtype=dtype)))
 def _erf_slope(x: Array, dtype: np.dtype) -> Array:
     return gaussian_times(_SLOPE_AT_ZERO, x, dtype)
 

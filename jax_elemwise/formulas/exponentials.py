@@ -15,7 +15,7 @@ from jax_elemwise.formulas.precision import bits, is_short
 from jax_elemwise.formulas.significands import power_of_two
 from jax_elemwise.formulas.vector import exponentials as vector
 from jax_elemwise.formulas.vector import on_vector_unit
-from jax_elemwise.ir.features import Feature, if_feature
+from jax_elemwise.ir.features import Feature, if_feature, variant
 from jax_elemwise.ir.intrinsics import approx_exp2, mad
 
 
@@ -52,8 +52,8 @@ def _exp2_derivative(x: Array, dtype: np.dtype, flush: bool, order: int) -> Arra
 
 @with_derivatives(_next_exp2_derivative)
 def exp2(x: Array, dtype: np.dtype, flush: bool = False) -> Array:
-    if is_short(dtype):
-        return approx_exp2(x)
+    if is_short(dtype):  # by way of `exp`, the smallest power could fall short and be flushed
+        return variant(Feature.VECTOR_MATH, vector.approximate_exp2, x, otherwise=approx_exp2(x))
     # XLA computes exp(x ln 2), which magnifies the product's rounding error by x.
     info = jnp.finfo(x.dtype)
     bounded = jnp.clip(x, info.minexp - 60, info.maxexp)

@@ -15,7 +15,7 @@ from jax_elemwise.formulas.polynomials import horner, odd_series, ratio
 from jax_elemwise.formulas.precision import is_short
 from jax_elemwise.formulas.significands import copysign
 from jax_elemwise.formulas.vector import exponentials as vector
-from jax_elemwise.ir.features import Feature, variant
+from jax_elemwise.ir.features import Feature, if_feature, variant
 from jax_elemwise.ir.intrinsics import (
     approx_exp2,
     approx_log2,
@@ -80,9 +80,17 @@ def approximate_tanh(x: Array, dtype: np.dtype) -> Array:
     return approx_tanh(x)
 
 
-def _inverse_root(x: Array, square: Array) -> Array:
-    """1 / sqrt(square), where that is x² ± 1 and may have overflowed."""
-    huge = abs(x) > 2.0**30
+def _inverse_root_slope(x: Array, offset: int) -> Array:
+    """-x / (x² + offset)^(3/2), with no infinite factor where x is."""
+    finite = jnp.clip(x, -(2.0**30), 2.0**30)
+    inverse = _inverse_root(x, offset=offset)
+    return -finite * _inverse_root(finite, offset=offset) * inverse * inverse
+
+
+@with_derivatives(_inverse_root_slope)
+def _inverse_root(x: Array, offset: int) -> Array:
+    """1 / sqrt(x² + offset) for an offset of ±1, even where the square overflows."""
+    huge, square = abs(x) > 2.0**30, mad(x, x, 1) if offset > 0 else (x - 1) * (x + 1)
     return 1 / jnp.where(huge, abs(x), lax.sqrt(jnp.where(huge, 1, square)))
 
 
@@ -92,7 +100,7 @@ def _log2_of_sum(a: Array, b: Array) -> Array:
     return approx_log2(mad(a, 0.5, -(b * -0.5))) + 1
 
 
-@with_derivatives(lambda x, dtype: _inverse_root(x, mad(x, x, 1)))
+@with_derivatives(lambda x, dtype: _inverse_root(x, offset=1))
 def arcsinh(x: Array, dtype: np.dtype) -> Array:
     if not is_short(dtype):
         return lax.asinh(x)
@@ -101,10 +109,20 @@ def arcsinh(x: Array, dtype: np.dtype) -> Array:
     return jnp.where(abs(x) < 1 / 8, x * mad(x * x, -1 / 6, 1), far)
 
 
-@with_derivatives(lambda x, dtype: _inverse_root(x, (x - 1) * (x + 1)))
+def _long_arccosh(x: Array) -> Array:
+    """Near 1, XLA's own loses over 4 ULP in a logarithm."""
+    d = x - 1
+    root = lax.sqrt(jnp.where(d < 1, d + d, mad(x, x, -1)))
+    near = mad(root, d * horner(d, fits.ARCCOSH_TAIL[x.dtype.itemsize]), root)
+    huge = x > 2.0**30
+    log = lax.log(jnp.where(huge, x, x + root))
+    return jnp.where(d < 1, near, jnp.where(huge, log + LN2, log))
+
+
+@with_derivatives(lambda x, dtype: _inverse_root(x, offset=-1))
 def arccosh(x: Array, dtype: np.dtype) -> Array:
     if not is_short(dtype):
-        return lax.acosh(x)
+        return if_feature(Feature.STRICT, then=lax.acosh(x), otherwise=_long_arccosh(x))
     # The bound replaces an overflow, and makes the sum negative where x <= -1.
     root = jnp.minimum(approx_sqrt((x - 1) * (x + 1)), x)
     return log2_near_one((x - 1) + root, _log2_of_sum(x, root)) * LN2

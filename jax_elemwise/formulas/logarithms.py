@@ -110,7 +110,12 @@ def log1p(x: Array, dtype: np.dtype) -> Array:
     return _short_log(x, approx_log2(1 + x), dtype) if is_short(dtype) else lax.log1p(x)
 
 
-@with_derivatives(lambda x, dtype: 1 / (x * (1 - x)))
+@with_derivatives(lambda x, dtype: mad(x, 2, -1) * _logit_slope(x, dtype=dtype) ** 2)
+def _logit_slope(x: Array, dtype: np.dtype) -> Array:
+    return 1 / (x * (1 - x))
+
+
+@with_derivatives(_logit_slope)
 def logit(x: Array, dtype: np.dtype) -> Array:
     """Near 1/2 the logarithm would magnify its operand's error. There it is 2 arctanh(2x - 1)."""
     centred = mad(x, 2, -1)

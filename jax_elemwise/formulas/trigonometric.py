@@ -121,7 +121,17 @@ def arccos(x: Array, dtype: np.dtype) -> Array:
     return jnp.where(x < 0, math.pi - angle, angle)
 
 
-@with_derivatives(lambda x, dtype: 1 / mad(x, x, 1))
+def _arctan_curvature(x: Array, dtype: np.dtype) -> Array:
+    slope = _arctan_slope(x, dtype=dtype)
+    return -2 * (jnp.where(slope == 0, 0, x) * slope * slope)
+
+
+@with_derivatives(_arctan_curvature)
+def _arctan_slope(x: Array, dtype: np.dtype) -> Array:
+    return 1 / mad(x, x, 1)
+
+
+@with_derivatives(_arctan_slope)
 def arctan(x: Array, dtype: np.dtype) -> Array:
     # arctan(a) = π/2 - arctan(1 / a)
     a = abs(x)

@@ -1,4 +1,4 @@
-"""The circular functions and their inverses. Huge angles go to the C library, on a cold path."""
+"""The circular functions and their inverses. Huge angles take a cold path."""
 
 import math
 from fractions import Fraction
@@ -10,7 +10,7 @@ from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import digits, rounder
 from jax_elemwise.formulas.significands import bits_of, copysign
-from jax_elemwise.formulas.vector import fits
+from jax_elemwise.formulas.vector import fits, huge_angles
 from jax_elemwise.formulas.vector.words import (
     as_float,
     at_least,
@@ -22,6 +22,7 @@ from jax_elemwise.formulas.vector.words import (
     shift_left,
     shift_right,
     sign_bit,
+    two_sum,
     word,
 )
 from jax_elemwise.ir.intrinsics import LIBM, mad, rare
@@ -46,6 +47,7 @@ _DOUBLE_HALF_PI, _DOUBLE_REACH = _parts(_PI / 2, 53, 29, 53), 2.0**24
 
 
 def _or_libm(name: str, x: Array, reach: float, hot: Array) -> Array:
+    """For float32, which the C library's float64 serves with digits to spare."""
     wide = LIBM[name](lax.convert_element_type(x, np.float64))
     return rare(abs(x) > reach, cold=lax.convert_element_type(wide, x.dtype), hot=hot)
 
@@ -66,11 +68,13 @@ def _quadrant(a: Array) -> tuple[Array, Sum, Sum]:
     exact = mad(n, -first, a)
     r = mad(n, -second, exact)
     r_low = mad(n, -third, mad(n, -second, exact - r))
+    paths = zip(huge_angles.reduced(a), (bits_of(total), r, r_low), strict=True)
+    count, r, r_low = (rare(a > _DOUBLE_REACH, cold=cold, hot=hot) for cold, hot in paths)
     z, half = r * r, r * -0.5
     cosine = mad(half, r, 1)
     sine_tail = mad(r * z, horner(z, fits.SIN[8]), r_low * cosine)
     cosine_tail = mad(z * z, horner(z, fits.COS[8]), mad(-r, r_low, mad(half, r, 1 - cosine)))
-    return bits_of(total), (r, sine_tail), (cosine, cosine_tail)
+    return count, (r, sine_tail), (cosine, cosine_tail)
 
 
 def _double_sine(n: Array, sine: Sum, cosine: Sum) -> Array:
@@ -83,8 +87,7 @@ def sin(x: Array) -> Array:
     if x.dtype.itemsize == 4:
         total = mad(x, 1 / math.pi, rounder(x.dtype))
         return _or_libm("sin", x, _SINGLE_REACH, _single_sine(x, total - rounder(x.dtype), total))
-    hot = flipped(_double_sine(*_quadrant(abs(x))), sign_bit(x))
-    return _or_libm("sin", x, _DOUBLE_REACH, hot)
+    return flipped(_double_sine(*_quadrant(abs(x))), sign_bit(x))
 
 
 def cos(x: Array) -> Array:
@@ -94,7 +97,7 @@ def cos(x: Array) -> Array:
         hot = select(abs(x) < 2.0**-12, 1, _single_sine(abs(x), count, total))
         return _or_libm("cos", x, _SINGLE_REACH, hot)
     n, sine, cosine = _quadrant(abs(x))
-    return _or_libm("cos", x, _DOUBLE_REACH, _double_sine(n + 1, sine, cosine))
+    return _double_sine(n + 1, sine, cosine)
 
 
 def tan(x: Array) -> Array:
@@ -103,19 +106,13 @@ def tan(x: Array) -> Array:
         return _or_libm("tan", x, _DOUBLE_REACH, _single_tan(x))
     n, sine, cosine = _quadrant(abs(x))
     sign = shift_left(n, 63)
-    pairs = list(zip(_normalized(*sine), _normalized(*cosine)))
+    pairs = list(zip(two_sum(*sine), two_sum(*cosine)))
     above, above_low = (select(sign < 0, c, s) for s, c in pairs)
     below, below_low = (select(sign < 0, s, c) for s, c in pairs)
     inverse = 1 / below
     quotient = above * inverse
     residual = mad(-quotient, below, above) + mad(-quotient, below_low, above_low)
-    hot = flipped(mad(residual, inverse, quotient), sign ^ sign_bit(x))
-    return _or_libm("tan", x, _DOUBLE_REACH, hot)
-
-
-def _normalized(head: Array, tail: Array) -> Sum:
-    total = head + tail
-    return total, (head - total) + tail
+    return flipped(mad(residual, inverse, quotient), sign ^ sign_bit(x))
 
 
 def _single_tan(x: Array) -> Array:
@@ -173,7 +170,7 @@ def _arctangent(a: Array, b: Array, count: Array) -> Array:
     # Past 1/2 it is π/4 + arctan((a - b) / (a + b)), whose numerator is exact.
     far = a + a > b
     above, addend = a - select(far, b, 0), select(far, a, 0)
-    below, below_low = _normalized(b, addend)
+    below, below_low = two_sum(b, addend)
     t = above / below
     t_low = mad(-t, below_low, mad(-t, below, above)) * _rough_reciprocal(below)
     z = t * t

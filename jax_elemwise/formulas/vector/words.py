@@ -77,6 +77,12 @@ def at_least(x: Array, bound: float) -> Array:
     return lax.max(x, x.dtype.type(bound))
 
 
+def two_sum(larger: Array, smaller: Array) -> tuple[Array, Array]:
+    """The rounded sum and its exact error. `larger` may also be zero."""
+    total = larger + smaller
+    return total, (larger - total) + smaller
+
+
 def odd_polynomial(x: Array, tail: Sequence[float]) -> Array:
     """`x + x³ tail(x²)`, for a tail that starts negative. The tiny term keeps the sign of -0."""
     square = x * x
