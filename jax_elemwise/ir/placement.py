@@ -23,11 +23,11 @@ _SUMS = {"add", "add_any", "sub"}
 _CASTS = {"convert_element_type", "recast"}
 _SELECTIONS = {"select_n", "rare"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite"}
-# These round nothing, and no rewrite of them changes a value.
+# No rewrite of these changes a value.
 _EXACT = {
     *_SELECTIONS,
     *("abs", "neg", "sign", "max", "min", "clamp", "floor", "ceil", "round"),
-    "bitcast_convert_type",
+    *("bitcast_convert_type", "reduce_precision"),
 }
 _PLAIN = {*_SUMS, "mul", "div", "sqrt", "square"}
 

@@ -1,8 +1,9 @@
 """Quotients and square roots within about half an ULP, for formulas that XLA compiles for a GPU.
 
 XLA's own are up to 2 ULP off in float32 there, and a formula's bound counts on correct rounding.
-HLO has no fused product to find their error with. So each estimate is cut to 12 bits, which makes
-its products exact, and the rest is added back. For 1 / 3 that is 0.33325195 + 0.00024414 / 3.
+HLO has no fused product to find their error with. So each estimate is rounded to 12 bits, which
+makes its products exact, and the rest is added back.
+For 1 / 3 that gives 0.33337402 - 0.00012207 / 3.
 """
 
 from collections.abc import Callable
@@ -20,8 +21,8 @@ _rough_divide = intrinsics.Intrinsic("rough_divide", lax.div, 2.0**-22)
 
 
 def _head(x: Array) -> Array:
-    word = lax.bitcast_convert_type(x, np.int32) & np.int32(-1 << 12)
-    return lax.bitcast_convert_type(word, np.float32)
+    """Not by a mask: XLA prices all that precedes a bitcast again, and may then split a fusion."""
+    return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=11)
 
 
 def _scaled_if(small: Array, x: Array, factor: float) -> Array:
