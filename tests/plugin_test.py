@@ -374,7 +374,7 @@ class FaultTest(parameterized.TestCase):
             from jax_elemwise.core import targets
             from jax_elemwise.plugin.passes import swap
             (device,) = offline.devices("h100")
-            swap._device, targets.for_pass = lambda: device, lambda *_: targets.named("9.0")
+            swap._device, targets.for_pass = lambda _: device, lambda *_: targets.named("9.0")
             place = jax.sharding.make_single_device_sharding(device)
             x = jax.ShapeDtypeStruct((4096, 4096), "bfloat16", sharding=place)
             step = jax.jit(lambda a, b: (je.mish(a) - b, a > b), donate_argnums=0)

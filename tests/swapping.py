@@ -43,7 +43,7 @@ def every_swap():
     """Swaps whatever translates, in place wherever that is safe, even in a small program."""
     with (
         mock.patch.object(rule, "MIN_BYTES", 0),
-        mock.patch.object(screening, "evident", lambda _: None),
+        mock.patch.object(screening, "evident", lambda *_: None),
         mock.patch.object(buffers.Buffers, "crowds_output", lambda *_: False),
         mock.patch.object(rule, "verdict", lambda *_: rule.Verdict(True, "forced")),
         mock.patch("jax_elemwise.plugin.hook._everything", True),

@@ -72,6 +72,19 @@ def recording() -> Iterator[list[Route]]:
         _routes.reset(token)
 
 
+_for_recording = contextvars.ContextVar("for_recording", default=False)
+
+
+@contextlib.contextmanager
+def for_recording() -> Iterator[None]:
+    """Exports a kernel that is not exportable as plain HLO, tagged for the pass to compile."""
+    token = _for_recording.set(True)
+    try:
+        yield
+    finally:
+        _for_recording.reset(token)
+
+
 def record(route: Route) -> None:
     if route.kernel is None:
         _log.debug("%s stays with XLA: %s", route.name, route.reason)
@@ -122,12 +135,11 @@ def lower(
     computation: Computation,
     backend: Backend,
     *,
-    eager: bool,
+    site: Site,
 ) -> Any:
-    """`eager` says that `auto` should prefer a kernel to XLA's fusion with the neighbours."""
     reason = "the backend is 'xla'"
     if backend != "xla":
-        rule = _kernel_rule(ctx, computation, backend, Site("eager" if eager else "op"))
+        rule = _kernel_rule(ctx, computation, backend, site)
         if not isinstance(rule, str):
             return rule(*values)
         if backend != "auto":
@@ -161,6 +173,19 @@ def _tagged(ctx: mlir.LoweringRuleContext, computation: Computation) -> Callable
             return computation.inline(*operands)
 
     return marked
+
+
+def _lower_for_recording(
+    ctx: mlir.LoweringRuleContext, computation: Computation, *values: Any
+) -> Any:
+    """It has no markers, which name programs that another process would not know."""
+
+    def tagged(*operands: Array) -> Sequence[Array]:
+        with tags.op(computation.name, tags.RECORDED):
+            return computation.inline(*operands)
+
+    with portable.compiled_for(compat.lowering_platforms(ctx)):
+        return mlir.lower_fun(tagged)(ctx, *values)
 
 
 def _nbytes(ctx: mlir.LoweringRuleContext) -> int:
@@ -207,7 +232,17 @@ def _kernel_rule(
         return reason
     if backend == "auto" and not (verdict := target.verdict(kernel, site)).pays:
         return verdict.reason
-    built = target.build(kernel)
+    if compat.lowering_client(ctx) is None and not target.exportable:
+        if _for_recording.get():
+            return functools.partial(_lower_for_recording, ctx, computation)
+        return "an exported program must run on other machines, so it holds no code for this one"
+    try:
+        built = target.build(kernel)
+    except Exception as error:
+        if backend != "auto":
+            raise
+        _log.warning("Leaving %s to XLA.", computation.name, exc_info=error)
+        return f"building its kernel failed with {type(error).__name__}: {error}"
 
     def launch(*arrays: Array) -> list[Array]:
         return built([x.reshape(-1) for x in arrays])

@@ -20,6 +20,7 @@ from jax_elemwise.ir import spec
 from jax_elemwise.ir.listing import Slot
 from jax_elemwise.ir.portable import evaluate, interpret
 from jax_elemwise.ir.program import Program
+from jax_elemwise.ir.target import Site
 
 # Operands are 0-d or of one rank, as for `lax.add`. Every result has their broadcast shape.
 elementwise_p = core.Primitive("elementwise")
@@ -265,7 +266,7 @@ def _lower(
         functools.partial(describe, program, orders=orders),
         lambda operands, results: (sharding.broadcast_specs(operands, results[0]), computation),
     )
-    return lowering.lower(ctx, values, computation, backend, eager=eager)
+    return lowering.lower(ctx, values, computation, backend, site=Site("eager" if eager else "op"))
 
 
 elementwise_p.def_abstract_eval(_result_types)

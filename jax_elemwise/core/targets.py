@@ -5,15 +5,16 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax import Array
 from jax.extend import backend as clients
 from jax.interpreters import mlir
 
 from jax_elemwise._jax import compat
 from jax_elemwise.core.backends import Backend
-from jax_elemwise.cpu import isa
+from jax_elemwise.cpu import isa, launch
 from jax_elemwise.cpu.target import Cpu
-from jax_elemwise.ir import spec
+from jax_elemwise.ir import spec, tags
 from jax_elemwise.ir.target import Target
 from jax_elemwise.pallas.target import Gpu
 
@@ -47,14 +48,24 @@ def _host() -> Target | str:
     return found if isinstance(found, str) else Cpu(found)
 
 
+def _host_for_pass() -> Target | None:
+    if isinstance(host := _host(), str):
+        return None
+    if jax.config.jax_compilation_cache_dir:
+        launch.register()  # the cache may hold the program, and then no kernel is built
+    return host
+
+
 def for_pass(client: Any, platform: str) -> Target | None:
     """The target for which the pass may swap kernels into what `client` compiles.
 
     Mosaic serves one generation in a process. So a described GPU is a target only in an offline
     build, which keeps Mosaic in another process, and mixed GPUs are none.
     """
-    if platform != "cuda" or client is None:
+    if client is None or platform not in ("cpu", "cuda"):
         return None
+    if platform == "cpu":
+        return _host_for_pass()
     if forced := compat.forced_architecture():
         return Gpu(forced)
     try:
@@ -66,8 +77,10 @@ def for_pass(client: Any, platform: str) -> Target | None:
     return None if others else named(name)
 
 
-def named(version: str) -> Target:
-    """The target with this `version`."""
+def named(version: str) -> Target | None:
+    """The target that a tag names, if this process has it."""
+    if version == tags.RECORDED or version in isa.BY_NAME:
+        return None if isinstance(host := _host(), str) else host
     major, minor = map(int, version.split("."))
     return Gpu((major, minor))
 

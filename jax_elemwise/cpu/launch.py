@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.extend.mlir import ir
 
 from jax_elemwise.cpu import compiler, ffi, handler, runtime
 from jax_elemwise.cpu import isa as instruction_sets
@@ -46,6 +47,12 @@ def call(kernel: spec.Kernel, given: dict[str, bytes], operands: Sequence[Array]
     results = [jax.ShapeDtypeStruct((x.size,), x.dtype) for x in kernel.results]
     bound = jax.ffi.ffi_call(TARGET, results, input_output_aliases=dict(kernel.aliases))
     return list(bound(*operands, **given))
+
+
+def backend_config(given: dict[str, bytes]) -> bytes:
+    """The `attributes` as HLO holds them: the text of an MLIR dictionary."""
+    with ir.Context():
+        return str(ir.DictAttr.get({k: ir.StringAttr.get(v) for k, v in given.items()})).encode()
 
 
 def register() -> None:

@@ -161,13 +161,17 @@ class _Packer:
             copy=NONE,
         )
         if x.staged:
-            pattern, levels = staging_of(nest, x, record.scratch_stride)
+            pattern, levels = _staging_of(nest, x, record.scratch_stride)
             record.copy = self._number(staging.Copy(pattern, itemsize, self._isa))
             record.levels, record.depth = self._append(levels), len(levels)
         return record, row_bytes * (1 if repeats else nest.tile[nest.width])
 
 
-def staging_of(
+def pattern_of(nest: schedule.Nest, access: schedule.Access) -> Pattern:
+    return _staging_of(nest, access, CACHE_LINE * bool(access.strides[nest.width]))[0]
+
+
+def _staging_of(
     nest: schedule.Nest, access: schedule.Access, row_bytes: int
 ) -> tuple[Pattern, list[Level]]:
     """How to copy a tile of a staged access, and the loops of that, innermost first."""

@@ -51,6 +51,10 @@ class Nest:
     accesses: tuple[Access, ...]
 
     @property
+    def size(self) -> int:
+        return math.prod(self.extents)
+
+    @property
     def tile_counts(self) -> list[int]:
         return [-(-n // t) for n, t in zip(self.extents, self.tile, strict=True)]
 

@@ -18,6 +18,7 @@ from jax_elemwise._jax import compat, interop
 from jax_elemwise.core import caching, lowering, primitive
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.fusion import precision, shards, stages
+from jax_elemwise.ir.target import Site
 
 Aliases = tuple[tuple[int, int], ...]
 
@@ -171,8 +172,8 @@ def _stages(jaxpr: core.ClosedJaxpr, name: str, aliases: Aliases) -> stages.Stag
 def _lower_in_context(
     ctx: mlir.LoweringRuleContext, *values: Any, single_op: bool, **params: Any
 ) -> Any:
-    eager = not single_op or lowering.is_eager(ctx)
-    return mlir.lower_fun(functools.partial(_cached_p.bind, eager=eager, **params))(ctx, *values)
+    site = Site("eager" if lowering.is_eager(ctx) else "op" if single_op else "fused")
+    return mlir.lower_fun(functools.partial(_cached_p.bind, site=site, **params))(ctx, *values)
 
 
 def _lower(
@@ -182,7 +183,7 @@ def _lower(
     name: str,
     aliases: Aliases,
     backend: Backend,
-    eager: bool,
+    site: Site,
 ) -> Any:
     staged: Callable[[], stages.Stages] = functools.cache(lambda: _stages(jaxpr, name, aliases))
     computation: lowering.Computation = lowering.Computation(
@@ -192,7 +193,7 @@ def _lower(
         per_shard=lambda *_: ([x.sharding.spec for x in jaxpr.in_avals], computation),
         around=lambda launch, operands: staged().run(launch, operands),
     )
-    return lowering.lower(ctx, values, computation, backend, eager=eager)
+    return lowering.lower(ctx, values, computation, backend, site=site)
 
 
 for _primitive in (fused_p, _cached_p):

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
+import numpy as np
 from jax import Array
 
 from jax_elemwise.ir import dtypes, spec
@@ -11,17 +12,37 @@ from jax_elemwise.ir.listing import Dialect, Step
 
 
 @dataclasses.dataclass(frozen=True)
+class Outline:
+    """One of XLA's fusions, as seen without translating it.
+
+    `operations` pairs each HLO opcode in it with its result's dtype, and `length` counts its
+    instructions. `tiled` says that XLA computes it tile by tile, and not in a plain loop.
+    """
+
+    operations: frozenset[tuple[str, np.dtype]]
+    length: int
+    results: tuple[spec.Buffer, ...]
+    tiled: bool
+
+
+@dataclasses.dataclass(frozen=True)
 class Site:
     """Where a kernel would run.
 
-    An "eager" one is a program of its own, or a function that the user fused. An "op" is inside
-    `jit`, where XLA could fuse it with its neighbours. A "fusion" is one that XLA has finished:
-    `ops` names the ops of ours that it holds, and `reduces` says if it holds a reduction.
+    An "eager" one is a program of its own. Inside `jit`, a "fused" one is a function that the user
+    fused, and an "op" is one that XLA could fuse with its neighbours.
+
+    A "fusion" is one that XLA has finished. `ops` names the ops of ours that it holds, `reduces`
+    says if it holds a reduction, `alone` if it is all that the program launches, and `demanded` if
+    a recording asks for a kernel there.
     """
 
-    kind: Literal["eager", "op", "fusion"]
+    kind: Literal["eager", "fused", "op", "fusion"]
     ops: tuple[str, ...] = ()
     reduces: bool = False
+    alone: bool = False
+    demanded: bool = False
+    outline: Outline | None = None
 
 
 class Verdict(NamedTuple):
@@ -44,6 +65,10 @@ class Target(Protocol):
     def dialect(self) -> Dialect:
         """Its features, and the formulas that stand in for operations that it lacks."""
 
+    @property
+    def exportable(self) -> bool:
+        """Whether an exported program may hold its kernels."""
+
     def unsupported_reason(self, kernel: spec.Kernel) -> str | None:
         """Why it cannot take the kernel, if it cannot."""
 
@@ -52,6 +77,9 @@ class Target(Protocol):
 
     def verdict(self, kernel: spec.Kernel, site: Site) -> Verdict:
         """Whether the kernel beats XLA's code."""
+
+    def regrouping_pays(self, new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> bool:
+        """Whether the kernels of redrawn fusions beat those of the fusions that they replace."""
 
     def build(self, kernel: spec.Kernel) -> Callable[[Sequence[Array]], list[Array]]:
         """What maps the kernel's flat operands to its flat results, in a traced function."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jax_elemwise.ir import spec
 from jax_elemwise.ir.listing import Step
 from jax_elemwise.ir.spec import traffic
-from jax_elemwise.ir.target import Verdict
+from jax_elemwise.ir.target import Site, Verdict
 from jax_elemwise.pallas import plan
 from jax_elemwise.pallas.access import VECTOR_BYTES
 from jax_elemwise.pallas.intrinsics import DIALECT
@@ -36,6 +36,20 @@ def too_small(nbytes: int) -> str | None:
     if nbytes < MIN_BYTES:
         return f"it moves under {MIN_BYTES >> 20} MiB, so the launch would dominate"
     return None
+
+
+def evident(site: Site) -> str | None:
+    """Why to keep a fusion without our ops, if that takes no translation to see."""
+    if site.ops or site.outline is None:
+        return None
+    if site.reduces:
+        return OTHER_SUM
+    if site.outline.tiled and any(opcode == "transpose" for opcode, _ in site.outline.operations):
+        return TRANSPOSES
+    results = site.outline.results
+    whole = all(x.size % XLA_ELEMENTS_PER_THREAD == 0 for x in results)
+    wide = any(XLA_ELEMENTS_PER_THREAD * x.dtype.itemsize >= VECTOR_BYTES for x in results)
+    return WIDE if whole and wide else None
 
 
 def regrouping_pays(new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> bool:

@@ -22,6 +22,7 @@ class Gpu:
     capability: Capability
     name: str = "pallas"
     dialect: Dialect = DIALECT
+    exportable: bool = True
 
     @property
     def version(self) -> str:
@@ -42,12 +43,15 @@ class Gpu:
     def screen(self, nbytes: int, site: Site) -> str | None:
         if site.kind == "op":
             return "inside jit, XLA fuses it with its neighbours"
-        return rule.too_small(nbytes) if site.kind == "fusion" else None
+        return (rule.too_small(nbytes) or rule.evident(site)) if site.kind == "fusion" else None
 
     def verdict(self, kernel: spec.Kernel, site: Site) -> Verdict:
         if site.kind == "fusion":
             return rule.verdict(kernel, site.ops, site.reduces)
         return Verdict(True, "")
+
+    def regrouping_pays(self, new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> bool:
+        return rule.regrouping_pays(new, old)
 
     def build(self, kernel: spec.Kernel) -> Callable[[Sequence[Array]], list[Array]]:
         from jax_elemwise.pallas import launch

@@ -17,6 +17,8 @@ Node = tuple[int, int, hlo.Index]
 _FORWARDING = {"bitcast", "add-dependency", "opt-barrier", "domain"}
 # Each reads its operands when it runs, and writes new buffers unless it declares an alias.
 _PLAIN = {"fusion", "custom-call", "copy", "partition-id", "replica-id", "rng-get-and-update-state"}
+# On a CPU these too are launched outside any fusion.
+_PLAIN |= {"concatenate", "convolution", "dot", "fft", "reduce", "reduce-window", "transpose"}
 # Each may work in place, and holds its operands no longer than its result, or that of its "done".
 _COLLECTIVE = ("all-", "async-", "collective-", "reduce-scatter", "copy-start", "copy-done", "sort")
 _UPDATES = {"dynamic-update-slice", "scatter"}

@@ -38,6 +38,7 @@ _TYPES = {
     20: (jnp.float8_e4m3fn, "f8e4m3fn"),
 }
 CONTROL_FLOW = ("while", "conditional", "call")
+_SMALL_CALL = "xla_cpu_small_call"
 VIEWS = ("bitcast", "get-tuple-element")
 
 
@@ -77,12 +78,14 @@ def leaves(shape: Message, prefix: Index = ()) -> Iterator[tuple[Index, Message]
         yield from leaves(element, (*prefix, i))
 
 
+def element_dtype(shape: Message) -> np.dtype:
+    """A type that kernels do not cover counts as a byte."""
+    return np.dtype(_TYPES.get(shape.element_type, "B")[0])
+
+
 def nbytes(shape: Message) -> int:
-    """The size of all arrays in `shape`. An element of a type not covered counts as one byte."""
-    return sum(
-        math.prod(leaf.dimensions) * np.dtype(_TYPES.get(leaf.element_type, "B")[0]).itemsize
-        for _, leaf in leaves(shape)
-    )
+    """The size of all arrays in `shape`."""
+    return sum(math.prod(x.dimensions) * element_dtype(x).itemsize for _, x in leaves(shape))
 
 
 def literal(constant: Message) -> np.ndarray:
@@ -171,6 +174,22 @@ class Graph:
         if payload.HasField("id"):
             return bytes(self.module.payloads[payload.id])
         return bytes(payload.value or instruction.backend_config)
+
+    @functools.cached_property
+    def launch_count(self) -> int:
+        """How many of the entry's instructions run code. A loop counts as several."""
+        idle = (*VIEWS, "constant", "parameter", "tuple")
+        launched = (x.opcode for x in self.entry.instructions if x.opcode not in idle)
+        return sum(1 + (opcode in CONTROL_FLOW) for opcode in launched)
+
+    @functools.cached_property
+    def outlined(self) -> set[int]:
+        """The ids of the computations in small loops, each of which a CPU runs as one kernel."""
+        calls = (x for c in self.module.computations for x in c.instructions if x.opcode == "call")
+        found = [c for x in calls if tag(x, _SMALL_CALL) for c in self.called(x)]
+        for computation in found:
+            found += (c for x in computation.instructions for c in self.called(x))
+        return {c.id for c in found}
 
     def fusions(self, computation: Message = None, in_order: bool = True) -> Iterator["Fusion"]:
         """Every fusion that the program launches, in the order of the schedule."""

@@ -7,13 +7,18 @@ from typing import Any
 import jax
 
 from jax_elemwise._jax import compat
+from jax_elemwise.cpu import launch as cpu_launch
+from jax_elemwise.cpu.target import Cpu
 from jax_elemwise.ir import spec
+from jax_elemwise.ir.target import Target
 from jax_elemwise.offline import compiler, toolchain
 from jax_elemwise.pallas import launch
-from jax_elemwise.pallas.target import Capability
+from jax_elemwise.pallas.target import Capability, Gpu
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo import proto
 from jax_elemwise.plugin.hlo.proto import Message
+
+_TYPED_FFI = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +36,16 @@ class Call:
     aliases: tuple[tuple[int, int], ...]
 
 
-def build(kernel: spec.Kernel, capability: Capability, device: Any) -> Call:
+def build(kernel: spec.Kernel, target: Target, device: Any) -> Call:
+    if isinstance(target, Gpu):
+        return _mosaic_call(kernel, target.capability, device)
+    assert isinstance(target, Cpu)
+    config = cpu_launch.backend_config(target.attributes(kernel))
+    operands, results = (tuple(range(len(x))) for x in (kernel.operands, kernel.results))
+    return Call(cpu_launch.TARGET, _TYPED_FFI, config, operands, results, kernel.aliases)
+
+
+def _mosaic_call(kernel: spec.Kernel, capability: Capability, device: Any) -> Call:
     """Also compiles the kernel alone, so that a failure is ours to catch and not the user's.
 
     Mosaic keeps what it compiles, so the program's own compile does not repeat the work. There is

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 
-from jax_elemwise.pallas import rule
+from jax_elemwise.ir.target import Site, Target
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo import proto
 from jax_elemwise.plugin.hlo.proto import Message
@@ -11,8 +11,16 @@ from jax_elemwise.plugin.passes import screening
 
 _GONE = -1
 
-# Whether the first fusions are better than the second, which they would replace.
-Gains = Callable[[Sequence[hlo.Fusion], Sequence[hlo.Fusion]], bool]
+
+@dataclasses.dataclass(frozen=True)
+class Criteria:
+    """`gains` says whether some fusions are better than others, which they would replace."""
+
+    target: Target
+    gains: Callable[[Sequence[hlo.Fusion], Sequence[hlo.Fusion]], bool]
+
+    def too_small(self, nbytes: int) -> bool:
+        return bool(self.target.screen(nbytes, Site("fusion")))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +45,7 @@ class Change:
     after: Sequence[Message] = ()
 
 
-def candidates(graph: hlo.Graph) -> list[hlo.Fusion]:
+def candidates(graph: hlo.Graph, criteria: Criteria) -> list[hlo.Fusion]:
     """The large, ordinary fusions that update nothing and whose results are taken one by one."""
 
     def is_plain(fusion: hlo.Fusion) -> bool:
@@ -46,7 +54,7 @@ def candidates(graph: hlo.Graph) -> list[hlo.Fusion]:
         return steps.isdisjoint(("dynamic-update-slice", "get-tuple-element")) and not whole
 
     ordinary = (
-        x for x in graph.fusions() if not (screening.special(x) or rule.too_small(x.nbytes))
+        x for x in graph.fusions() if not (screening.special(x) or criteria.too_small(x.nbytes))
     )
     return list(filter(is_plain, ordinary))
 

@@ -9,7 +9,6 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-from jax_elemwise.pallas import rule
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo import buffers
 from jax_elemwise.plugin.hlo.proto import Message
@@ -24,24 +23,24 @@ _FREE = (*hlo.VIEWS, "constant", "parameter")
 Order = tuple[list[Message], list[Message]]
 
 
-def changes(graph: hlo.Graph, gains: joining.Gains) -> Iterator[joining.Change]:
+def changes(graph: hlo.Graph, criteria: joining.Criteria) -> Iterator[joining.Change]:
     """Nearest first, and no two that overlap: one move would outdate the other's analysis."""
-    moves, by_computation = _Moves(graph), collections.defaultdict(list)
-    for fusion in joining.candidates(graph):
+    moves, by_computation = _Moves(graph, criteria), collections.defaultdict(list)
+    for fusion in joining.candidates(graph, criteria):
         by_computation[fusion.computation.id].append(fusion)
     for fusions in by_computation.values():
         scheduled = graph.scheduled(fusions[0].computation)
         place = {x.id: n for n, x in enumerate(scheduled)}
         spans = [
             (range(place[a.instruction.id], place[b.instruction.id] + 1), a, b)
-            for a, b in _neighbours(fusions)
+            for a, b in _neighbours(fusions, criteria)
         ]
         taken: set[int] = set()
         for span, first, second in sorted(spans, key=lambda x: len(x[0])):
             between = scheduled[span.start + 1 : span.stop - 1]
             if taken.isdisjoint(span) and (order := moves.order(first, second, between)):
                 joined = _union(first, second)
-                if gains([joined.fusion], joined.parts):
+                if criteria.gains([joined.fusion], joined.parts):
                     taken.update(span)
                     note = f"does the work of {second.instruction.name}"
                     yield joining.Change(joined, note, *order)
@@ -55,8 +54,8 @@ def _union(first: hlo.Fusion, second: hlo.Fusion) -> joining.Joined:
 
 
 class _Moves:
-    def __init__(self, graph: hlo.Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: hlo.Graph, criteria: joining.Criteria) -> None:
+        self._graph, self._criteria = graph, criteria
 
     @functools.cached_property
     def _buffers(self) -> buffers.Buffers:
@@ -89,17 +88,19 @@ class _Moves:
         if not self._buffers.may_write_at(second, first):
             return False
         freed = self._buffers.freed_sooner(second, first)
-        return hlo.nbytes(second.instruction.shape) <= freed or _is_slight(between)
+        return hlo.nbytes(second.instruction.shape) <= freed or _is_slight(between, self._criteria)
 
     def _may_sink(self, first: hlo.Fusion, second: hlo.Fusion, between: Sequence[Message]) -> bool:
         """The operands of `first` live longer, and its results less long."""
         if not self._buffers.may_read_at(first, second):
             return False
         held = self._buffers.held_longer(first, second)
-        return held <= hlo.nbytes(first.instruction.shape) or _is_slight(between)
+        return held <= hlo.nbytes(first.instruction.shape) or _is_slight(between, self._criteria)
 
 
-def _neighbours(fusions: Sequence[hlo.Fusion]) -> list[tuple[hlo.Fusion, hlo.Fusion]]:
+def _neighbours(
+    fusions: Sequence[hlo.Fusion], criteria: joining.Criteria
+) -> list[tuple[hlo.Fusion, hlo.Fusion]]:
     """The pairs, each in order, that both read a large array, or of which the first writes it."""
     touching: dict[hlo.Origin, dict[hlo.Fusion, None]] = collections.defaultdict(dict)
     for fusion in fusions:
@@ -107,7 +108,7 @@ def _neighbours(fusions: Sequence[hlo.Fusion]) -> list[tuple[hlo.Fusion, hlo.Fus
         for origin, (_, shape) in zip(fusion.origins, fusion.results, strict=True):
             sizes[origin] = hlo.nbytes(shape)
         for origin, nbytes in sizes.items():
-            if not rule.too_small(2 * nbytes):
+            if not criteria.too_small(2 * nbytes):
                 touching[origin][fusion] = None
     groups = map(list, touching.values())
     pairs = ((a, b) for x in groups for n, a in enumerate(x) for b in x[n + 1 : n + 1 + _REACH])
@@ -118,7 +119,7 @@ def _inputs(instruction: Message) -> Iterator[int]:
     return itertools.chain(instruction.operand_ids, instruction.control_predecessor_ids)
 
 
-def _is_slight(between: Sequence[Message]) -> bool:
+def _is_slight(between: Sequence[Message], criteria: joining.Criteria) -> bool:
     """Whether all that runs in between makes too little to raise the peak of memory."""
     made = sum(hlo.nbytes(x.shape) for x in between if x.opcode not in _FREE)
-    return bool(rule.too_small(8 * made)) and all(x.opcode not in hlo.CONTROL_FLOW for x in between)
+    return criteria.too_small(8 * made) and all(x.opcode not in hlo.CONTROL_FLOW for x in between)

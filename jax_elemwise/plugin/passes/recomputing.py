@@ -10,9 +10,9 @@ from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.passes import joining
 
 
-def changes(graph: hlo.Graph, gains: joining.Gains) -> Iterator[joining.Change]:
+def changes(graph: hlo.Graph, criteria: joining.Criteria) -> Iterator[joining.Change]:
     """No fusion takes part in two."""
-    free = {(x.computation.id, x.instruction.id): x for x in joining.candidates(graph)}
+    free = {(x.computation.id, x.instruction.id): x for x in joining.candidates(graph, criteria)}
     for maker in [x for x in free.values() if x.tags and len(x.results) > 1]:
         where, own = maker.computation.id, maker.instruction.id
         for saved in maker.origins:
@@ -24,7 +24,7 @@ def changes(graph: hlo.Graph, gains: joining.Gains) -> Iterator[joining.Change]:
             if not _arrays(later.fusion) <= _arrays(reader):
                 continue
             earlier = joining.join([maker], [x for x in maker.origins if x != saved])
-            if gains([earlier.fusion, later.fusion], [maker, reader]):
+            if criteria.gains([earlier.fusion, later.fusion], [maker, reader]):
                 del free[where, own], free[where, reader.instruction.id]
                 yield joining.Change(earlier, f"leaves one result to {reader.instruction.name}")
                 yield joining.Change(later, f"recomputes a result of {maker.instruction.name}")

@@ -10,11 +10,11 @@ _ROUNDS = (recomputing.changes, *[merging.changes] * 3)
 Notes = dict[str, list[str]]
 
 
-def regrouped(graph: hlo.Graph, gains: joining.Gains) -> tuple[hlo.Graph, Notes]:
-    """The module after each change that `gains`. It spoils `graph`."""
+def regrouped(graph: hlo.Graph, criteria: joining.Criteria) -> tuple[hlo.Graph, Notes]:
+    """The module after each change that gains. It spoils `graph`."""
     notes: Notes = {}
     for find in _ROUNDS:
-        changes = list(find(graph, gains))
+        changes = list(find(graph, criteria))
         for change in changes:
             earlier = [n for x in change.joined.parts for n in notes.pop(x.instruction.name, [])]
             notes[change.joined.fusion.instruction.name] = [*earlier, change.note]

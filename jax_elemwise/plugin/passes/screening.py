@@ -1,9 +1,9 @@
-"""The reasons to keep one of XLA's GPU fusions that take no translation to see."""
+"""What can be said of one of XLA's fusions without translating it."""
 
 import math
 
-from jax_elemwise.pallas.access import VECTOR_BYTES
-from jax_elemwise.pallas.rule import OTHER_SUM, TRANSPOSES, WIDE, XLA_ELEMENTS_PER_THREAD
+from jax_elemwise.ir import spec, tags
+from jax_elemwise.ir.target import Outline, Site, Target
 from jax_elemwise.plugin import hlo
 
 
@@ -11,6 +11,8 @@ def special(fusion: hlo.Fusion) -> str | None:
     """Why the fusion is no ordinary kernel, if it is not."""
     if not fusion.in_order:
         return "XLA runs it asynchronously"
+    if fusion.computation.id in fusion.graph.outlined:
+        return "XLA compiles the small loop around it as one kernel"
     # The autotuner may give any fusion to Triton. Other custom kinds are not kernels, or not ours.
     config = fusion.graph.backend_config(fusion.instruction)
     if fusion.instruction.fusion_kind == "kCustom" and b'"__triton"' not in config:
@@ -20,16 +22,26 @@ def special(fusion: hlo.Fusion) -> str | None:
     return None
 
 
-def evident(fusion: hlo.Fusion) -> str | None:
-    """Why to keep a fusion without our ops, if that takes no translation to see."""
-    if fusion.tags:
-        return None
-    steps = {x.opcode for x in fusion.body.instructions}
-    if "reduce" in steps:
-        return OTHER_SUM
-    if "transpose" in steps and fusion.instruction.fusion_kind == "kInput":
-        return TRANSPOSES
-    sizes = [(math.prod(x.dimensions), hlo.nbytes(x)) for _, x in fusion.results]
-    whole = all(count % XLA_ELEMENTS_PER_THREAD == 0 for count, _ in sizes)
-    wide = any(XLA_ELEMENTS_PER_THREAD * nbytes >= VECTOR_BYTES * count for count, nbytes in sizes)
-    return WIDE if whole and wide else None
+def evident(fusion: hlo.Fusion, target: Target) -> str | None:
+    """Why the target would not gain on the fusion, if that takes no translation to see."""
+    return target.screen(fusion.nbytes, site(fusion))
+
+
+def site(fusion: hlo.Fusion) -> Site:
+    body = fusion.body.instructions
+    outline = Outline(
+        frozenset((x.opcode, hlo.element_dtype(x.shape)) for x in body),
+        length=len(body),
+        results=tuple(
+            spec.Buffer(math.prod(x.dimensions), hlo.element_dtype(x)) for _, x in fusion.results
+        ),
+        tiled=fusion.instruction.fusion_kind == "kInput",
+    )
+    return Site(
+        "fusion",
+        fusion.ops,
+        reduces=any(x.opcode in ("reduce", "reduce-window") for x in body),
+        alone=fusion.graph.launch_count == 1,
+        demanded=any(tag.target == tags.RECORDED for tag in fusion.tags),
+        outline=outline,
+    )

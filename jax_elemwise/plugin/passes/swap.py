@@ -14,13 +14,11 @@ from jax_elemwise._jax import compat
 from jax_elemwise.analysis import aliasing
 from jax_elemwise.core import targets
 from jax_elemwise.ir import spec
-from jax_elemwise.ir.target import Site, Target, Verdict
-from jax_elemwise.pallas import rule
-from jax_elemwise.pallas.target import Gpu
+from jax_elemwise.ir.target import Target, Verdict
 from jax_elemwise.plugin import hlo, hook
 from jax_elemwise.plugin.hlo import buffers
 from jax_elemwise.plugin.hook import log
-from jax_elemwise.plugin.passes import calls, memo, regrouping, screening, translate
+from jax_elemwise.plugin.passes import calls, joining, memo, regrouping, screening, translate
 
 _Pending = Callable[[], calls.Call]
 
@@ -48,7 +46,7 @@ _record: contextvars.ContextVar[list[Decision] | None] = contextvars.ContextVar(
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[Decision]]:
-    """Collects a decision for every fusion that this thread compiles for a GPU in the block.
+    """Collects a decision for every fusion that this thread compiles in the block.
 
     There are none if this JAX cannot run the pass; `passes.unavailable_reason` then says why.
     """
@@ -96,19 +94,20 @@ def run(serialized: bytes, everything: Target | None) -> bytes | None:
 def _regrouped(
     graph: hlo.Graph, serialized: bytes, everything: Target | None
 ) -> tuple[hlo.Graph, regrouping.Notes]:
+    target = next(filter(None, (_target(x, everything) for x in graph.fusions() if x.tags)), None)
+    if target is None:
+        return graph, {}
+
     def gains(new: Sequence[hlo.Fusion], old: Sequence[hlo.Fusion]) -> bool:
         try:
             kernels, before = ([_translation(x, ()) for x in side] for side in (new, old))
         except NotImplementedError:
             return False
-        return rule.regrouping_pays(kernels, before) and all(map(swaps, new, kernels))
-
-    def swaps(fusion: hlo.Fusion, kernel: spec.Kernel) -> bool:
-        target = _target(fusion, everything)
-        return target is not None and _verdict(fusion, kernel, target).pays
+        verdicts = (_verdict(*pair, target) for pair in zip(new, kernels, strict=True))
+        return target.regrouping_pays(kernels, before) and all(x.pays for x in verdicts)
 
     try:
-        return regrouping.regrouped(graph, gains)
+        return regrouping.regrouped(graph, joining.Criteria(target, gains))
     except NotImplementedError as obstacle:
         log.debug("Keeping XLA's fusions as they are: %s", obstacle)
     except Exception:
@@ -185,8 +184,7 @@ class _Module:
                 with contextlib.suppress(aliasing.UnsafeAliasError):
                     aliasing.check(candidate)
                     kernel = candidate
-        assert isinstance(target, Gpu)
-        request = (kernel, target.capability, _device())
+        request = (kernel, target, _device(target))
         pending = memo.start(request, lambda: calls.build(*request))
         self._buffers.overwrite(fusion, kernel.aliases)
         return kernel, pending
@@ -212,19 +210,17 @@ def _translation(fusion: hlo.Fusion, required: tuple[tuple[int, int], ...]) -> s
 def _verdict(fusion: hlo.Fusion, kernel: spec.Kernel, target: Target) -> Verdict:
     if reason := target.unsupported_reason(kernel):
         return Verdict(False, reason)
-    reduces = any(x.opcode == "reduce" for x in fusion.body.instructions)
-    return target.verdict(kernel, Site("fusion", fusion.ops, reduces))
+    return target.verdict(kernel, screening.site(fusion))
 
 
 def _unconsidered(fusion: hlo.Fusion, target: Target | None) -> str | None:
     """The reasons to keep a fusion that take no translation to see."""
     if target is None:
         return "it holds none of our ops"
-    if small := target.screen(fusion.nbytes, Site("fusion")):
-        return small
-    return screening.special(fusion) or screening.evident(fusion)
+    return screening.special(fusion) or screening.evident(fusion, target)
 
 
-def _device() -> Any:
-    """The GPU to try a kernel's compile for. An offline build has none."""
-    return None if compat.forced_architecture() else jax.local_devices(backend="cuda")[0]
+def _device(target: Target) -> Any:
+    """The GPU to try a kernel's compile for. An offline build has none, and a CPU needs none."""
+    absent = target.name == "cpu" or compat.forced_architecture()
+    return None if absent else jax.local_devices(backend="cuda")[0]

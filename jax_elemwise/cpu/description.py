@@ -1,0 +1,36 @@
+"""A CPU kernel's schedule in words, for `explain`."""
+
+import math
+
+from jax_elemwise.cpu import plan, rule, schedule
+from jax_elemwise.cpu.isa import InstructionSet
+from jax_elemwise.ir import spec
+
+
+def lines(kernel: spec.Kernel, isa: InstructionSet) -> tuple[str, ...]:
+    nests, found = schedule.nests(kernel, isa), []
+    tiles = sum(math.prod(nest.tile_counts) for nest in nests)
+    threads = min(rule.threads(kernel), tiles)
+    found.append(f"{isa.name}, " + (f"up to {threads} threads" if threads > 1 else "one thread"))
+    for nest in nests:
+        loop, rows = nest.loop, nest.tile[nest.width]
+        found.append(
+            f"{math.prod(nest.tile_counts)} tiles of {rows} x {math.prod(nest.tile[: nest.width])},"
+            f" {loop.unroll} vectors of {loop.lanes} at a time, {len(loop.hot.steps)} operations"
+        )
+        found += [f"  {_access(kernel, nest, x)}" for x in nest.accesses]
+    return tuple(found)
+
+
+def _access(kernel: spec.Kernel, nest: schedule.Nest, x: schedule.Access) -> str:
+    if x.view.buffer is None:
+        return "iota: computed from the index"
+    role, buffers = ("result", kernel.results) if x.written else ("operand", kernel.operands)
+    buffer = buffers[x.view.buffer]
+    how = "one value a row" if x.per_row else "whole vectors"
+    if x.staged:
+        how = f"staged {plan.pattern_of(nest, x).value}"
+    elif x.written and rule.streams(kernel):
+        how += ", stored past the caches"
+    moving = ", at a run-time offset" if x.view.shifts else ""
+    return f"{role} {x.view.buffer}, {buffer.dtype}[{buffer.size}]: {how}{moving}"

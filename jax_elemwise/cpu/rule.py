@@ -1,0 +1,138 @@
+"""When a kernel beats XLA's code, and how many threads it is worth.
+
+The figures are nanoseconds on one core of an AMD EPYC (Zen 3), rounded. Only their ratios matter.
+No choice that could change a result's bits depends on the instruction set or the thread count.
+"""
+
+from collections.abc import Sequence
+
+from jax_elemwise.cpu import plan, schedule
+from jax_elemwise.cpu.dialect import DIALECT
+from jax_elemwise.cpu.isa import AVX2
+from jax_elemwise.cpu.staging import Pattern
+from jax_elemwise.ir import dtypes, spec
+from jax_elemwise.ir.target import Outline, Site, Verdict
+
+_PER_CALL = 500
+_PER_BYTE = 0.05
+_PER_STEP_AND_BYTE = 0.008
+# Waking a thread takes about as long as this much work.
+_PER_THREAD = 40_000
+# A swap must save this much a run, to be worth its compile time.
+_LEAST_SAVING = 1000
+
+# What XLA takes for an element beyond our time, in float32 and in float64. From 4 on, it calls
+# the C library for one element at a time.
+_XLA_EXCESS = {
+    **dict.fromkeys(("acos", "asin", "atan2", "cbrt", "remainder", "tan"), (15.0, 15.0)),
+    **dict.fromkeys(("cosine", "power", "sine"), (5.0, 10.0)),
+    **dict.fromkeys(("acosh", "asinh", "atanh", "sinh"), (1.5, 7.0)),
+    **dict.fromkeys(("cosh", "exponential-minus-one"), (0.5, 2.0)),
+    "erf": (0.0, 4.0),
+    "log": (0.3, 3.0),
+    "log-plus-one": (0.8, 4.0),
+    "rsqrt": (0.0, 3.0),
+    "exponential": (0.0, 0.6),
+}
+# The same for one of our formulas, which XLA compiles with its cold paths and without unrolling.
+_FORMULA_EXCESS = 0.15
+_SCALAR_COPY = 1.0
+
+# Under this size, XLA's fusion with the neighbours, or of a whole loop, gains more than a kernel.
+MIN_BYTES = 4 << 10
+# XLA hands a program of this many operations to another thread, unless a custom call does them.
+_XLA_INLINE_OPERATIONS = 1000
+# From this size on, even a copy gains from huge pages and streaming stores.
+_LARGE_BYTES = 8 << 20
+
+
+def screen(nbytes: int, site: Site) -> str | None:
+    if site.kind == "eager" or site.demanded:
+        return None
+    if site.kind == "op":
+        return "inside jit, XLA fuses it with its neighbours"
+    if nbytes < MIN_BYTES and not (site.alone and site.ops):
+        return f"it moves under {MIN_BYTES >> 10} KiB, so the call would dominate"
+    if site.reduces:
+        return "it holds a reduction"
+    if site.outline and not site.ops and not _excess(site.outline):
+        return "it holds no function that XLA computes slowly"
+    return None
+
+
+def verdict(kernel: spec.Kernel, site: Site) -> Verdict:
+    if site.demanded or site.kind == "fused":
+        return Verdict(True, "a kernel was asked for" * site.demanded)
+    points = sum(section.size for section in kernel.sections)
+    if site.outline is None:
+        inline = _xla_operations(kernel) < _XLA_INLINE_OPERATIONS
+        return Verdict(not inline, "it is so small that the call would dominate" * inline)
+    excess = _excess(site.outline)
+    if excess < 2 * _SCALAR_COPY and _copies_scalars(kernel):
+        return Verdict(False, "its accesses do not line up as vectors")
+    if points * excess >= _LEAST_SAVING:
+        return Verdict(True, "XLA computes one of its functions slowly")
+    if site.ops:
+        narrow = any(x.itemsize < 4 for x in kernel.dtypes & dtypes.FLOATS)
+        is_formula = narrow or any(len(x.hot_path(DIALECT).steps) > 8 for x in kernel.programs)
+        if is_formula and points * _FORMULA_EXCESS >= _LEAST_SAVING:
+            return Verdict(True, "our formula takes fewer instructions in a kernel")
+        if spec.traffic(kernel) >= _LARGE_BYTES:
+            return Verdict(True, "our kernel writes a large result faster")
+        if is_formula and site.alone and points * site.outline.length >= _XLA_INLINE_OPERATIONS:
+            return Verdict(True, "XLA would hand it to another thread")
+    return Verdict(False, "a kernel would save too little")
+
+
+def regrouping_pays(new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> bool:
+    """Whether kernels take a twentieth less time than others, in no more sections each."""
+    fewer = max(len(x.sections) for x in new) <= max(len(x.sections) for x in old)
+    return fewer and sum(map(_nanoseconds, new)) <= 0.95 * sum(map(_nanoseconds, old))
+
+
+def threads(kernel: spec.Kernel) -> int:
+    """The most that gain. A call takes no more than XLA's pool has."""
+    return max(1, int(_nanoseconds(kernel) / _PER_THREAD))
+
+
+def streams(kernel: spec.Kernel) -> bool:
+    """Whether to store past the caches."""
+    return False
+
+
+def _nanoseconds(kernel: spec.Kernel) -> float:
+    work = sum(
+        section.size * step.operands[-1].dtype.itemsize
+        for section in kernel.sections
+        for step in section.program.hot_path(DIALECT).steps
+    )
+    return _PER_CALL + spec.traffic(kernel) * _PER_BYTE + work * _PER_STEP_AND_BYTE
+
+
+def _excess(outline: Outline) -> float:
+    return sum(
+        _XLA_EXCESS[opcode][dtype.itemsize == 8]
+        for opcode, dtype in outline.operations
+        if opcode in _XLA_EXCESS and dtype in dtypes.FLOATS
+    )
+
+
+def _xla_operations(kernel: spec.Kernel) -> int:
+    """At most what XLA counts: a step may gain two conversions or a barrier."""
+    return sum(
+        3 * section.size * len(section.program.listing().steps) for section in kernel.sections
+    )
+
+
+def _copies_scalars(kernel: spec.Kernel) -> bool:
+    """Whether a large operand or result is staged one element at a time."""
+    nests = schedule.nests(kernel, AVX2)
+    return any(
+        x.staged
+        and not x.per_row
+        and all(x.strides[: nest.width + 1])
+        and plan.pattern_of(nest, x) is Pattern.STRIDED
+        for nest in nests
+        if 16 * nest.size >= max(x.size for x in nests)
+        for x in nest.accesses
+    )
