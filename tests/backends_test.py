@@ -41,7 +41,7 @@ def has_kernel(lowered):
 class ChoiceTest(parameterized.TestCase):
     @parameterized.parameters("cuda", "", None)
     def test_an_unknown_name_is_refused(self, name):
-        with self.assertRaisesRegex(ValueError, f"unknown backend {name!r}.*auto, pallas"):
+        with self.assertRaisesRegex(ValueError, f"unknown backend {name!r}.*auto, cpu, pallas"):
             je.backend(name)
 
     def test_the_environment_sets_the_default(self):
@@ -109,7 +109,9 @@ class RouteTest(parameterized.TestCase):
         for function, eager in ((calls, True), (jax.jit(calls), False)):
             with mock.patch.object(lowering, "lower", wraps=lowering.lower) as lower:
                 function(jnp.arange(17.0))
-            found = {(x.args[2].name, x.kwargs["eager"]) for x in lower.call_args_list}
+            found = {
+                (x.args[2].name, x.kwargs["site"].kind == "eager") for x in lower.call_args_list
+            }
             self.assertEqual(found, {(name, eager) for name in ("mish", "mish_vjp", "alibi")})
 
     @unittest.skipIf(harness.ON_GPU, "needs a machine without a GPU")

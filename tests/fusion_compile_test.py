@@ -190,7 +190,28 @@ class ExplainTest(parameterized.TestCase):
     def test_without_a_target_explains_this_machine(self):
         report = je.explain(swiglu, X, X)
         self.assertEqual(report.pallas_kernels, int(harness.ON_GPU))
-        self.assertEqual("need an NVIDIA GPU" in str(report), not harness.ON_GPU)
+        self.assertEqual(report.cpu_kernels, int(not harness.ON_GPU))
+        self.assertStartsWith(str(report), "Our kernels move 100% of the bytes of swiglu")
+
+    @parameterized.parameters("H200", "l4", "RTX 4090")
+    def test_a_target_may_be_named_in_any_case(self, target):
+        self.assertEqual(je.explain(swiglu, X, X, target=target).pallas_kernels, 1)
+
+    @parameterized.parameters(None, "h100")
+    def test_lists_every_launch_of_a_loop_and_groups_repeats(self, target):
+        fused = je.fuse(lambda u: u[1:-1] + 0.1 * (u[2:] - 2 * u[1:-1] + u[:-2]))
+
+        def step(_, u):
+            return u.at[1:-1].set(fused(u.at[1:-1].set(fused(u))))
+
+        x = jax.ShapeDtypeStruct((2**22,), jnp.float32)
+        report = je.explain(lambda u: jax.lax.fori_loop(0, 9, step, u), x, target=target)
+        launches = [x for x in report.entries if x.status != "xla"]
+        total = report.pallas_kernels + report.cpu_kernels + report.xla_kernels
+        self.assertEqual(sum(x.count for x in launches), total)
+        self.assertEqual([x.count for x in launches if x.status == "kernel"], [2])
+        self.assertIn("copy", [x.status for x in launches])
+        self.assertBetween(report.share, 0.1, 0.9)
 
     def test_an_argument_may_be_a_key(self):
         noisy = je.fuse(lambda x, key: je.astype(x, np.int8, key=key))

@@ -33,7 +33,7 @@ def for_lowering(ctx: mlir.LoweringRuleContext, backend: Backend) -> Target | st
         return _SimulatedGpu((9, 0), "simulate")
     platforms = compat.lowering_platforms(ctx)
     if platforms == ("cpu",) and backend != "pallas":
-        return _host()
+        return host()
     if platforms != ("cuda",) or backend == "cpu":
         needed = {"cpu": "a CPU", "pallas": "an NVIDIA GPU"}.get(backend, "a CPU or an NVIDIA GPU")
         return f"kernels need {needed}, but the program is compiled for {', '.join(platforms)}"
@@ -43,17 +43,18 @@ def for_lowering(ctx: mlir.LoweringRuleContext, backend: Backend) -> Target | st
     return Gpu(capability or compat.OLDEST_CAPABILITY)
 
 
-def _host() -> Target | str:
-    found = isa.for_host()
+def host() -> Target | str:
+    """This machine's CPU, or the reason why it has no kernels."""
+    found = isa.forhost()
     return found if isinstance(found, str) else Cpu(found)
 
 
 def _host_for_pass() -> Target | None:
-    if isinstance(host := _host(), str):
+    if isinstance(found := host(), str):
         return None
     if jax.config.jax_compilation_cache_dir:
         launch.register()  # the cache may hold the program, and then no kernel is built
-    return host
+    return found
 
 
 def for_pass(client: Any, platform: str) -> Target | None:
@@ -80,7 +81,7 @@ def for_pass(client: Any, platform: str) -> Target | None:
 def named(version: str) -> Target | None:
     """The target that a tag names, if this process has it."""
     if version == tags.RECORDED or version in isa.BY_NAME:
-        return None if isinstance(host := _host(), str) else host
+        return None if isinstance(found := host(), str) else found
     major, minor = map(int, version.split("."))
     return Gpu((major, minor))
 

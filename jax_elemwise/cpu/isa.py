@@ -60,14 +60,20 @@ def available() -> tuple[InstructionSet, ...] | str:
 
 
 @functools.cache
-def for_host() -> InstructionSet | str:
-    """The best that the host has and the environment allows, or the reason why there is none."""
-    cap = os.environ.get(ENVIRONMENT_VARIABLE, "").strip().lower()
-    if cap and cap not in BY_NAME:
+def cap() -> str:
+    """The name of the best instruction set that the environment allows, or nothing for any."""
+    name = os.environ.get(ENVIRONMENT_VARIABLE, "").strip().lower()
+    if name and name not in BY_NAME:
         raise ValueError(
-            f"{ENVIRONMENT_VARIABLE}: unknown instruction set {cap!r}; expected one of"
+            f"{ENVIRONMENT_VARIABLE}: unknown instruction set {name!r}; expected one of"
             f" {', '.join(BY_NAME)}"
         )
+    return name
+
+
+def for_host() -> InstructionSet | str:
+    """The best that the host has and the environment allows, or the reason why there is none."""
+    allowed = BY_NAME.get(cap())
     if isinstance(usable := available(), str):
         return usable
-    return BY_NAME[cap] if BY_NAME.get(cap) in usable else usable[0]
+    return allowed if allowed in usable else usable[0]

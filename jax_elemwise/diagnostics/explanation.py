@@ -1,7 +1,6 @@
 """`explain`: compiles a function without running it, and reports what it became."""
 
 import contextlib
-import dataclasses
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -12,9 +11,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 
 from jax_elemwise._jax import compat, passes
-from jax_elemwise.core import backends, lowering
-from jax_elemwise.ir import spec
-from jax_elemwise.ir.target import Target
+from jax_elemwise.core import backends, lowering, targets
+from jax_elemwise.diagnostics import report
 from jax_elemwise.ops.define import Ufunc, op
 
 # Routes are recorded while lowering. A new value of this keeps JAX from using a cached lowering.
@@ -22,55 +20,9 @@ _attempt = jax.make_user_context(0)
 _attempts = itertools.count(1)
 
 
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    """An op, a fused function or one of XLA's fusions, and what computes it.
-
-    `status` is "kernel" or "xla" for the first two, and "swapped" or "kept" for a fusion. `nbytes`
-    is what one launch reads and writes, counting a broadcast operand once.
-    """
-
-    name: str
-    status: str
-    reason: str = ""
-    nbytes: int | None = None
-    plan: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        moved = "" if self.nbytes is None else f", moves {_size(self.nbytes)}"
-        reason = f" ({self.reason})" if self.reason else ""
-        head = f"{self.name}: {_STATUSES[self.status]}{moved}{reason}"
-        return "\n".join([head, *(f"  {line}" for line in self.plan)])
-
-
-_STATUSES = {
-    "kernel": "Pallas kernel",
-    "xla": "left to XLA",
-    "swapped": "fusion swapped for a Pallas kernel",
-    "kept": "fusion kept",
-}
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Explanation:
-    """Prints as a report. The counts are of places in the program, so a loop's body counts once."""
-
-    name: str
-    target: str
-    pallas_kernels: int
-    xla_kernels: int
-    entries: tuple[Entry, ...]
-    notes: tuple[str, ...] = ()
-
-    def __repr__(self) -> str:
-        counts = f"{self.pallas_kernels} Pallas, {self.xla_kernels} XLA"
-        head = f"Kernels of {self.name} on {self.target}: {counts}"
-        return "\n".join([head, *map(str, self.entries), *self.notes])
-
-
 def explain(
     function: Callable[..., Any], /, *args: Any, target: str | None = None, **kwargs: Any
-) -> Explanation:
+) -> report.Explanation:
     """Which kernels `function(*args, **kwargs)` compiles to, and why anything stays with XLA.
 
     Nothing runs and nothing is donated. An op, or a function from `fuse` or `jax.jit`, is explained
@@ -79,12 +31,14 @@ def explain(
     Args:
       function: What to explain, under the current backend.
       *args: Its arguments. A `jax.ShapeDtypeStruct` may stand for an array.
-      target: `"a100"`, `"h100"` or `"b200"`, which need not be present; by default this machine.
+      target: A GPU, which need not be present: `"A100"`, `"L4"`, `"RTX 4090"`, `"H100"`, `"H200"`
+        or `"B200"`, in any letter case. By default, this machine.
       **kwargs: Its keyword arguments.
 
     Returns:
-      A report to print, with the attributes `pallas_kernels`, `xla_kernels` and `entries`. Each
-      entry has a `name`, `status`, `reason`, `nbytes` and `plan`.
+      A report to print, with the attributes `share`, `pallas_kernels`, `cpu_kernels`,
+      `xla_kernels` and `entries`. Each entry has a `name`, `status`, `reason`, `nbytes`, `count`
+      and `plan`.
 
     Examples:
       >>> x = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
@@ -92,11 +46,13 @@ def explain(
       1
     """
     # Imported late: these load protobuf and the CUDA compiler's bindings.
-    from jax_elemwise.offline import Build, mosaic_calls, toolchain
+    from jax_elemwise.diagnostics import launches
+    from jax_elemwise.offline import mosaic_calls, toolchain
     from jax_elemwise.plugin.passes import swap
 
     if not callable(function):
         raise TypeError(f"explain needs a function, got {type(function).__name__}")
+    target = None if target is None else toolchain.canonical(target)
     on_gpu = target is not None or jax.default_backend() == "gpu"
     with contextlib.ExitStack() as stack:
         stack.enter_context(_attempt(next(_attempts)))
@@ -106,37 +62,27 @@ def explain(
             if backends.current() == "simulate":
                 stack.enter_context(backends.backend("pallas"))
         routes = stack.enter_context(lowering.recording())
-        decisions = stack.enter_context(swap.recording()) if on_gpu else []
-        obstacle = passes.unavailable_reason("cuda") if on_gpu else None
+        decisions = stack.enter_context(swap.recording())
+        obstacle = passes.unavailable_reason("cuda" if on_gpu else "cpu")
+        if not on_gpu and isinstance(host := targets.host(), str):
+            obstacle = host
         lowered = _lowered(function, args, kwargs)
         if target is not None:
             stack.enter_context(mosaic_calls.hidden(lowered.compiler_ir()))
         compiled = lowered.compile(dict(mosaic_calls.COMPILER_OPTIONS) if target else None)
-    build = Build(compiled, target or "", mosaic_calls.revealed(compiled.as_text() or ""), ())
-
-    entries = [
-        Entry(r.name, "kernel", "", spec.traffic(r.kernel), _plan(r.target, r.kernel))
-        if r.kernel
-        else Entry(r.name, "xla", r.reason)
-        for r in routes
-        if r.kernel is None or r.kernel.sections
-    ]
-    for decision in decisions:
-        name = decision.name + (f" [{', '.join(decision.ops)}]" if decision.ops else "")
-        lines = _plan(decision.target, decision.kernel) if decision.swapped else ()
-        status = "swapped" if decision.swapped else "kept"
-        entries.append(Entry(name, status, decision.reason, decision.nbytes, lines))
+    found = launches.Launches(compiled)
     notes = []
     if obstacle:
         notes.append(f"XLA's fusions are all kept, because the pass cannot run: {obstacle}.")
     if not on_gpu:
         notes.append('To see what a GPU would run, pass target="h100".')
-    return Explanation(
+    return report.Explanation(
         getattr(function, "__name__", type(function).__name__),
         target or jax.devices()[0].device_kind,
-        build.pallas_kernels,
-        build.xla_kernels,
-        tuple(dict.fromkeys(entries)),
+        found.pallas_kernels,
+        found.cpu_kernels,
+        found.xla_kernels,
+        report.grouped(found.entries(routes, decisions)),
         tuple(notes),
     )
 
@@ -194,17 +140,3 @@ def _placed(arguments: Any, target: str) -> Iterator[Any]:
         jax.default_device(gpus[0]) if anywhere else contextlib.nullcontext(),
     ):
         yield placed
-
-
-def _size(nbytes: int) -> str:
-    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if nbytes >= 2**power:
-            return f"{nbytes / 2**power:.1f} {unit}"
-    return f"{nbytes} B"
-
-
-def _plan(target: Target | None, kernel: spec.Kernel | None) -> tuple[str, ...]:
-    if target is None or kernel is None:
-        return ()
-    aliases = (f"result {j} overwrites operand {i}" for i, j in kernel.aliases)
-    return (*aliases, *target.describe(kernel))

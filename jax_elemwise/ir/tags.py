@@ -52,6 +52,7 @@ def in_scope(op_name: str, key: str) -> str:
 
 
 def parse(text: str) -> Tag | None:
-    """`None` for a tag that another version of the library wrote."""
-    found = re.fullmatch(rf"(\w*) (\S+) {version()}", text)
-    return Tag(found[1], found[2]) if found else None
+    """`None` for a tag that another version of the library wrote, unless into a recording."""
+    found = re.fullmatch(r"(\w*) (\S+) (\w+)", text)
+    known = found and (found[3] == version() or found[2] == RECORDED)
+    return Tag(found[1], found[2]) if found and known else None

@@ -13,33 +13,46 @@ import subprocess
 import jax
 from jax.experimental import topologies
 
-_CAPABILITIES = {"a100": (8, 0), "h100": (9, 0), "b200": (10, 0)}
+_CAPABILITIES = {
+    "a100": (8, 0),
+    "h100": (9, 0),
+    "b200": (10, 0),
+    "h200": (9, 0),
+    "l4": (8, 9),
+    "rtx4090": (8, 9),
+}
 _ADVICE = "Install the `simulate` extra: pip install '.[simulate]' in a checkout."
+
+
+def canonical(target: str) -> str:
+    """The name of a GPU in lower case and without spaces, as in `rtx4090`."""
+    name = re.sub(r"[\s_-]", "", str(target).lower())
+    if name not in _CAPABILITIES:
+        raise ValueError(f"Unknown target GPU {target!r}; choose from {sorted(_CAPABILITIES)}.")
+    return name
 
 
 def capability(target: str) -> tuple[int, int]:
     """The compute capability of the GPU called `target`."""
-    if target not in _CAPABILITIES:
-        raise ValueError(f"Unknown target GPU {target!r}; choose from {sorted(_CAPABILITIES)}.")
-    return _CAPABILITIES[target]
+    return _CAPABILITIES[canonical(target)]
 
 
 def target_with(wanted: tuple[int, int]) -> str:
-    """The name of the GPU that has this compute capability."""
-    return {value: name for name, value in _CAPABILITIES.items()}[wanted]
+    """The name of a GPU that has this compute capability."""
+    return next(name for name, value in _CAPABILITIES.items() if value == wanted)
 
 
 def description(target: str) -> str:
     """What XLA would otherwise ask the device, as a text proto."""
-    capability(target)
-    return (importlib.resources.files(__package__) / "targets" / f"{target}.txtpb").read_text()
+    folder = importlib.resources.files(__package__) / "targets"
+    return (folder / f"{canonical(target)}.txtpb").read_text()
 
 
 def devices(target: str = "h100", count: int = 1) -> list[jax.Device]:
     """`count` devices that can be compiled for, but that run nothing."""
     if count < 1:
         raise ValueError(f"The number of devices must be positive, got {count}.")
-    return list(_devices(target, count))
+    return list(_devices(canonical(target), count))
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from typing import Any
 
 from jax_elemwise._jax import compat, passes
 from jax_elemwise.core import backends, targets
+from jax_elemwise.cpu import isa
 from jax_elemwise.ir import tags
 from jax_elemwise.ir.target import Target
 from jax_elemwise.pallas.target import Gpu
@@ -57,7 +58,7 @@ def _takes_everything() -> bool:
 
 @contextlib.contextmanager
 def observing() -> Iterator[None]:
-    """Shows the pass every GPU program that this thread compiles, and none from the cache."""
+    """Shows the pass every program that this thread compiles, and none from the cache."""
     with _lock:
         _intercept()
     token = _observed.set(True)
@@ -87,4 +88,4 @@ def _cache_salt() -> str | None:
     """The persistent cache's key ignores passes, and only our own ops carry tags."""
     if _observed.get():
         return None
-    return f"jax_elemwise {tags.version()}" if _takes_everything() else ""
+    return f"jax_elemwise {tags.version()} {isa.cap()}" if _takes_everything() else ""

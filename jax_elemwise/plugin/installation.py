@@ -13,7 +13,7 @@ _state: bool | None = None
 
 
 def install(*, names: bool = True) -> None:
-    """Lets every program compiled for a GPU from now on use our kernels, with no other change.
+    """Lets every program compiled from now on use our kernels, with no other change.
 
     Any of XLA's elementwise fusions is replaced where that pays, and not only those that hold one
     of our ops. Call it before building a model: it clears JAX's caches, but cannot reach a function

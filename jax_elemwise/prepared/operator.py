@@ -4,16 +4,19 @@ import contextlib
 import dataclasses
 import importlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
 from jax import export
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
-from jax_elemwise._jax import compat
-from jax_elemwise.core import backends
+from jax_elemwise._jax import compat, passes
+from jax_elemwise.core import backends, lowering, targets
+from jax_elemwise.cpu import launch
 from jax_elemwise.fusion import api
+from jax_elemwise.ir import tags
 from jax_elemwise.prepared import descriptions, recordings
 from jax_elemwise.prepared.descriptions import Description
 from jax_elemwise.prepared.recordings import Recording
@@ -105,15 +108,16 @@ class Prepared:
 
     @property
     def implementation(self) -> str:
-        """What runs, and where: `pallas:cuda`, `pallas+xla:cuda`, `xla:cpu` or `simulate:cpu`."""
+        """What runs, and where, such as `pallas:cuda`, `cpu+xla:cpu` or `simulate:cpu`."""
         state = self._specialization()
         hlo = state.compiled.as_text() or ""
         if state.simulated and "callback" in hlo:
             return f"simulate:{state.platform}"
-        targets = re.findall(r'custom_call_target="([^"]*)"', hlo)
-        ours = [target.startswith(_KERNEL_CALL) for target in targets]
+        called = re.findall(r'custom_call_target="([^"]*)"', hlo)
+        ours = [target.startswith((_KERNEL_CALL, launch.TARGET)) for target in called]
         mixed = not all(ours) or re.search(r" (fusion|copy)\(", hlo)
-        return f"{('pallas+xla' if mixed else 'pallas') if any(ours) else 'xla'}:{state.platform}"
+        kernels = ("cpu" if state.platform == "cpu" else "pallas") + "+xla" * bool(mixed)
+        return f"{kernels if any(ours) else 'xla'}:{state.platform}"
 
     def save(self, path: recordings.Path) -> None:
         """Writes the specialised operator to a file for `load_recording`, atomically."""
@@ -277,7 +281,7 @@ def _exported(
     """The exported function, and the GPU generation that its kernels need."""
     unplaced = jax.tree.map(lambda x: x.update(sharding=None), args)
     capability = _capability(device)
-    with compat.mosaic_architecture(capability) if capability else contextlib.nullcontext():
+    with compat.mosaic_architecture(capability) if capability else lowering.for_recording():
         exported = export.export(jitted, platforms=[_platform(device)])(*unplaced)
     if exported.nr_devices > 1:
         raise NotImplementedError("it runs on a mesh, and a recording is for one device")
@@ -294,7 +298,7 @@ def _replayed(recording: Recording, device: jax.Device) -> _Specialization:
     results = jax.tree.unflatten(exported.out_tree, exported.out_avals)
     jitted = jax.jit(exported.call, donate_argnums=recording.donate_argnums, out_shardings=here)
     # A recording's types are settled, whatever the setting is now.
-    with jax.enable_x64(True), jax.disable_jit(False):
+    with jax.enable_x64(True), jax.disable_jit(False), _recorded_kernels_only(device):
         compiled = jitted.lower(*args).compile(_options(device))
     return _Specialization(
         compiled,
@@ -303,6 +307,20 @@ def _replayed(recording: Recording, device: jax.Device) -> _Specialization:
         recording,
         _platform(device),
     )
+
+
+@contextlib.contextmanager
+def _recorded_kernels_only(device: jax.Device) -> Iterator[None]:
+    """On a CPU the pass compiles what the recording tags, and no more even under `install`."""
+    if device.platform != "cpu":
+        yield
+        return
+    passes.unavailable_reason("cpu")
+    target = targets.for_pass(device.client, "cpu")
+    # The recording's tags may be from another version, so the persistent cache's key needs ours.
+    key = f"{target and target.version} {tags.version()}"
+    with backends.backend("xla"), set_xla_metadata(jax_elemwise_replay=key):
+        yield
 
 
 def _replay_obstacle(recording: Recording, device: jax.Device) -> str | None:

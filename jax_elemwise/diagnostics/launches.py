@@ -1,0 +1,105 @@
+"""Lists what a compiled program launches, beside the choices that led to each."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jax_elemwise.core.lowering import Route
+from jax_elemwise.cpu import launch
+from jax_elemwise.diagnostics.report import Entry
+from jax_elemwise.ir import spec
+from jax_elemwise.ir.target import Target
+from jax_elemwise.plugin import hlo
+from jax_elemwise.plugin.hlo.proto import Message
+from jax_elemwise.plugin.passes.swap import Decision
+
+_MOSAIC = "mosaic_gpu"
+
+
+class Launches:
+    """The fusions, copies and kernels of ours in a program, those in loops and branches too."""
+
+    def __init__(self, compiled: jax.stages.Compiled) -> None:
+        executable: Any = compiled.runtime_executable()
+        self._graph = graph = hlo.Graph(
+            executable.hlo_modules()[0].as_serialized_hlo_module_proto()
+        )
+        self._all = list(self._within(graph.entry))
+
+    def count(self, target_prefix: str) -> int:
+        return sum(x.custom_call_target.startswith(target_prefix) for x, _ in self._all)
+
+    @property
+    def pallas_kernels(self) -> int:
+        return self.count(_MOSAIC)
+
+    @property
+    def cpu_kernels(self) -> int:
+        return self.count(launch.TARGET)
+
+    @property
+    def xla_kernels(self) -> int:
+        """Library calls, such as cuBLAS's, are not counted."""
+        return sum(x.opcode in ("fusion", "copy") for x, _ in self._all)
+
+    def entries(self, routes: Sequence[Route], decisions: Sequence[Decision]) -> Iterator[Entry]:
+        decided = {x.name: x for x in decisions}
+        # JAX lowers equal calls once, so they are counted here, by the sizes of their buffers.
+        calls = collections.Counter(
+            sizes
+            for x, sizes in self._all
+            if x.name not in decided and x.custom_call_target.startswith((_MOSAIC, launch.TARGET))
+        )
+        distinct = list(dict.fromkeys(routes))
+        alike = collections.Counter(_sizes(x.kernel) for x in distinct if x.kernel)
+        for route in distinct:
+            if route.kernel is None:
+                continue
+            sizes = _sizes(route.kernel)
+            count = max(1, calls[sizes] // alike[sizes])
+            calls[sizes] -= count
+            alike[sizes] -= 1
+            if route.kernel.sections:
+                yield _kernel_entry(route.name, "kernel", "", route.kernel, route.target, count)
+        left = dict.fromkeys((x.name, x.reason) for x in routes if x.kernel is None)
+        yield from (Entry(name, "xla", reason) for name, reason in left)
+        for instruction, sizes in self._all:
+            if decision := decided.get(instruction.name):
+                yield _fusion_entry(decision)
+            elif instruction.opcode in ("fusion", "copy"):
+                status = "kept" if instruction.opcode == "fusion" else "copy"
+                yield Entry(instruction.name, status, nbytes=sum(sizes))
+
+    def _within(self, computation: Message) -> Iterator[tuple[Message, tuple[int, ...]]]:
+        """Each instruction with the bytes of its operands and results, sorted."""
+        inside = self._graph.instructions(computation)
+        for x in inside.values():
+            if x.opcode in (*hlo.CONTROL_FLOW, "async-start"):
+                for inner in self._graph.called(x):
+                    yield from self._within(inner)
+            elif x.opcode in ("fusion", "copy", "custom-call"):
+                shapes = (*(inside[i].shape for i in x.operand_ids), x.shape)
+                yield x, tuple(sorted(hlo.nbytes(a) for s in shapes for _, a in hlo.leaves(s)))
+
+
+def _sizes(kernel: spec.Kernel) -> tuple[int, ...]:
+    return tuple(sorted(x.nbytes for x in (*kernel.operands, *kernel.results)))
+
+
+def _fusion_entry(decision: Decision) -> Entry:
+    name = decision.name + (f" [{', '.join(decision.ops)}]" if decision.ops else "")
+    if decision.swapped and decision.kernel:
+        return _kernel_entry(name, "swapped", decision.reason, decision.kernel, decision.target)
+    return Entry(name, "kept", decision.reason, decision.nbytes)
+
+
+def _kernel_entry(
+    name: str, status: str, reason: str, kernel: spec.Kernel, target: Target | None, count: int = 1
+) -> Entry:
+    assert target is not None
+    aliases = (f"result {j} overwrites operand {i}" for i, j in kernel.aliases)
+    family = "CPU" if target.name == "cpu" else "Pallas"
+    plan = (*aliases, *target.describe(kernel))
+    return Entry(name, status, reason, spec.traffic(kernel), plan, count, family)
