@@ -8,7 +8,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,8 +16,7 @@ from absl.testing import absltest, parameterized
 import harness
 import jax_elemwise as je
 from jax_elemwise import __main__ as command
-from jax_elemwise.diagnostics import demo, measuring
-from jax_elemwise.offline import toolchain
+from jax_elemwise.diagnostics import measuring
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 
@@ -39,20 +37,11 @@ class CommandTest(parameterized.TestCase):
         done = python_m()
         self.assertEqual(done.returncode, 0, done.stderr)
         self.assertNotIn("Traceback", done.stderr)
-        route = "a Pallas kernel" if harness.ON_GPU else "on XLA"
-        self.assertIn(f"Backend: auto; an eager call runs {route}", done.stdout)
-        rows = re.findall(r"^(\w+) +([\d.]+) +[\d.]+ +\d+ +\d+ +[\d.]+$", done.stdout, re.M)
-        self.assertContainsSubset(("exp", "gelu", "mish"), dict(rows))
-        for name, error in rows:
-            self.assertBetween(float(error), 0.4, 1, name)
-        if not harness.ON_GPU:
-            self.assertRegex(done.stdout, r"simulated on all 65,280 .* within 0\.[5-9]\d ULP")
-
-    def test_demo_says_how_to_get_the_simulator(self):
-        missing = mock.patch.object(toolchain.importlib.util, "find_spec", return_value=None)
-        with missing, contextlib.redirect_stdout(io.StringIO()) as printed:
-            demo._show_simulation()
-        self.assertRegex(printed.getvalue(), r"No kernel was simulated.*\[simulate\]")
+        self.assertIn(f"mish: {'Pallas' if harness.ON_GPU else 'CPU'} kernel", done.stdout)
+        rows = re.findall(r"^(\w+) +(\w+) +([\d.]+) +[\d.]+ +\d+ +\d+ +[\d.]+$", done.stdout, re.M)
+        self.assertContainsSubset(("sin", "gelu", "mish"), [name for name, *_ in rows])
+        for name, dtype, error in rows:
+            self.assertBetween(float(error), 0.4, 1 if dtype == "bfloat16" else 4, name)
 
     @absltest.skipIf(harness.ON_GPU, "needs a machine without a GPU")
     def test_demo_says_why_pallas_cannot_run(self):

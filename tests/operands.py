@@ -10,6 +10,7 @@ import numpy as np
 import harness
 import jax_elemwise as je
 from jax_elemwise import simulator
+from jax_elemwise.cpu import launch
 
 BOOL = np.dtype(bool)
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in "iu")
@@ -58,11 +59,24 @@ def ordinary(row, dtypes, shapes):
 
 @contextlib.contextmanager
 def backend(name):
-    """`je.backend`, which under `simulate` also checks that a kernel ran."""
+    """`je.backend`, which under `simulate` and `cpu` also checks that a kernel ran."""
+    if name == "cpu":
+        with je.backend(name), jax.default_device(jax.devices("cpu")[0]), cpu_kernel_runs():
+            yield
+        return
     watch = simulator.recording() if name == "simulate" else contextlib.nullcontext([None])
     with je.backend(name), watch as launches:
         yield
     assert launches, "no kernel ran"
 
 
-BACKENDS = (harness.KERNEL, "xla")
+@contextlib.contextmanager
+def cpu_kernel_runs():
+    before = launch.executions.value
+    yield
+    if launch.executions.value == before:  # dispatch is asynchronous
+        jax.block_until_ready([x for x in jax.live_arrays() if not x.is_deleted()])
+    assert launch.executions.value > before, "no kernel ran"
+
+
+BACKENDS = (harness.KERNEL, "cpu", "xla")

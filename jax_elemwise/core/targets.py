@@ -45,7 +45,7 @@ def for_lowering(ctx: mlir.LoweringRuleContext, backend: Backend) -> Target | st
 
 def host() -> Target | str:
     """This machine's CPU, or the reason why it has no kernels."""
-    found = isa.forhost()
+    found = isa.for_host()
     return found if isinstance(found, str) else Cpu(found)
 
 

@@ -11,7 +11,9 @@ def lines(kernel: spec.Kernel, isa: InstructionSet) -> tuple[str, ...]:
     nests, found = schedule.nests(kernel, isa), []
     tiles = sum(math.prod(nest.tile_counts) for nest in nests)
     threads = min(rule.threads(kernel), tiles)
-    found.append(f"{isa.name}, " + (f"up to {threads} threads" if threads > 1 else "one thread"))
+    found.append(
+        f"{isa.name}, " + (f"on up to {threads} of XLA's threads" if threads > 1 else "one thread")
+    )
     for nest in nests:
         loop, rows = nest.loop, nest.tile[nest.width]
         found.append(

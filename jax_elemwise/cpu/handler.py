@@ -45,11 +45,11 @@ class _Job(ctypes.Structure):
     )
 
 
-def generate(isa: InstructionSet, type_id: int, load: int) -> Module:
+def generate(isa: InstructionSet, type_id: int, load: int, executions: int) -> Module:
     """`type_id` is the address of the id of our state's type, and `load` that of a handler.
 
     `instantiate` leaves its work to `load`, which sets a `runtime.Kernel` as the call's state.
-    `retire` is that state's deleter.
+    `retire` is that state's deleter. `execute` adds one to the counter at `executions`.
     """
     module = Module()
     function = module.function("instantiate", 1)
@@ -59,7 +59,7 @@ def generate(isa: InstructionSet, type_id: int, load: int) -> Module:
     function = module.function("retire", 1)
     (function.arguments[0] + Kernel.used.offset).atomic("xchg", 0)
 
-    _define_execute(module, isa, type_id)
+    _define_execute(module, isa, type_id, executions)
     return module
 
 
@@ -127,7 +127,7 @@ def _define_work(module: Module, isa: InstructionSet) -> Function:
     return function
 
 
-def _define_execute(module: Module, isa: InstructionSet, type_id: int) -> None:
+def _define_execute(module: Module, isa: InstructionSet, type_id: int, executions: int) -> None:
     work, locate = _define_work(module, isa), runtime.define_locate(module)
     task = module.function("task", 1)
     task.call(work, *task.arguments)
@@ -145,6 +145,7 @@ def _define_execute(module: Module, isa: InstructionSet, type_id: int) -> None:
     kernel = state[ffi.State_Get_Args.state]
     table = kernel[Kernel.table]
 
+    function.constant(executions).atomic("add", 1)
     threads = function.variable(1)
     with function.when(table[Header.threads] > 1):
         _attempt(api, ffi.ThreadPool_NumThreads_Args, ctx=context, num_threads=threads)

@@ -28,6 +28,8 @@ TARGET = "jax_elemwise_cpu"
 _Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _lock = threading.RLock()
 _type_id = ctypes.c_int64(0)
+# How many kernels have run in this process, which tells a kernel from a fallback.
+executions = ctypes.c_int64(0)
 
 
 def attributes(plan: Plan, isa: InstructionSet) -> dict[str, bytes]:
@@ -66,7 +68,9 @@ def _registered() -> tuple[Any, ...]:
     load = _Handler(_load)
     isa = instruction_sets.for_host()
     assert not isinstance(isa, str)
-    module = handler.generate(isa, ctypes.addressof(_type_id), _address(load))
+    module = handler.generate(
+        isa, ctypes.addressof(_type_id), _address(load), ctypes.addressof(executions)
+    )
     library = compiler.link(compiler.object_code(module, isa), handler.EXPORTS)
     library.detach()  # a thread may still be in it when Python exits
     info = ffi.TypeInfo(ctypes.sizeof(ffi.TypeInfo), None, library["retire"])
