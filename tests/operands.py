@@ -79,4 +79,4 @@ def cpu_kernel_runs():
     assert launch.executions.value > before, "no kernel ran"
 
 
-BACKENDS = (harness.KERNEL, "cpu", "xla")
+BACKENDS = tuple(dict.fromkeys((harness.KERNEL, "cpu", "xla")))
