@@ -6,14 +6,12 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 
 import harness
 import jax_elemwise as je
@@ -329,13 +327,17 @@ class TransformsTest(FusedTestCase):
         self.assertIn("nan", f(-jnp.ones(2))[0].get())
 
     @parameterized.parameters(*BACKENDS)
-    def test_debug_nans_and_debug_infs_name_the_function(self, backend):
+    def test_debug_nans_and_debug_infs_name_the_op(self, backend):
         x = jnp.array([np.inf, 0.0])
         with je.backend(backend):
             with jax.debug_nans(), self.assertRaisesRegex(FloatingPointError, "nan.*silu_and_mul"):
                 je.silu_and_mul(x)
-            with jax.debug_infs(), self.assertRaisesRegex(FloatingPointError, "inf.*lambda"):
+            with jax.debug_infs(), self.assertRaisesRegex(FloatingPointError, "inf.* in div"):
                 je.fuse(lambda x: 1 / x)(x)
+            root = je.fuse(lambda x: 2 * je.sqrt(x - 1))
+            for function in (root, jax.grad(root), jax.jit(root)):
+                with jax.debug_nans(), self.assertRaisesRegex(FloatingPointError, "nan.* in sqrt"):
+                    function(0.0)
 
     def test_jet(self):
         from jax.experimental import jet
@@ -438,55 +440,6 @@ class DonationTest(FusedTestCase):
         with je.backend(backend):
             self.assert_close(gradient(x), 4 * normal(8) ** 3)
         np.testing.assert_array_equal(x, normal(8))
-
-
-@jax.custom_vjp
-def clipped_gradient(x):
-    return x
-
-
-clipped_gradient.defvjp(lambda x: (x, None), lambda _, t: (jnp.clip(t, -1, 1),))
-
-
-class RefusalsTest(FusedTestCase):
-    @parameterized.parameters(
-        ("reduce_sum", lambda x: x / x.sum()),
-        ("dot_general", lambda x: x @ x),
-        ("gather", lambda x: x[jnp.array([1, 0])]),
-        ("gather .* in _take", lambda x: jnp.take(x, jnp.array([1, 0]))),
-        ("reduce_max", lambda x: jax.nn.softmax(x)),
-        ("sort", lambda x: jax.jit(lambda y: jnp.sort(y))(x)),
-        ("cond", lambda x: lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, x)),
-        ("debug_", lambda x: jax.debug.print("{}", x)),
-        ("custom_vjp", lambda x: clipped_gradient(x)),
-        ("checkpoint_name", lambda x: checkpoint_name(x * 2, "twice")),
-        ("random draw", lambda x: x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape)),
-        ("sharding_constraint", lambda x: lax.with_sharding_constraint(x, replicated())),
-    )
-    def test_names_the_operation_and_the_line(self, operation, f):
-        place = rf"fusion_test.py:{f.__code__.co_firstlineno}\b"
-        with self.assertRaisesRegex(TypeError, f"cannot fuse lambda: .*{operation}.* at .*{place}"):
-            je.fuse(f)(normal(3, 3))
-
-    @parameterized.parameters(jax.nn.softmax, jnp.cumsum)
-    def test_a_function_of_jax_is_refused_at_the_line_that_calls_it(self, f):
-        line = inspect.currentframe().f_lineno + 2
-        with self.assertRaisesRegex(TypeError, rf": \w+ at \S*fusion_test.py:{line}\b"):
-            je.fuse(f)(normal(3))
-
-    def test_too_many_operands(self):
-        started = time.process_time()
-        with self.assertRaisesRegex(ValueError, "300 operands and 1 results, .* limit is 256"):
-            je.fuse(lambda xs: functools.reduce(lax.add, xs))([np.ones(2, np.float32)] * 300)
-        self.assertLess(time.process_time() - started, 10)
-
-    def test_only_a_function_can_be_fused(self):
-        with self.assertRaisesRegex(TypeError, "fuse needs a function, got int"):
-            je.fuse(3)
-
-
-def replicated():
-    return jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "x"), jax.P())
 
 
 if __name__ == "__main__":

@@ -53,6 +53,11 @@ def prune_jaxpr(
     return core.ClosedJaxpr(jaxpr, consts), list(used_inputs)
 
 
+def evaluate(closed: core.ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
+    """Binds each equation. `jaxpr_as_fun` would turn `debug_nans` off meanwhile."""
+    return _core.eval_jaxpr(closed.jaxpr, closed.consts, *operands)
+
+
 def convert(x: Any, dtype: Any, weak_type: bool = False) -> jax.Array:
     """`lax.convert_element_type` that can also yield a weakly typed result."""
     return _lax._convert_element_type(x, np.dtype(dtype), weak_type=weak_type)

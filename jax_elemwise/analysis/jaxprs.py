@@ -1,6 +1,6 @@
 """Which operations an array-level jaxpr may hold, and one way to walk it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -75,6 +75,21 @@ def dtype_of(atom: Any) -> np.dtype:
     return np.dtype(atom.aval.dtype)
 
 
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    return [x for x in atoms if isinstance(x, core.Var)]
+
+
+def needed(jaxpr: core.Jaxpr, known: Iterable[Any], targets: Iterable[Any]) -> list[core.JaxprEqn]:
+    """The equations that lead from the known variables to the targets."""
+    have = set(known)
+    missing, found = set(variables(targets)) - have, []
+    for eqn in reversed(jaxpr.eqns):
+        if not missing.isdisjoint(eqn.outvars):
+            missing.update(x for x in variables(eqn.invars) if x not in have)
+            found.append(eqn)
+    return found[::-1]
+
+
 def typed(value: Any, aval: Any) -> Any:
     """A jaxpr's constant in a form whose dtype depends on no setting."""
     return value if isinstance(value, jax.Array) else np.asarray(value, aval.dtype)
@@ -86,6 +101,18 @@ def bind(eqn: core.JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[An
     with source_info_util.user_context(eqn.source_info.traceback):
         results = eqn.primitive.bind(*operands, **params)
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def read(values: Mapping[Any, Any], atom: Any) -> Any:
+    return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+
+def run(eqns: Iterable[core.JaxprEqn], values: dict[Any, Any]) -> None:
+    """Binds the equations as they were traced, and adds their results to `values`."""
+    for eqn in eqns:
+        with eqn.ctx.manager:
+            results = bind(eqn, [read(values, x) for x in eqn.invars])
+        values.update(zip(eqn.outvars, results, strict=True))
 
 
 def interpret(

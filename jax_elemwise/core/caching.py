@@ -95,7 +95,7 @@ def traced_apart(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(static, *args)
         arrays, structure = jax.tree.flatten(args)
         closed, results = _traced(owned, static, structure, tuple(map(jax.typeof, arrays)))
-        return jax.tree.unflatten(results, core.jaxpr_as_fun(closed)(*arrays))
+        return jax.tree.unflatten(results, compat.evaluate(closed, arrays))
 
     return call
 

@@ -85,6 +85,11 @@ def for_recording() -> Iterator[None]:
         _for_recording.reset(token)
 
 
+def is_reporting() -> bool:
+    """Whether anybody would see a route that is recorded now."""
+    return _routes.get() is not None or _log.isEnabledFor(logging.DEBUG)
+
+
 def record(route: Route) -> None:
     if route.kernel is None:
         _log.debug("%s stays with XLA: %s", route.name, route.reason)

@@ -1,23 +1,21 @@
-"""`fuse`: traces a function, checks that it is elementwise, and binds it as one call."""
+"""`fuse`: traces a function, and binds each region that a kernel can hold as one call."""
 
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
 import jax
-import numpy as np
 from jax import Array
 from jax.extend import core
 
 from jax_elemwise._jax import compat
 from jax_elemwise.analysis import jaxprs
-from jax_elemwise.core import backends, primitive
-from jax_elemwise.fusion import precision, refusals
+from jax_elemwise.core import backends, lowering
+from jax_elemwise.fusion import inlining, refusals, regions
 from jax_elemwise.fusion.call import Aliases, fused_p
-from jax_elemwise.ir import intrinsics, program
-from jax_elemwise.ir.spec import MAX_BUFFERS
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -56,7 +54,8 @@ def fuse(
 
     The function may slice, broadcast, reshape, transpose, join and pad, all of which happen in
     place. Intermediates narrower than float32 are not rounded, except by a cast. A derivative
-    keeps only the function's inputs.
+    keeps only the function's inputs. What no kernel can hold, such as a matrix product, runs on
+    XLA between the kernels.
 
     Args:
       function: Takes and returns pytrees of arrays. Without it, `fuse` returns a decorator.
@@ -65,8 +64,7 @@ def fuse(
         order. As with `jax.jit`, and likewise for `donate_argnames`, an eager call deletes them.
 
     Raises:
-      TypeError: when called, if the function is not elementwise.
-      ValueError: when called, if it has more than 256 operands and results together.
+      TypeError: when called under a backend that demands a kernel, if no kernel can hold it.
 
     Examples:
       >>> @je.fuse
@@ -89,8 +87,12 @@ def fuse(
 
     @functools.wraps(function, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
+        # `jit` calls this outside any trace to find the op that made a NaN.
+        if jax.config.jax_disable_jit or compat.is_eager():
+            return function(*args, **kwargs)
         donated = _donated(function, args, kwargs, donate_argnums, options["donate_argnames"])
-        return apply(name, lambda: function(*args, **kwargs), donated=donated)
+        closed, structure, arrays = _traced(function, args, kwargs)
+        return jax.tree.unflatten(structure, _bind(name, closed, arrays, donated, False))
 
     fused.__name__ = name
     compiled = jax.jit(fused, inline=True, **options)
@@ -138,65 +140,71 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
-def apply(
-    name: str, compute: Callable[[], T], *, donated: Sequence[Any] = (), single_op: bool = False
-) -> T:
-    """`compute()` as one fused call. Its operands are the arrays that it closes over."""
+def _traced(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[core.ClosedJaxpr, Any, list[Any]]:
+    """The jaxpr, its results' structure and its operands, from the arguments that `jit` passes.
+
+    It is traced with its own name and parameters, which JAX's errors cite.
+    """
+
+    def is_static(x: Any) -> bool:
+        return not all(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
+
+    fixed = {key: x for key, x in kwargs.items() if is_static(x)}
+    named = {key: x for key, x in kwargs.items() if key not in fixed}
+    static = [i for i, x in enumerate(args) if is_static(x)]
+    trace = jax.make_jaxpr(functools.partial(function, **fixed), static, return_shape=True)
+    closed, shapes = trace(*args, **named)
+    arrays = jax.tree.leaves(([x for i, x in enumerate(args) if i not in static], named))
+    return closed, jax.tree.structure(shapes), arrays
+
+
+def apply(name: str, compute: Callable[[], T], *, single_op: bool = False) -> T:
+    """`compute()`, fused. Its operands are the arrays that it closes over."""
     compute.__name__ = name  # for JAX's own errors
-    traced, shapes = jax.make_jaxpr(compute, return_shape=True)()
-    closed, _ = compat.prune_jaxpr(traced, [True] * len(traced.out_avals))
-    operands = list(closed.consts)
-    if len(operands) + len(closed.out_avals) > MAX_BUFFERS:
-        raise ValueError(
-            f"cannot fuse {name}: it has {len(operands)} operands and {len(closed.out_avals)}"
-            f" results, and the limit is {MAX_BUFFERS} together. Split it, for example with"
-            " jax.tree.map over a function of single arrays."
-        )
-    refusals.check(name, closed)
-    results = fused_p.bind(
-        *operands,
-        jaxpr=_prepared(closed),
-        name=name,
-        aliases=_aliases(donated, operands, closed.out_avals),
-        backend=backends.current(),
-        single_op=single_op,
-    )
+    closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
+    results = _bind(name, closed, [], [], single_op)
     return cast(T, jax.tree.unflatten(jax.tree.structure(shapes), results))
 
 
-def _prepared(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    """The jaxpr with its constants as operands, and no calls but those with a derivative rule."""
-    casts: dict[int, Any] = {}
+def _bind(
+    name: str, traced: core.ClosedJaxpr, arrays: Sequence[Any], donated: Any, single_op: bool
+) -> list[Array]:
+    closed, used = compat.prune_jaxpr(traced, [True] * len(traced.out_avals))
+    operands = [*closed.consts, *itertools.compress(arrays, used)]
+    flat, backend = inlining.flattened(closed), backends.current()
+    aliases = _aliases(donated, operands, flat.out_avals)
+    call = functools.partial(fused_p.bind, name=name, backend=backend)
+    if not (others := regions.outsiders(flat.jaxpr)):
+        return call(*operands, jaxpr=flat, aliases=aliases, single_op=single_op)
+    if backend in backends.DEMANDING_KERNELS:
+        raise refusals.error(name, others[0], backend)
+    for eqn in others if lowering.is_reporting() else ():
+        route = lowering.Route(f"{name}, {refusals.operation(eqn)}", None, "it is not elementwise")
+        lowering.record(route)
 
-    def rebind(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
-        is_cast = eqn.primitive is core.primitives.convert_element_type_p
-        with eqn.ctx.manager:
-            if is_cast and _is_promotion(eqn) and id(operands[0]) not in casts:
-                return primitive.bind(_promotion(operands[0].dtype), *operands)
-            results = jaxprs.bind(eqn, operands)
-        if is_cast:
-            casts[id(results[0])] = results[0]
-        return results
-
-    def body(*operands: Array) -> list[Array]:
-        with_operands = types.SimpleNamespace(jaxpr=closed.jaxpr, consts=operands)
-        return jaxprs.interpret(with_operands, (), rebind, calls=jaxprs.PLAIN_CALLS)
-
-    return jax.make_jaxpr(body)(*(x.aval for x in closed.jaxpr.constvars))
-
-
-def _is_promotion(eqn: core.JaxprEqn) -> bool:
-    source: Any = eqn.invars[0]
-    wanted = (eqn.params["new_dtype"], eqn.params["weak_type"], eqn.params["sharding"])
-    is_narrow = isinstance(source, core.Var) and precision.is_narrow(source.aval.dtype)  # type: ignore[attr-defined]
-    return is_narrow and wanted == (np.float32, False, None)
-
-
-@functools.cache
-def _promotion(dtype: np.dtype) -> program.Program:
-    """Widening as one of our ops, because the transpose of a cast would round the gradient."""
-    like = [jax.ShapeDtypeStruct((), dtype)]
-    return program.trace("widen", lambda x: [intrinsics.recast(x, np.float32)], like)
+    jaxpr = flat.jaxpr
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*flat.consts, *operands), strict=True))
+    overwritten = {id(jaxpr.outvars[j]): jaxpr.invars[i] for i, j in aliases}
+    steps = list(regions.divide(jaxpr, others))
+    for step in steps:
+        if not isinstance(step, regions.Region):
+            jaxprs.run([step], values)
+            continue
+        # Only in the last step is an operand sure to be dead.
+        pairs = [(overwritten.get(id(y)), j) for j, y in enumerate(step.results)]
+        last = step is steps[-1]
+        results = call(
+            *(values[x] for x in step.operands),
+            jaxpr=step.jaxpr(),
+            aliases=tuple(
+                (step.operands.index(x), j) for x, j in pairs if last and x in step.operands
+            ),
+            single_op=step.deferred,
+        )
+        values.update(zip(step.results, results, strict=True))
+    return [jaxprs.read(values, y) for y in jaxpr.outvars]
 
 
 def _names(names: Names) -> tuple[str, ...]:
@@ -230,6 +238,8 @@ def _aliases(donated: Sequence[Any], operands: Sequence[Any], results: Sequence[
     free = list(dict.fromkeys(positions[id(x)] for x in donated if id(x) in positions))
     pairs = []
     for j, result in enumerate(results):
+        if not free:
+            break
         wanted = result.update(weak_type=False)
         fitting = (i for i in free if jax.typeof(operands[i]).update(weak_type=False) == wanted)
         if (i := next(fitting, None)) is not None:

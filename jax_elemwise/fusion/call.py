@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from jax_elemwise._jax import compat, interop
 from jax_elemwise.core import caching, lowering, primitive
 from jax_elemwise.core.backends import Backend
-from jax_elemwise.fusion import precision, shards, stages
+from jax_elemwise.fusion import inlining, packing, precision, shards, stages
 from jax_elemwise.ir.target import Site
 
 Aliases = tuple[tuple[int, int], ...]
@@ -32,7 +32,11 @@ _cached_p.multiple_results = True
 
 
 def _impl(*operands: Array, **params: Any) -> list[Array]:
-    return caching.run(fused_p, params["name"], "jaxpr", operands, params)
+    try:
+        return caching.run(fused_p, params["name"], "jaxpr", operands, params)
+    except FloatingPointError:
+        compat.evaluate(params["jaxpr"], operands)  # under `debug_nans`, this names the op
+        raise
 
 
 def _bind_derived(jaxpr: core.ClosedJaxpr, operands: Sequence[Any], **params: Any) -> list[Any]:
@@ -139,6 +143,15 @@ def _batch(
     return fused_p.bind(*operands, jaxpr=batched, aliases=kept, **params), result_axes
 
 
+def _part(
+    jaxpr: core.ClosedJaxpr, aliases: Aliases, results: Sequence[bool]
+) -> tuple[core.ClosedJaxpr, list[bool], Aliases]:
+    """The jaxpr of some results, the operands that it takes, and its aliases."""
+    pruned, used = _pruned(jaxpr, tuple(results))
+    kept = tuple((sum(used[:i]), sum(results[:j])) for i, j in aliases if used[i] and results[j])
+    return pruned, used, kept
+
+
 def _remove_dead_code(
     used_results: list[bool], eqn: core.JaxprEqn
 ) -> tuple[list[bool], core.JaxprEqn | None]:
@@ -146,12 +159,7 @@ def _remove_dead_code(
         return [False] * len(eqn.invars), None
     if all(used_results):
         return [True] * len(eqn.invars), eqn
-    jaxpr, used = _pruned(eqn.params["jaxpr"], tuple(used_results))
-    aliases = tuple(
-        (sum(used[:i]), sum(used_results[:j]))
-        for i, j in eqn.params["aliases"]
-        if used[i] and used_results[j]
-    )
+    jaxpr, used, aliases = _part(eqn.params["jaxpr"], eqn.params["aliases"], used_results)
     return used, eqn.replace(
         invars=list(itertools.compress(eqn.invars, used)),
         outvars=list(itertools.compress(eqn.outvars, used_results)),
@@ -166,14 +174,31 @@ def _with_ops(*operands: Array, jaxpr: core.ClosedJaxpr, **_: Any) -> list[Array
 @compat.weak_cache
 def _stages(jaxpr: core.ClosedJaxpr, name: str, aliases: Aliases) -> stages.Stages:
     widened = jax.make_jaxpr(functools.partial(_with_ops, jaxpr=jaxpr))(*jaxpr.in_avals)
-    return stages.divide(name, shards.localized(widened), aliases)
+    return stages.divide(name, shards.localized(inlining.for_kernel(widened)), aliases)
 
 
 def _lower_in_context(
     ctx: mlir.LoweringRuleContext, *values: Any, single_op: bool, **params: Any
 ) -> Any:
     site = Site("eager" if lowering.is_eager(ctx) else "op" if single_op else "fused")
-    return mlir.lower_fun(functools.partial(_cached_p.bind, site=site, **params))(ctx, *values)
+    return mlir.lower_fun(functools.partial(_bind_in_parts, site=site, **params))(ctx, *values)
+
+
+def _bind_in_parts(
+    *operands: Array, jaxpr: core.ClosedJaxpr, aliases: Aliases, **params: Any
+) -> list[Array]:
+    """One call for each group of results whose buffers one kernel can take."""
+    groups = packing.groups(jaxpr.jaxpr)
+    if len(groups) == 1:
+        return _cached_p.bind(*operands, jaxpr=jaxpr, aliases=aliases, **params)
+    results: dict[int, Array] = {}
+    for group in groups:
+        part, used, kept = _part(jaxpr, aliases, [j in group for j in range(len(jaxpr.out_avals))])
+        found = _cached_p.bind(
+            *itertools.compress(operands, used), jaxpr=part, aliases=kept, **params
+        )
+        results.update(zip(sorted(group), found, strict=True))
+    return [results[j] for j in range(len(results))]
 
 
 def _lower(

@@ -105,6 +105,8 @@ def _cast(eqn: core.JaxprEqn, x: _Value, for_xla: bool) -> _Value:
     skippable = eqn.primitive is intrinsics.recast_p or x.is_sum
     if x.dtype == dtype:
         return x
+    if x.dtype.kind == "c" and dtype.kind not in "cb":  # JAX has warned already, if it had to
+        return _Value(_converted(x.array.real, dtype), dtype)
     if skippable and is_narrow(dtype) and x.wide().dtype == _WIDE:
         return _Value(x.wide(), dtype)
     source = casts.odd_for(x.held(), dtype) if for_xla else x.held()

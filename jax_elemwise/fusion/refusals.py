@@ -1,5 +1,6 @@
-"""What a fused function may not hold, and how the user is told."""
+"""What no kernel of a fused function can hold, and how the user is told."""
 
+import contextlib
 import os
 import traceback
 from typing import Any
@@ -11,72 +12,75 @@ from jax_elemwise.analysis import jaxprs
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_DRAW = ("a random draw", "Draw outside the function and pass the array in.")
 # More than the library's own frames between the user's and an operation.
 _FRAMES = 32
-# What each is called, and what to do about it.
-_BY_NAME = {
-    "custom_vjp_call": (
-        "a jax.custom_vjp function",
-        "Its residuals cannot be kept; give it a jax.custom_jvp, or call it outside.",
-    ),
-    "name": (
-        "checkpoint_name",
-        "An intermediate is never stored, so name an argument or a result instead.",
-    ),
-    "sharding_constraint": (
-        "with_sharding_constraint",
-        "Constrain an argument or a result instead.",
-    ),
-    **dict.fromkeys(("random_bits", "random_gamma", "rng_bit_generator", "rng_uniform"), _DRAW),
-}
+_KEY_STEPS = {f"random_{step}" for step in ("seed", "wrap", "unwrap", "split", "fold_in", "clone")}
+# A kernel never stores an intermediate, so it could not honour these.
+_ABOUT_STORAGE = ("name", "sharding_constraint")
 _EVERYDAY_WORDS = {
-    "reduce_sum": "a sum",
+    "reduce_sum": "a sum that does not close the function, or is of integers",
     "dot_general": "a matrix product",
     "conv_general_dilated": "a convolution",
     "gather": "indexing with an array",
-    "scatter": "an update with .at[]",
+    "scatter": "an update with .at[] at indices that are not static",
+    "name": "checkpoint_name",
+    "sharding_constraint": "with_sharding_constraint",
+    "random_bits": "a random draw that is not from JAX's default generator",
+    "custom_jvp_call": "a jax.custom_jvp function that is not elementwise",
+    "custom_vjp_call": "a jax.custom_vjp function that is not elementwise in both passes",
+    "remat2": "a checkpoint of a function that is not elementwise",
+    "dim_as_value": "a symbolic size",
 }
 
 
-def check(name: str, closed: Any, caller: core.JaxprEqn | None = None) -> None:
-    """Raises `TypeError` for the first operation that cannot be fused.
-
-    `caller` is the user's call of the JAX function, if any, whose body this is.
-    """
-    for eqn in getattr(closed, "jaxpr", closed).eqns:
-        kind = eqn.primitive.name
-        if kind in _BY_NAME:
-            what, advice = _BY_NAME[kind]
-            raise TypeError(f"cannot fuse {name}: it holds {what}{_place(eqn, caller)}. {advice}")
-        if kind in jaxprs.CALLS:
-            body = eqn.params[jaxprs.CALLS[kind]]
-            is_jax = _JAX in (getattr(body, "jaxpr", body).debug_info.func_src_info or "")
-            check(name, body, caller or (eqn if is_jax else None))
-        elif not _is_allowed(eqn):
-            what = f"{kind} ({_EVERYDAY_WORDS[kind]})" if kind in _EVERYDAY_WORDS else kind
-            raise TypeError(
-                f"cannot fuse {name}: {what}{_place(eqn, caller)} is not elementwise. Compute it"
-                " outside the function and pass its result in."
-            )
+class NotFusibleError(TypeError, NotImplementedError):
+    """A fault of the function's, and also the refusal of a backend that demands a kernel."""
 
 
-def _is_allowed(eqn: core.JaxprEqn) -> bool:
-    return (
-        jaxprs.is_elementwise(eqn)
-        or jaxprs.is_reshape(eqn)
-        or jaxprs.handles_keys(eqn)
-        or eqn.primitive.name in (*jaxprs.VIEWS, "axis_index")
-    )
+def is_pure(eqn: core.JaxprEqn) -> bool:
+    """Whether it only maps or moves elements."""
+    name = eqn.primitive.name
+    fits = jaxprs.is_elementwise(eqn) or jaxprs.is_reshape(eqn) or name in jaxprs.VIEWS
+    return fits and name not in _ABOUT_STORAGE
 
 
-def _place(eqn: core.JaxprEqn, caller: core.JaxprEqn | None) -> str:
-    function = caller.params.get("name") if caller else None
-    inside = f" in {function}" if function not in (None, eqn.primitive.name) else ""
-    traced = source_info_util.summarize((caller or eqn).source_info, num_frames=_FRAMES)
+def is_allowed(eqn: core.JaxprEqn) -> bool:
+    return is_pure(eqn) or eqn.primitive.name in (*_KEY_STEPS, "axis_index")
+
+
+def calls_jax(call: core.JaxprEqn, part: str = "") -> bool:
+    """Whether the called function is JAX's own, from a file whose path holds `part`."""
+    body = call.params[jaxprs.CALLS[call.primitive.name]]
+    source = getattr(body, "jaxpr", body).debug_info.func_src_info or ""
+    return _JAX in source and part in source.partition(_JAX)[2]
+
+
+def inside(function: str | None) -> contextlib.AbstractContextManager[Any]:
+    """Notes on the equations traced here which function of JAX they were inlined from."""
+    return source_info_util.extend_name_stack(function) if function else contextlib.nullcontext()
+
+
+def operation(eqn: core.JaxprEqn) -> str:
+    """The operation, and where the user's code holds it."""
+    kind, function = eqn.primitive.name, str(eqn.source_info.name_stack)
+    what = f"{kind} ({_EVERYDAY_WORDS[kind]})" if kind in _EVERYDAY_WORDS else kind
+    if function not in ("", kind):
+        what += f" in {function}"
+    traced = source_info_util.summarize(eqn.source_info, num_frames=_FRAMES)
     # With no frame of the user's inside the function, as in `fuse(jax.nn.softmax)`, cite its call.
     # JAX's own record of the stack stops at the nearest `jit`.
-    calling = [f"{x.filename}:{x.lineno} ({x.name})" for x in traceback.extract_stack()]
-    lines = reversed([*calling, *traced.splitlines()])
-    line = next((x for x in lines if not x.startswith((_JAX, _OURS))), None)
-    return f"{inside} at {line}" if line else inside
+    line = _innermost(traced.splitlines()) or _innermost(
+        [f"{x.filename}:{x.lineno} ({x.name})" for x in traceback.extract_stack()]
+    )
+    return f"{what} at {line}" if line else what
+
+
+def _innermost(lines: list[str]) -> str | None:
+    return next((x for x in reversed(lines) if not x.startswith((_JAX, _OURS))), None)
+
+
+def error(name: str, eqn: core.JaxprEqn, backend: str) -> Exception:
+    return NotFusibleError(
+        f"cannot fuse {name}: {operation(eqn)} is not elementwise, and the {backend!r} backend"
+        " demands a kernel. Compute it outside the function. The 'auto' backend uses XLA here."
+    )

@@ -5,7 +5,7 @@ broadcast operands their gradients, and whatever follows from those.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from jax.extend import core
 
 from jax_elemwise._jax import compat
 from jax_elemwise.analysis import aliasing, jaxprs, sections, sums
-from jax_elemwise.analysis.jaxprs import shape_of
+from jax_elemwise.analysis.jaxprs import needed, shape_of, variables
 from jax_elemwise.core import primitive
 from jax_elemwise.fusion import precision
 from jax_elemwise.ir import spec
@@ -76,7 +76,7 @@ def _divide(
     # Variables that differ only in shape are one buffer, which goes by its first name.
     first: Values = {}
     for eqn in filter(jaxprs.is_reshape, jaxpr.eqns):
-        if source := _variables(eqn.invars):
+        if source := variables(eqn.invars):
             first[eqn.outvars[0]] = first.get(source[0], source[0])
     outputs = [first.get(y, y) if isinstance(y, core.Var) else None for y in jaxpr.outvars]
     in_place = {outputs[j]: (i, j) for i, j in reversed(aliases)}
@@ -84,28 +84,28 @@ def _divide(
     def overwrites_its_operand(eqn: core.JaxprEqn) -> bool:
         pair = in_place.get(eqn.outvars[0]) if eqn.primitive.name in jaxprs.VIEWS else None
         return pair is not None and any(
-            first.get(x, x) is jaxpr.invars[pair[0]] for x in _variables(eqn.invars[:1])
+            first.get(x, x) is jaxpr.invars[pair[0]] for x in variables(eqn.invars[:1])
         )
 
     given = [*jaxpr.invars, *jaxpr.constvars]
     given += [y for eqn in jaxpr.eqns if _comes_before(eqn) for y in eqn.outvars]
     late: set[Any] = set()
     summed, handed_over = [], []
-    for eqn in _needed(jaxpr, given, jaxpr.outvars):
-        if not late.isdisjoint(_variables(eqn.invars)):
+    for eqn in needed(jaxpr, given, jaxpr.outvars):
+        if not late.isdisjoint(variables(eqn.invars)):
             late.update(eqn.outvars)
         elif _is_sum(eqn) and partial_sums:
             late.update(eqn.outvars)
             summed.append(eqn)
         elif _comes_after(eqn) and not overwrites_its_operand(eqn):
             late.update(eqn.outvars)
-            handed_over += _variables([eqn.invars[_TERMS[eqn.primitive.name]]])
+            handed_over += variables([eqn.invars[_TERMS[eqn.primitive.name]]])
     known = {*given, *late, None}
     made = (first.get(y, y) for y in (*outputs, *handed_over))
     results = [y for y in dict.fromkeys(made) if y not in known]
     roots = [*results, *(eqn.invars[0] for eqn in summed)]
-    read = {*_variables(roots)}
-    read.update(x for eqn in _needed(jaxpr, given, roots) for x in _variables(eqn.invars))
+    read = {*variables(roots)}
+    read.update(x for eqn in needed(jaxpr, given, roots) for x in variables(eqn.invars))
     overwritten = [jaxpr.invars[in_place[y][0]] for y in results if y in in_place]
     operands = [x for x in given if x in read or x in overwritten]
 
@@ -157,21 +157,6 @@ def _partial_sums(eqns: Sequence[core.JaxprEqn], terms: Sequence[Array]) -> list
     ]
 
 
-def _variables(atoms: Iterable[Any]) -> list[Any]:
-    return [x for x in atoms if isinstance(x, core.Var)]
-
-
-def _needed(jaxpr: core.Jaxpr, known: Iterable[Any], targets: Iterable[Any]) -> list[core.JaxprEqn]:
-    """The equations that lead from the known variables to the targets."""
-    have = set(known)
-    missing, found = set(_variables(targets)) - have, []
-    for eqn in reversed(jaxpr.eqns):
-        if not missing.isdisjoint(eqn.outvars):
-            missing.update(x for x in _variables(eqn.invars) if x not in have)
-            found.append(eqn)
-    return found[::-1]
-
-
 def _on_xla(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Array]:
     if eqn.primitive.name in ("elementwise", "convert_element_type"):  # these may widen a cast
         operands = [precision.pinned(x) if precision.is_narrow(x.dtype) else x for x in operands]
@@ -188,7 +173,7 @@ def _evaluate(
     def read(atom: Any) -> Any:
         return values[atom] if isinstance(atom, core.Var) else jaxprs.typed(atom.val, atom.aval)
 
-    for eqn in _needed(jaxpr, values, targets):
+    for eqn in needed(jaxpr, values, targets):
         for y, value in zip(eqn.outvars, apply(eqn, [*map(read, eqn.invars)]), strict=True):
             values.setdefault(y, value)
     return [x if isinstance(x, Array) else jnp.asarray(x) for x in map(read, targets)]

@@ -10,7 +10,6 @@ from typing import Any, Self
 import jax
 from jax import export
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend import core
 
 from jax_elemwise._jax import compat, passes
 from jax_elemwise.core import backends, lowering, targets
@@ -83,7 +82,7 @@ class Prepared:
             if self._is_replay:
                 self._check(args)
             if self._traced and _fits(self._traced, args):
-                results = core.jaxpr_as_fun(self._traced.jaxpr)(*leaves)
+                results = compat.evaluate(self._traced.jaxpr, leaves)
                 return jax.tree.unflatten(jax.tree.structure(self._traced.out_info), results)
             with contextlib.suppress(*_NOT_FUSED):
                 return self._fused(*args)

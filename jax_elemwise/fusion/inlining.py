@@ -1,0 +1,179 @@
+"""Flattens a traced function: inlines its calls, and applies the rewrites."""
+
+import functools
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend import core, source_info_util
+
+from jax_elemwise._jax import compat
+from jax_elemwise.analysis import jaxprs
+from jax_elemwise.core import primitive
+from jax_elemwise.fusion import precision, refusals, rewrites
+from jax_elemwise.fusion.rewrites import Operand, Rule
+from jax_elemwise.ir import intrinsics, program
+
+# Inlining these changes nothing, whatever they hold.
+_TRANSPARENT = ("jit", "closed_call", "eval_jaxpr", "fused")
+
+
+def flattened(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """The jaxpr with its constants as its first operands.
+
+    The calls that remain have a derivative rule, or a meaning that XLA's share of it must keep.
+    """
+    count = len(closed.consts)
+
+    def body(*arrays: Array) -> list[Array]:
+        opened = types.SimpleNamespace(jaxpr=closed.jaxpr, consts=arrays[:count])
+        return _Inliner(rewrites.EARLY).run(opened, arrays[count:])
+
+    return jax.make_jaxpr(body)(*(x.aval for x in closed.jaxpr.constvars), *closed.in_avals)
+
+
+def for_kernel(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """The jaxpr, which has no calls, with every rewrite applied."""
+    if not any(eqn.primitive.name in rewrites.LATE for eqn in closed.eqns):
+        return closed
+    return jax.make_jaxpr(lambda *xs: _Inliner(rewrites.LATE).run(closed, xs))(*closed.in_avals)
+
+
+def is_fusible(eqn: core.JaxprEqn) -> bool:
+    """Whether a kernel can hold an equation of a flattened jaxpr, and its derivative."""
+    name = eqn.primitive.name
+    if eqn.effects - _axis_effects(eqn):
+        return False
+    if name in jaxprs.CALLS:
+        rules_fit = name != "custom_vjp_call" or _has_fusible_backward_pass(eqn)
+        return _has_fusible_body(eqn) and rules_fit
+    return refusals.is_allowed(eqn) or rewrites.is_default_draw(eqn)
+
+
+def _axis_effects(eqn: core.JaxprEqn) -> set[Any]:
+    """JAX counts the use of a named axis as an effect."""
+    return {effect for effect in eqn.effects if type(effect).__name__ == "NamedAxisEffect"}
+
+
+def _has_fusible_body(eqn: core.JaxprEqn) -> bool:
+    return _is_all_fusible(eqn.params[jaxprs.CALLS[eqn.primitive.name]])
+
+
+@compat.weak_cache
+def _is_all_fusible(body: Any) -> bool:
+    closed = body if isinstance(body, core.ClosedJaxpr) else core.ClosedJaxpr(body, ())
+    return all(map(is_fusible, closed.eqns)) or all(map(is_fusible, flattened(closed).eqns))
+
+
+def _has_fusible_backward_pass(eqn: core.JaxprEqn) -> bool:
+    def plain(inner: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+        with inner.ctx.manager:
+            return jaxprs.bind(inner, operands)
+
+    def both_passes(*arrays: Array) -> Any:
+        skipped = eqn.params["num_consts"]
+        results, pullback = jax.vjp(
+            lambda *xs: plain(eqn, [*arrays[:skipped], *xs]), *arrays[skipped:]
+        )
+        return pullback(results)
+
+    avals = [x.aval for x in eqn.invars]
+    try:
+        traced = jax.make_jaxpr(both_passes)(*avals)
+    except Exception:  # the user's rules may raise anything, and will again if they are needed
+        return False
+    # The forward rule often calls the function itself, so no further rules are followed.
+    return _is_all_fusible(jax.make_jaxpr(lambda *xs: jaxprs.interpret(traced, xs, plain))(*avals))
+
+
+class _Inliner:
+    def __init__(self, rules: Mapping[str, Rule]) -> None:
+        self._rules = rules
+        self._casts: dict[int, Any] = {}
+
+    def run(self, closed: Any, arrays: Sequence[Any]) -> list[Array]:
+        return [y.array for y in self._inline(closed, [*map(Operand, arrays)], None)]
+
+    def _inline(
+        self, closed: Any, operands: Sequence[Operand], caller: core.JaxprEqn | None
+    ) -> list[Operand]:
+        """`caller` is the user's call of the JAX function, if any, whose body this is."""
+        apply = functools.partial(self._apply, caller=caller)
+        return jaxprs.interpret(closed, operands, apply, _constant, calls={})
+
+    def _apply(
+        self, eqn: core.JaxprEqn, operands: list[Operand], caller: core.JaxprEqn | None
+    ) -> Sequence[Operand]:
+        name = eqn.primitive.name
+        if name in jaxprs.PLAIN_CALLS and (_is_transparent(eqn) or _has_fusible_body(eqn)):
+            outermost = caller or (eqn if refusals.calls_jax(eqn) else None)
+            return self._inline(eqn.params[jaxprs.CALLS[name]], operands, outermost)
+        function = caller.params.get("name") if caller else None
+        rule = rewrites.horner_steps if (function, name) == ("polyval", "scan") else None
+        # JAX traces its own functions once, so their equations cite the first call of all.
+        cited = eqn.replace(source_info=caller.source_info) if caller else eqn
+        with eqn.ctx.manager, source_info_util.user_context(cited.source_info.traceback):
+            if (rule := rule or self._rules.get(name)) and (y := rule(eqn, operands)) is not None:
+                wanted: Any = eqn.outvars[0].aval
+                return [Operand(compat.convert(y, wanted.dtype, wanted.weak_type))]
+            with refusals.inside(function):
+                results = self._bind(cited, [x.array for x in operands])
+            if caller and jaxprs.is_elementwise(eqn) and refusals.calls_jax(caller, "random"):
+                results = [*map(_rounded, results)]
+        if len(results) == 1 and all(x.known for x in operands) and refusals.is_pure(eqn):
+            return [Operand(results[0], functools.cache(lambda: _folded(eqn, operands)))]
+        return [*map(Operand, results)]
+
+    def _bind(self, eqn: core.JaxprEqn, arrays: list[Any]) -> list[Any]:
+        if eqn.primitive is not core.primitives.convert_element_type_p:
+            return jaxprs.bind(eqn, arrays)
+        if (
+            self._rules is rewrites.EARLY
+            and _is_promotion(eqn)
+            and id(arrays[0]) not in self._casts
+        ):
+            return primitive.bind(_promotion(arrays[0].dtype), *arrays)
+        (result,) = jaxprs.bind(eqn, arrays)
+        self._casts[id(result)] = result
+        return [result]
+
+
+def _constant(value: Any, aval: Any) -> Operand:
+    return Operand(value, None if isinstance(value, jax.core.Tracer) else lambda: value)
+
+
+def _folded(eqn: core.JaxprEqn, operands: Sequence[Any]) -> Any:
+    values = [x.known() for x in operands]
+    with jax.ensure_compile_time_eval(), eqn.ctx.manager, compat.single_device():
+        changes = {"sharding": None} if "sharding" in eqn.params else {}
+        return jaxprs.bind(eqn, values, **changes)[0]
+
+
+def _is_transparent(eqn: core.JaxprEqn) -> bool:
+    placements = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    constrains = any(isinstance(x, jax.sharding.Sharding) for x in placements)
+    return eqn.primitive.name in _TRANSPARENT and not constrains
+
+
+def _rounded(x: Array) -> Array:
+    """A draw is defined by JAX's own steps, so none of their roundings may be skipped."""
+    if not precision.is_narrow(x.dtype):
+        return x
+    return compat.convert(compat.convert(x, np.float32), x.dtype, jax.typeof(x).weak_type)
+
+
+def _is_promotion(eqn: core.JaxprEqn) -> bool:
+    source: Any = eqn.invars[0]
+    wanted = (eqn.params["new_dtype"], eqn.params["weak_type"], eqn.params["sharding"])
+    is_narrow = isinstance(source, core.Var) and precision.is_narrow(source.aval.dtype)  # type: ignore[attr-defined]
+    return is_narrow and wanted == (np.float32, False, None)
+
+
+@functools.cache
+def _promotion(dtype: np.dtype) -> program.Program:
+    """Widening as one of our ops, because the transpose of a cast would round the gradient."""
+    like = [jax.ShapeDtypeStruct((), dtype)]
+    return program.trace("widen", lambda x: [intrinsics.recast(x, np.float32)], like)

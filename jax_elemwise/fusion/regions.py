@@ -1,0 +1,144 @@
+"""Divides a flattened jaxpr into regions that a kernel can hold, and XLA's operations between them.
+
+Each equation joins the first region that needs it. For `gelu(sort(x * y)) + y`, the regions are
+`x * y`, and `gelu(s) + y` of the sorted array `s`.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from jax_elemwise.analysis import jaxprs
+from jax_elemwise.analysis.jaxprs import needed, variables
+from jax_elemwise.fusion import inlining
+
+# XLA computes the operands of these inside their own loops, where a kernel would store them first.
+_ABSORBING = ("reduce", "arg", "gather", "name", "sharding_constraint", "dim_as_value")
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+# XLA folds these into a matrix product.
+_EPILOGUE = {"add", "sub", "subtract", "mul", "multiply", "div", "max", "maximum", "relu"}
+_EPILOGUE |= {"add_relu", "gelu_tanh"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """The equations that compute `results` from `operands`.
+
+    XLA may fuse a `deferred` one with an operation beside it. It is then left to XLA, as an op
+    inside `jit` is, and the pass decides on the finished fusion.
+    """
+
+    eqns: Sequence[core.JaxprEqn]
+    operands: Sequence[Any]
+    results: Sequence[Any]
+    deferred: bool
+
+    def jaxpr(self) -> core.ClosedJaxpr:
+        def body(*arrays: Any) -> list[Any]:
+            values = dict(zip(self.operands, arrays, strict=True))
+            jaxprs.run(self.eqns, values)
+            return [values[y] for y in self.results]
+
+        return jax.make_jaxpr(body)(*(x.aval for x in self.operands))
+
+
+def outsiders(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
+    """The equations that no kernel can hold.
+
+    It can hold a sum of floats if only elementwise steps on no more elements follow.
+    """
+    reach: dict[Any, float] = collections.defaultdict(int)  # the largest array computed from each
+    found = []
+    for eqn in reversed(jaxpr.eqns):
+        size = max((reach[y] for y in eqn.outvars), default=0)
+        if _is_float_sum(eqn) and size <= _size(eqn.outvars[0]) < math.inf:
+            size = _size(eqn.outvars[0])
+        elif inlining.is_fusible(eqn):
+            size = max(size, *map(_size, eqn.outvars))
+        else:
+            size = math.inf
+            found.append(eqn)
+        for x in variables(eqn.invars):
+            reach[x] = max(reach[x], size)
+    return found[::-1]
+
+
+def _is_float_sum(eqn: core.JaxprEqn) -> bool:
+    is_sum = eqn.primitive.name == "reduce_sum" and not jaxprs.is_reshape(eqn)
+    return is_sum and jnp.issubdtype(jaxprs.dtype_of(eqn.invars[0]), jnp.floating)
+
+
+def _size(atom: Any) -> float:
+    size = math.prod(getattr(atom.aval, "shape", ()))
+    return math.inf if jax.export.is_symbolic_dim(size) else size
+
+
+def divide(jaxpr: core.Jaxpr, others: Sequence[core.JaxprEqn]) -> Iterator[Region | core.JaxprEqn]:
+    """Regions and bare equations in an order that computes the jaxpr, given its `outsiders`."""
+    known = {*jaxpr.invars, *jaxpr.constvars}
+    makers = {y: eqn for eqn in others for y in eqn.outvars}
+    readers = collections.defaultdict(list)
+    for eqn in jaxpr.eqns:
+        for x in variables(eqn.invars):
+            readers[x].append(eqn)
+    outputs = set(variables(jaxpr.outvars))
+
+    for consumer in (*others, None):
+        wanted = variables(consumer.invars if consumer else jaxpr.outvars)
+        eqns = needed(jaxpr, known, wanted)
+        if all(map(_is_free, eqns)):
+            yield from eqns
+            known.update(y for eqn in eqns for y in eqn.outvars)
+        else:
+            inside, later = set(map(id, eqns)), set()
+            for eqn in reversed(eqns):
+                for y in eqn.outvars:
+                    if y in outputs or any(id(each) not in inside for each in readers[y]):
+                        later.add(y)
+                # A view is taken again where it is needed, and so its operand is kept instead.
+                if _is_free(eqn) and any(y in later and y not in wanted for y in eqn.outvars):
+                    later.update(variables(eqn.invars))
+            made = {y: eqn for eqn in eqns for y in eqn.outvars}
+            kept = (y for y, eqn in made.items() if y in later and not _is_free(eqn))
+            results = [*dict.fromkeys([*(y for y in wanted if y in made), *kept])]
+            read = (x for eqn in eqns for x in variables(eqn.invars) if x not in made)
+            operands = [*dict.fromkeys(read)]
+            sources = [makers[x] for x in operands if x in makers]
+            yield Region(eqns, operands, results, _is_deferred(eqns, sources, consumer))
+            known.update(results)
+        if consumer:
+            yield consumer
+            known.update(consumer.outvars)
+
+
+def _name(eqn: core.JaxprEqn) -> str:
+    """The name of our op, of a function with a derivative rule, or else of the primitive."""
+    if eqn.primitive.name == "custom_jvp_call":
+        return str(eqn.params["call_jaxpr"].jaxpr.debug_info.func_name)
+    return str(eqn.params.get("program", eqn.primitive))
+
+
+def _is_free(eqn: core.JaxprEqn) -> bool:
+    """Whether it does no arithmetic that would be worth a kernel."""
+    moves = _name(eqn) in (*jaxprs.VIEWS, "convert_element_type", "widen")
+    return moves or jaxprs.is_reshape(eqn)
+
+
+def _is_deferred(
+    eqns: Sequence[core.JaxprEqn], sources: Sequence[core.JaxprEqn], consumer: core.JaxprEqn | None
+) -> bool:
+    if consumer and consumer.primitive.name.startswith(_ABSORBING):
+        return True
+    # XLA keeps a row's reduction in one kernel with what follows it.
+    if any(x.primitive.name.startswith(_ABSORBING) and _size(x.outvars[0]) > 1 for x in sources):
+        return True
+    arithmetic = [eqn for eqn in eqns if not _is_free(eqn)]
+    if any(x and x.primitive.name in _PRODUCTS for x in (*sources, consumer)):
+        return all(_name(eqn) in _EPILOGUE for eqn in arithmetic)
+    return all(_size(x) <= 1 for eqn in arithmetic for x in eqn.invars)
