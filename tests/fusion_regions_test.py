@@ -17,7 +17,7 @@ import jax_elemwise as je
 from fusion_test import normal
 from jax_elemwise.core import lowering
 
-KERNELS = [harness.KERNEL] if harness.ON_GPU else ["cpu", "simulate"]
+KERNELS = [harness.KERNEL] if harness.ON_GPU else ["cpu", harness.KERNEL]
 # A GPU kernel takes far longer to build.
 QUICK = KERNELS if harness.FULL else KERNELS[:1]
 
@@ -148,7 +148,7 @@ class BetweenTest(fusion_test.FusedTestCase):
             jax.jit(with_cotangent(fused))(x), jax.jit(with_cotangent(function))(x), 1e-5
         )
         calls = [eqn for eqn in fused.trace(x).jaxpr.eqns if eqn.primitive.name == "fused"]
-        self.assertLen([eqn for eqn in calls if not eqn.params["single_op"]], kernels)
+        self.assertLen([eqn for eqn in calls if eqn.params["kind"] == "function"], kernels)
 
     @parameterized.parameters(BETWEEN)
     def test_the_operation_and_its_line_are_named(self, operation, kernels, function):

@@ -14,7 +14,7 @@ import jax_elemwise as je
 import operands
 import ulps
 
-BACKENDS = dict.fromkeys((*operands.BACKENDS, "cpu")) if not harness.ON_GPU else operands.BACKENDS
+BACKENDS = operands.BACKENDS
 RELATIONS = {
     "equal": operator.eq,
     "not_equal": operator.ne,

@@ -15,7 +15,7 @@ from jax_elemwise._jax import compat
 from jax_elemwise.analysis import jaxprs
 from jax_elemwise.core import backends, lowering
 from jax_elemwise.fusion import inlining, refusals, regions
-from jax_elemwise.fusion.call import Aliases, fused_p
+from jax_elemwise.fusion.call import Aliases, Kind, fused_p
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -92,7 +92,7 @@ def fuse(
             return function(*args, **kwargs)
         donated = _donated(function, args, kwargs, donate_argnums, options["donate_argnames"])
         closed, structure, arrays = _traced(function, args, kwargs)
-        return jax.tree.unflatten(structure, _bind(name, closed, arrays, donated, False))
+        return jax.tree.unflatten(structure, _bind(name, closed, arrays, donated, "function"))
 
     fused.__name__ = name
     compiled = jax.jit(fused, inline=True, **options)
@@ -164,12 +164,12 @@ def apply(name: str, compute: Callable[[], T], *, single_op: bool = False) -> T:
     """`compute()`, fused. Its operands are the arrays that it closes over."""
     compute.__name__ = name  # for JAX's own errors
     closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
-    results = _bind(name, closed, [], [], single_op)
+    results = _bind(name, closed, [], [], "op" if single_op else "function")
     return cast(T, jax.tree.unflatten(jax.tree.structure(shapes), results))
 
 
 def _bind(
-    name: str, traced: core.ClosedJaxpr, arrays: Sequence[Any], donated: Any, single_op: bool
+    name: str, traced: core.ClosedJaxpr, arrays: Sequence[Any], donated: Any, kind: Kind
 ) -> list[Array]:
     closed, used = compat.prune_jaxpr(traced, [True] * len(traced.out_avals))
     operands = [*closed.consts, *itertools.compress(arrays, used)]
@@ -177,31 +177,34 @@ def _bind(
     aliases = _aliases(donated, operands, flat.out_avals)
     call = functools.partial(fused_p.bind, name=name, backend=backend)
     if not (others := regions.outsiders(flat.jaxpr)):
-        return call(*operands, jaxpr=flat, aliases=aliases, single_op=single_op)
+        return call(*operands, jaxpr=flat, aliases=aliases, kind=kind)
     if backend in backends.DEMANDING_KERNELS:
         raise refusals.error(name, others[0], backend)
     for eqn in others if lowering.is_reporting() else ():
-        route = lowering.Route(f"{name}, {refusals.operation(eqn)}", None, "it is not elementwise")
-        lowering.record(route)
+        what = f"{name}, {refusals.operation(eqn)}"
+        lowering.record(lowering.Route(what, None, "it is not elementwise"))
+    return _bind_regions(call, inlining.flattened(closed, keep_fused=True), operands, aliases)
 
+
+def _bind_regions(
+    call: Callable[..., Any], flat: core.ClosedJaxpr, operands: Sequence[Any], aliases: Aliases
+) -> list[Array]:
     jaxpr = flat.jaxpr
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*flat.consts, *operands), strict=True))
     overwritten = {id(jaxpr.outvars[j]): jaxpr.invars[i] for i, j in aliases}
-    steps = list(regions.divide(jaxpr, others))
+    steps = list(regions.divide(jaxpr))
     for step in steps:
         if not isinstance(step, regions.Region):
             jaxprs.run([step], values)
             continue
         # Only in the last step is an operand sure to be dead.
-        pairs = [(overwritten.get(id(y)), j) for j, y in enumerate(step.results)]
-        last = step is steps[-1]
+        dead = {x: i for i, x in enumerate(step.operands)} if step is steps[-1] else {}
+        targets = enumerate(overwritten.get(id(y)) for y in step.results)
         results = call(
             *(values[x] for x in step.operands),
             jaxpr=step.jaxpr(),
-            aliases=tuple(
-                (step.operands.index(x), j) for x, j in pairs if last and x in step.operands
-            ),
-            single_op=step.deferred,
+            aliases=tuple((dead[x], j) for j, x in targets if x in dead),
+            kind="deferred" if step.deferred else "function",
         )
         values.update(zip(step.results, results, strict=True))
     return [jaxprs.read(values, y) for y in jaxpr.outvars]

@@ -7,7 +7,7 @@ operands, so that they are the only residuals.
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax import Array
@@ -21,9 +21,11 @@ from jax_elemwise.fusion import inlining, packing, precision, shards, stages
 from jax_elemwise.ir.target import Site
 
 Aliases = tuple[tuple[int, int], ...]
+# Inside `jit`, one of the library's own ops is left to fuse with its neighbours, as the others are.
+# So is a deferred region of a user's function.
+Kind = Literal["function", "deferred", "op"]
 
-# `aliases` pairs operands with the results that may overwrite them. `single_op` marks one of the
-# library's own ops, which inside `jit` is left to fuse with its neighbours as the others are.
+# `aliases` pairs operands with the results that may overwrite them.
 fused_p = core.Primitive("fused")
 fused_p.multiple_results = True
 # As for the ops: a twin whose lowering JAX may share between equal equations.
@@ -35,7 +37,8 @@ def _impl(*operands: Array, **params: Any) -> list[Array]:
     try:
         return caching.run(fused_p, params["name"], "jaxpr", operands, params)
     except FloatingPointError:
-        compat.evaluate(params["jaxpr"], operands)  # under `debug_nans`, this names the op
+        if params["kind"] != "op":
+            compat.evaluate(params["jaxpr"], operands)  # under `debug_nans`, this names the op
         raise
 
 
@@ -178,9 +181,9 @@ def _stages(jaxpr: core.ClosedJaxpr, name: str, aliases: Aliases) -> stages.Stag
 
 
 def _lower_in_context(
-    ctx: mlir.LoweringRuleContext, *values: Any, single_op: bool, **params: Any
+    ctx: mlir.LoweringRuleContext, *values: Any, kind: Kind, **params: Any
 ) -> Any:
-    site = Site("eager" if lowering.is_eager(ctx) else "op" if single_op else "fused")
+    site = Site("eager" if lowering.is_eager(ctx) else "fused" if kind == "function" else "op")
     return mlir.lower_fun(functools.partial(_bind_in_parts, site=site, **params))(ctx, *values)
 
 

@@ -21,16 +21,17 @@ from jax_elemwise.ir import intrinsics, program
 _TRANSPARENT = ("jit", "closed_call", "eval_jaxpr", "fused")
 
 
-def flattened(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+def flattened(closed: core.ClosedJaxpr, *, keep_fused: bool = False) -> core.ClosedJaxpr:
     """The jaxpr with its constants as its first operands.
 
     The calls that remain have a derivative rule, or a meaning that XLA's share of it must keep.
+    With `keep_fused`, so do those of the user's fused functions.
     """
     count = len(closed.consts)
 
     def body(*arrays: Array) -> list[Array]:
         opened = types.SimpleNamespace(jaxpr=closed.jaxpr, consts=arrays[:count])
-        return _Inliner(rewrites.EARLY).run(opened, arrays[count:])
+        return _Inliner(rewrites.EARLY, keep_fused).run(opened, arrays[count:])
 
     return jax.make_jaxpr(body)(*(x.aval for x in closed.jaxpr.constvars), *closed.in_avals)
 
@@ -45,7 +46,7 @@ def for_kernel(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
 def is_fusible(eqn: core.JaxprEqn) -> bool:
     """Whether a kernel can hold an equation of a flattened jaxpr, and its derivative."""
     name = eqn.primitive.name
-    if eqn.effects - _axis_effects(eqn):
+    if name == "fused" or eqn.effects - _axis_effects(eqn):
         return False
     if name in jaxprs.CALLS:
         rules_fit = name != "custom_vjp_call" or _has_fusible_backward_pass(eqn)
@@ -90,8 +91,8 @@ def _has_fusible_backward_pass(eqn: core.JaxprEqn) -> bool:
 
 
 class _Inliner:
-    def __init__(self, rules: Mapping[str, Rule]) -> None:
-        self._rules = rules
+    def __init__(self, rules: Mapping[str, Rule], keep_fused: bool = False) -> None:
+        self._rules, self._keep_fused = rules, keep_fused
         self._casts: dict[int, Any] = {}
 
     def run(self, closed: Any, arrays: Sequence[Any]) -> list[Array]:
@@ -108,6 +109,9 @@ class _Inliner:
         self, eqn: core.JaxprEqn, operands: list[Operand], caller: core.JaxprEqn | None
     ) -> Sequence[Operand]:
         name = eqn.primitive.name
+        if name == "fused" and self._keep_fused and eqn.params["kind"] == "function":
+            with eqn.ctx.manager:
+                return [*map(Operand, jaxprs.bind(eqn, [x.array for x in operands]))]
         if name in jaxprs.PLAIN_CALLS and (_is_transparent(eqn) or _has_fusible_body(eqn)):
             outermost = caller or (eqn if refusals.calls_jax(eqn) else None)
             return self._inline(eqn.params[jaxprs.CALLS[name]], operands, outermost)

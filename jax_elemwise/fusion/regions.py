@@ -79,9 +79,9 @@ def _size(atom: Any) -> float:
     return math.inf if jax.export.is_symbolic_dim(size) else size
 
 
-def divide(jaxpr: core.Jaxpr, others: Sequence[core.JaxprEqn]) -> Iterator[Region | core.JaxprEqn]:
-    """Regions and bare equations in an order that computes the jaxpr, given its `outsiders`."""
-    known = {*jaxpr.invars, *jaxpr.constvars}
+def divide(jaxpr: core.Jaxpr) -> Iterator[Region | core.JaxprEqn]:
+    """Regions and bare equations in an order that computes the jaxpr."""
+    others, known = outsiders(jaxpr), {*jaxpr.invars, *jaxpr.constvars}
     makers = {y: eqn for eqn in others for y in eqn.outvars}
     readers = collections.defaultdict(list)
     for eqn in jaxpr.eqns:
