@@ -26,7 +26,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise._jax import compat
-from jax_elemwise.ir import barriers
+from jax_elemwise.ir import barriers, placement
 from jax_elemwise.ir.features import Feature
 from jax_elemwise.ir.listing import Dialect, Listing, Slot
 from jax_elemwise.ir.program import Program
@@ -78,9 +78,11 @@ class Plan:
 
 
 def plan(program: Program, portable: Listing) -> Plan:
-    """Nothing is marked if a kernel would run the same steps as the `portable` listing."""
+    """Nothing is marked if a kernel would run the same arithmetic as the `portable` listing."""
     features = _features.get()
-    if features is None or program.listing(_dialect(features)) == portable:
+    if features is None:
+        return Plan({})
+    if program.listing(_dialect(features)) == portable and not placement.calls_function(portable):
         return Plan({})
     results = {}
     for i, output in enumerate(portable.outputs):

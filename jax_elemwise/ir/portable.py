@@ -53,9 +53,10 @@ def evaluate(program: Program, *arrays: Array) -> list[Array]:
     with jax.numpy_dtype_promotion("standard"), jax.enable_x64(True):
         pairs = zip(code.inputs, _strong(arrays), strict=True)
         operands = [_barrier(x, marking.scope) if slot in placed.inputs else x for slot, x in pairs]
-        results = marking.apply(_run(code, operands, placed), operands)
-        pairs = zip(code.outputs, results, strict=True)
-        return [_barrier(y) if slot in placed.outputs else y for slot, y in pairs]
+        pairs = zip(code.outputs, _run(code, operands, placed), strict=True)
+        # The barrier comes first, as on a CPU a costly operation with two users ends a fusion.
+        results = [_barrier(y) if slot in placed.outputs else y for slot, y in pairs]
+        return marking.apply(results, operands)
 
 
 def interpret(program: Program, *arrays: Array) -> list[Array]:
