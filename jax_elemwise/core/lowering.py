@@ -173,7 +173,7 @@ def _tagged(ctx: mlir.LoweringRuleContext, computation: Computation) -> Callable
     small = target.screen(_FUSION_GROWTH * _nbytes(ctx), Site("fusion"))
 
     def marked(*operands: Array) -> Sequence[Array]:
-        marking = contextlib.nullcontext() if small else markers.enabled(target.dialect.features)
+        marking = contextlib.nullcontext() if small else markers.enabled(target.dialect)
         with tags.op(computation.name, target.version), marking:
             return computation.inline(*operands)
 

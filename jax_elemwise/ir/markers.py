@@ -26,7 +26,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise._jax import compat
-from jax_elemwise.ir import barriers, placement
+from jax_elemwise.ir import barriers
 from jax_elemwise.ir.features import Feature
 from jax_elemwise.ir.listing import Dialect, Listing, Slot
 from jax_elemwise.ir.program import Program
@@ -37,21 +37,19 @@ Key = tuple[int, int]
 _KEY_BASE = 1 << 29
 _REMEMBERED = 4096
 
-_features: contextvars.ContextVar[frozenset[Feature] | None] = contextvars.ContextVar(
-    "features", default=None
-)
+_target: contextvars.ContextVar[Dialect | None] = contextvars.ContextVar("target", default=None)
 _programs: collections.OrderedDict[Key, Program] = collections.OrderedDict()
 _lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def enabled(features: frozenset[Feature]) -> Iterator[None]:
-    """Marks the ops that are evaluated inside, for a target with these features."""
-    token = _features.set(features)
+def enabled(dialect: Dialect) -> Iterator[None]:
+    """Marks the ops that are evaluated inside, for the target with this dialect."""
+    token = _target.set(dialect)
     try:
         yield
     finally:
-        _features.reset(token)
+        _target.reset(token)
 
 
 def lookup(key: Key) -> Program | None:
@@ -78,17 +76,15 @@ class Plan:
 
 
 def plan(program: Program, portable: Listing) -> Plan:
-    """Nothing is marked if a kernel would run the same arithmetic as the `portable` listing."""
-    features = _features.get()
-    if features is None:
-        return Plan({})
-    if program.listing(_dialect(features)) == portable and not placement.calls_function(portable):
+    """Nothing is marked if a kernel would run the same steps as the `portable` listing."""
+    dialect = _target.get()
+    if dialect is None or program.listing(dialect) == portable:
         return Plan({})
     results = {}
     for i, output in enumerate(portable.outputs):
         if isinstance(output, Slot) and output not in portable.inputs:
             own, used = program.pruned([j == i for j in range(len(portable.outputs))])
-            results[i] = register(own, features), used
+            results[i] = register(own, dialect.features), used
     return Plan(results)
 
 

@@ -50,11 +50,6 @@ def is_plain(code: Listing) -> bool:
     return all(map(_Graph(code).is_plain, _rounding_steps(code)))
 
 
-def calls_function(code: Listing) -> bool:
-    """Whether it holds more than arithmetic, such as an `asin`, which XLA may expand."""
-    return any(x.name not in _PLAIN | _CASTS for x in _rounding_steps(code))
-
-
 def place(code: Listing) -> Placement:
     """For a listing without intrinsics. Plain arithmetic gets none, and stays as `jnp` has it."""
     if is_plain(code):
