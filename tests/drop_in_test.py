@@ -276,7 +276,6 @@ class CallsTest(parameterized.TestCase):
             lambda m: m.clip(None, 1),
             lambda m: m.clip(1j, 0, 1),
             lambda m: m.round(1.5, out=1.0),
-            lambda m: m.round(15, -1),
             lambda m: m.round(1.5, 0.5),
             lambda m: m.isposinf(1.0, out=1.0),
             lambda m: m.astype(1.0, "no_such_type"),

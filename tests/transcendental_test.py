@@ -171,22 +171,42 @@ class PowerTest(Checks):
                 )
                 self.assertEqual((ours.dtype, ours.weak_type), (theirs.dtype, theirs.weak_type))
 
+    @parameterized.parameters(
+        [
+            (dtype, n)
+            for dtype in (BFLOAT16, FLOAT32, FLOAT64)
+            for n in (-1024, -63, -4, -3, -2, 6, 7, 63, 64, 65, 1023)
+        ]
+        if harness.FULL
+        else [(FLOAT32, -3), (FLOAT64, 7)]
+    )
+    def test_a_python_exponent_across_the_range_of_results(self, dtype, n):
+        rng, top = np.random.default_rng(0), jnp.finfo(dtype).maxexp
+        sizes = [
+            rng.uniform(-top - 30, top + 4, 200),
+            *rng.uniform(-8, 4, (2, 150)) + [[top], [20 - top]],
+        ]
+        x = rng.choice([-1, 1], 500) * 2 ** (np.concatenate(sizes) / n)
+        x = np.append(x.astype(dtype), ulps.special(dtype))
+        function = lambda x, _: je.power(x, n)
+        self.assert_accurate("power", x, np.full(x.size, n, FLOAT64), function=function)
+
     def test_a_negative_python_exponent_of_an_integer_is_an_error(self):
         with self.assertRaisesRegex(TypeError, "power.*negative powers"):
             je.power(np.int32([2]), -1)
 
     def test_a_new_large_exponent_reuses_the_kernel(self):
-        x = np.float32([1.5, -2])
+        x = np.float32([0.5, -1])
         with je.backend("simulate"), simulator.recording() as launches:
-            got = [je.power(x, n).tolist() for n in (7, 8)]
-        self.assertEqual(got, [[1.5**7, -128], [1.5**8, 256]])
+            got = [je.power(x, n).tolist() for n in (2001, 2002)]
+        self.assertEqual(got, [[0, -1], [0, 1]])
         self.assertEqual(launches[0].ptx, launches[1].ptx)
 
     def test_a_python_exponent_is_no_transfer(self):
         x = jnp.array([1.5, -2.0])
         with jax.transfer_guard("disallow"):
-            got = je.power(x, 8)
-        self.assertEqual(got.tolist(), [1.5**8, 256])
+            got = [je.power(x, n).tolist() for n in (8, 2001)]
+        self.assertEqual(got, [[1.5**8, 256], [np.inf, -np.inf]])
 
     @parameterized.parameters(float, int, np.int32, jnp.asarray)
     def test_polynomials_differentiate_at_zero(self, kind):

@@ -12,20 +12,36 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas import significands
+from jax_elemwise.formulas.pairs import upper_half
+from jax_elemwise.formulas.precision import bits, digits, is_short
 from jax_elemwise.formulas.significands import copysign
 from jax_elemwise.ir.features import Feature, if_feature, in_float64
 from jax_elemwise.ir.intrinsics import mad
 
 
-def rounded(x: Array, decimals: int) -> Array:
+def rounded(x: Array, decimals: int, dtype: np.dtype) -> Array:
     """The float nearest to x rounded to `decimals` places, ties to even. `decimals` is not zero."""
     general = _by_partial_products(x, decimals)
     if abs(decimals) * math.log2(5) > jnp.finfo(x.dtype).nmant:
         return general
+    if abs(decimals) * math.log2(5) < digits(x) // 2:
+        short = _by_division(x, decimals)
+        # Only XLA's float32 division on a GPU is not correctly rounded.
+        general = (
+            short
+            if bits(x) == 64
+            else if_feature(Feature.FAST_DIVISION, then=short, otherwise=general)
+        )
     if decimals > 0:
         # The product is exact, and the last step is never close enough to a tie to cross it.
         power = 10.0**decimals
         general = in_float64(lambda v: _nearest(v * power) * (1 / power), x, otherwise=general)
+    if is_short(dtype) and abs(decimals) <= 3:
+        # No step's rounding can reach a digit that 16 bits keep.
+        power = 10.0 ** abs(decimals)
+        plain = _nearest(x * power) / power if decimals > 0 else _nearest(x / power) * power
+        plain = jnp.where(lax.abs(x) < 2.0**100, plain, x)
+        general = if_feature(Feature.FAST_DIVISION, then=plain, otherwise=general)
     return if_feature(Feature.FMA, then=_by_fused_products(x, decimals), otherwise=general)
 
 
@@ -50,6 +66,22 @@ def _by_fused_products(x: Array, decimals: int) -> Array:
         step = copysign(jnp.ones_like(x), rest)
         result = jnp.where(lax.abs(rest) > power / 2, count + step, count) * power
     return jnp.where(scaled < 2 * whole, copysign(result, x), x)
+
+
+def _by_division(x: Array, decimals: int) -> Array:
+    """For a power of ten so short that its product with half a significand is exact."""
+    power, size = 10.0 ** abs(decimals), lax.abs(x)
+    # `abs` stops LLVM from fusing the product into the next sums.
+    scaled = lax.abs(x * power) if decimals > 0 else size / power
+    count = _nearest(scaled)
+    # The count is wrong only if `scaled` has been rounded onto a tie. The exact excess tells.
+    left, right = (size, scaled) if decimals > 0 else (scaled, size)
+    high = upper_half(left)
+    excess = mad(left - high, power, mad(high, power, -right))
+    step = copysign(jnp.full_like(x, 0.5), excess if decimals > 0 else -excess)
+    count = jnp.where((scaled - count == step) & (excess != 0), scaled + step, count)
+    result = count / power if decimals > 0 else count * power
+    return jnp.where(scaled < 2.0 ** digits(x), copysign(result, x), x)
 
 
 def _by_partial_products(x: Array, decimals: int) -> Array:

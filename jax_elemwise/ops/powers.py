@@ -6,12 +6,11 @@ import operator
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_elemwise._jax import compat
-from jax_elemwise.formulas import exponentials, log_sums, logarithms, powers
+from jax_elemwise.formulas import exponentials, fixed_powers, log_sums, logarithms, powers
 from jax_elemwise.formulas.precision import is_float, widen
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ops.define import (
@@ -25,9 +24,6 @@ from jax_elemwise.ops.define import (
     result_dtype,
 )
 from jax_elemwise.ops.rounding_modes import checked_flush
-
-# Up to here, repeated multiplication stays within 4 ULP.
-_MULTIPLIED_EXPONENTS = range(-2, 6)
 
 
 @op("accuracy", "flush_to_zero")
@@ -100,7 +96,7 @@ def power(x1: ArrayLike, x2: ArrayLike, /) -> Array:
         return _power(x1, x2)
     # As in JAX, one concrete integer does not take part in promotion.
     is_real = isinstance(x1, float) or jnp.issubdtype(getattr(x1, "dtype", int), jnp.floating)
-    if is_real and exponent not in _MULTIPLIED_EXPONENTS and abs(exponent) < 2**31:
+    if is_real and fixed_powers.LARGEST < abs(exponent) < 2**31:
         if not isinstance(x1, Array):
             return _power(x1, exponent)
         # As an operand, a new exponent compiles nothing. JAX's is a constant, which no guard sees.
@@ -128,12 +124,7 @@ def _power(x1: ArrayLike, x2: ArrayLike) -> Array:
 
 @op("exponent")
 def _fixed_power(x: ArrayLike, exponent: int) -> Array:
-    def formula(x: Array, dtype: np.dtype) -> Array:
-        if exponent in _MULTIPLIED_EXPONENTS:
-            return lax.integer_pow(x, exponent)
-        size = powers.power(abs(x), jnp.full_like(x, float(exponent)), dtype=dtype)
-        return jnp.copysign(size, x) if exponent % 2 else size
-
+    formula = functools.partial(fixed_powers.power, n=exponent)
     like = lambda x: jnp.power(x, exponent)
     if exponent in (-1, 0, 1, 2):  # at most one rounding, so the operand's own dtype will do
         return elementwise("power", like, x)

@@ -91,7 +91,7 @@ def round(a: ArrayLike, decimals: int = 0, out: None = None) -> Array:
     like = functools.partial(jnp.round, decimals=decimals)
     if decimals == 0:
         return elementwise("round", like, a)
-    formula = with_derivatives(None)(lambda x, dtype: decimal_places.rounded(x, decimals))
+    formula = with_derivatives(None)(lambda x, dtype: decimal_places.rounded(x, decimals, dtype))
     return floating("round", formula, a, like=like)
 
 
