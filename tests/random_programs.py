@@ -37,7 +37,7 @@ def random_program(rng, depth=0):
         lambda a, b, w, i: [jnp.pad(a[2:], ((1, 1), (0, 0))) + b],
         lambda a, b, w, i: [lax.dynamic_update_slice(a, b[:4] * 2, (i, 0))],
         lambda a, b, w, i: [a + lax.dynamic_slice(w, (i, 0), (16, 32))],
-        lambda a, b, w, i: [(a.astype("f4") * 1.7 + b).astype(a.dtype)],
+        lambda a, b, w, i: [(a.astype("f4") * (2 if a.dtype == "i4" else 1.7) + b).astype(a.dtype)],
         lambda a, b, w, i: list(lax.optimization_barrier((a, b))),
         lambda a, b, w, i: [lax.optimization_barrier(a.reshape(-1) * 2).reshape(16, 32)],
     ]
