@@ -28,7 +28,7 @@ from jax_elemwise.pallas import launch
 from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.pallas.target import Gpu
 from jax_elemwise.plugin import hlo
-from jax_elemwise.plugin.hlo import buffers
+from jax_elemwise.plugin.hlo import buffers, editing
 from jax_elemwise.plugin.passes import calls, memo, swap, translate
 from swapping import QUICK, shaped
 
@@ -309,7 +309,7 @@ class FaultTest(parameterized.TestCase):
         def corrupt(fusion, call):
             fusion.instruction.operand_ids[0] = 12345
 
-        with mock.patch.object(calls, "replace", corrupt), self.assertLogs(LOG, "WARNING"):
+        with mock.patch.object(editing, "replace", corrupt), self.assertLogs(LOG, "WARNING"):
             self.assertEqual(build(lambda x, w: mlp(x, w), X, W).pallas_kernels, 0)
 
     def test_one_failing_kernel_leaves_the_others_swapped(self):

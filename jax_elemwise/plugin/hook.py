@@ -23,14 +23,23 @@ _observed = contextvars.ContextVar("observed", default=False)
 # The platform and target of each compile under way that takes every fusion. XLA may call the pass
 # from another thread.
 _compiling: list[tuple[str, Target]] = []
+# The context of each observed compile under way, for a pass that runs on such a thread.
+_observers: list[contextvars.Context] = []
+_in_compile = contextvars.ContextVar("in_compile", default=False)
 
 
 def transform(platform: str, serialized: bytes) -> bytes | None:
+    if not _in_compile.get() and (contexts := _observers[-1:]):
+        return contexts[0].copy().run(_transform, platform, serialized)
+    return _transform(platform, serialized)
+
+
+def _transform(platform: str, serialized: bytes) -> bytes | None:
     everything = _target_under_way(platform) if _takes_everything() else None
     if not (everything or _observed.get() or tags.OP.encode() in serialized):
         return None
     try:
-        from jax_elemwise.plugin.passes import swap  # loads protobuf and Mosaic
+        from jax_elemwise.plugin.passes import swap  # loads protobuf
 
         return swap.run(serialized, everything)
     except Exception:
@@ -78,6 +87,10 @@ def _around_compile(client: Any) -> Iterator[None]:
     platform = "cpu" if client.platform == "cpu" else "cuda"
     target = targets.for_pass(client, platform) if _takes_everything() else None
     with contextlib.ExitStack() as stack:
+        stack.callback(_in_compile.reset, _in_compile.set(True))
+        if _observed.get():
+            _observers.append(context := contextvars.copy_context())
+            stack.callback(_observers.remove, context)
         if target and not passes.unavailable_reason(platform) and not compat.forced_architecture():
             _compiling.append((platform, target))
             stack.callback(_compiling.remove, (platform, target))

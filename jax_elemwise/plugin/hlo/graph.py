@@ -183,13 +183,28 @@ class Graph:
         return sum(1 + (opcode in CONTROL_FLOW) for opcode in launched)
 
     @functools.cached_property
-    def outlined(self) -> set[int]:
-        """The ids of the computations in small loops, each of which a CPU runs as one kernel."""
-        calls = (x for c in self.module.computations for x in c.instructions if x.opcode == "call")
-        found = [c for x in calls if tag(x, _SMALL_CALL) for c in self.called(x)]
-        for computation in found:
-            found += (c for x in computation.instructions for c in self.called(x))
-        return {c.id for c in found}
+    def outlined(self) -> dict[int, list[tuple[Message, int]]]:
+        """The calls around a computation, by its id, that a CPU runs as one kernel each.
+
+        XLA does so to a loop that it takes for small. With each call comes its number of fusions.
+        """
+        around = collections.defaultdict(list)
+        for call in (x for c in self.module.computations for x in c.instructions):
+            if call.opcode == "call" and tag(call, _SMALL_CALL):
+                inside = self.called(call)
+                for computation in inside:
+                    inside += (c for x in computation.instructions for c in self.called(x))
+                count = sum(x.opcode == "fusion" for c in inside for x in c.instructions)
+                for computation in inside:
+                    around[computation.id].append((call, count))
+        return dict(around)
+
+    def launch_apart(self, computation: Message) -> None:
+        """Has XLA launch its instructions one by one, as a custom call among them needs."""
+        for call, _ in self.outlined.get(computation.id, ()):
+            attributes = call.frontend_attributes.map
+            for entry in [x for x in attributes if x.key == _SMALL_CALL]:
+                attributes.remove(entry)
 
     def fusions(self, computation: Message = None, in_order: bool = True) -> Iterator["Fusion"]:
         """Every fusion that the program launches, in the order of the schedule."""

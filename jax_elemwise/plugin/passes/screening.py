@@ -6,12 +6,16 @@ from jax_elemwise.ir import spec, tags
 from jax_elemwise.ir.target import Outline, Site, Target
 from jax_elemwise.plugin import hlo
 
+# A custom call makes XLA launch a loop's fusions one by one. Each costs about this much traffic.
+_BYTES_A_LAUNCH = 2 << 10
+
 
 def special(fusion: hlo.Fusion) -> str | None:
     """Why the fusion is no ordinary kernel, if it is not."""
     if not fusion.in_order:
         return "XLA runs it asynchronously"
-    if fusion.computation.id in fusion.graph.outlined:
+    around = fusion.graph.outlined.get(fusion.computation.id, ())
+    if any(fusion.nbytes < count * _BYTES_A_LAUNCH for _, count in around):
         return "XLA compiles the small loop around it as one kernel"
     # The autotuner may give any fusion to Triton. Other custom kinds are not kernels, or not ours.
     config = fusion.graph.backend_config(fusion.instruction)

@@ -16,11 +16,11 @@ from jax_elemwise.core import targets
 from jax_elemwise.ir import spec
 from jax_elemwise.ir.target import Target, Verdict
 from jax_elemwise.plugin import hlo, hook
-from jax_elemwise.plugin.hlo import buffers
+from jax_elemwise.plugin.hlo import buffers, editing
 from jax_elemwise.plugin.hook import log
 from jax_elemwise.plugin.passes import calls, joining, memo, regrouping, screening, translate
 
-_Pending = Callable[[], calls.Call]
+_Pending = Callable[[], editing.Call]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +77,7 @@ def run(serialized: bytes, everything: Target | None) -> bytes | None:
         outcomes = _Module(graph, {}, everything, explained=record is not None).decide_all()
     for fusion, (_, call) in outcomes.items():
         if call:
-            calls.replace(fusion, call)
+            editing.replace(fusion, call)
     edited = None
     if any(call for _, call in outcomes.values()):
         edited = graph.module.SerializeToString()
@@ -130,7 +130,7 @@ class _Module:
     def _buffers(self) -> buffers.Buffers:
         return buffers.Buffers(self._graph)
 
-    def decide_all(self) -> dict[hlo.Fusion, tuple[Decision, calls.Call | None]]:
+    def decide_all(self) -> dict[hlo.Fusion, tuple[Decision, editing.Call | None]]:
         """All kernels are chosen before any is awaited, so that they compile side by side.
 
         One that then fails has had its aliases counted, which only made later choices warier.
@@ -158,7 +158,7 @@ class _Module:
 
     def _conclude(
         self, fusion: hlo.Fusion, kernel: spec.Kernel | None, reason: str, pending: _Pending | None
-    ) -> tuple[Decision, calls.Call | None]:
+    ) -> tuple[Decision, editing.Call | None]:
         try:
             call = pending() if pending else None
         except Exception as error:
