@@ -2,6 +2,7 @@
 
 from jax_elemwise import nn as nn
 from jax_elemwise import numpy as numpy
+from jax_elemwise._jax import imported_buffers as _imported_buffers
 from jax_elemwise._jax import passes as _passes
 from jax_elemwise.core.backends import backend
 from jax_elemwise.diagnostics.explanation import explain
@@ -165,6 +166,8 @@ from jax_elemwise.quantization.mixed import Sum, binary
 
 # Lowering registers the pass, which lies above it.
 _passes.connect(_hook.transform)
+if _imported_buffers.has_cuda_plugin():
+    _imported_buffers.align_from_now_on()
 
 __all__ = [
     "Prepared",

@@ -1,6 +1,13 @@
-"""The only module that knows which JAX is installed, or reaches into its private API."""
+"""The only module that knows which JAX is installed, or reaches into its private API.
+
+Every private name is found through `_private`, and is used only where there is no public way. One
+that a later JAX has dropped costs the feature that needs it, and nothing else.
+"""
 
 import contextlib
+import functools
+import importlib
+import logging
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -8,31 +15,65 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config as _config
-from jax._src import core as _core
-from jax._src import dtypes as _dtypes
-from jax._src import mesh as _mesh
-from jax._src import util as _util
-from jax._src.interpreters import ad as _ad
-from jax._src.interpreters import batching as _batching
-from jax._src.lax import lax as _lax
+from jax import lax
 from jax.extend import core
+from jax.extend.core import primitives
 from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
 
 JAX_VERSION: tuple[int, ...] = jax.__version_info__[:3]
+NEWEST_TESTED = (0, 12)
 
 # Mosaic's prologue needs Hopper before JAX 0.11, and aborts the compiler on anything older.
 OLDEST_CAPABILITY = (8, 0) if JAX_VERSION >= (0, 11) else (9, 0)
 
-jvp_jaxpr = _ad.jvp_jaxpr
-batch_jaxpr = _batching.batch_jaxpr2
-is_eager = _core.trace_state_clean
-# Caches by a function's first argument for as long as that lives, and by JAX's settings.
-weak_cache: Any = _util.weakref_lru_cache
-
 # Before JAX 0.11 the CUDA plugin accepts no HLO passes written in Python.
 HAS_GPU_PASSES = JAX_VERSION >= (0, 11)
+
+_log = logging.getLogger(__name__)
+
+
+@functools.cache
+def _private(module: str, *names: str, loss: str) -> Any:
+    """The module if it has all the names. Otherwise `None`, and the `loss` is logged once."""
+    try:
+        found = importlib.import_module(module)
+        for name in names:
+            getattr(found, name)
+    except (ImportError, AttributeError) as error:
+        _log.warning("With JAX %s, %s (%s).", jax.__version__, loss, error)
+        return None
+    return found
+
+
+def pass_unsupported_reason(platform: str) -> str | None:
+    """Why this JAX must not run the pass. It edits scheduled HLO, where a slip overwrites data."""
+    if platform == "cuda" and not HAS_GPU_PASSES:
+        return "it needs JAX 0.11 or later"
+    if JAX_VERSION[:2] > NEWEST_TESTED:
+        tested, found = (".".join(map(str, v)) for v in (NEWEST_TESTED, JAX_VERSION))
+        return f"it is tested up to JAX {tested}, and this is {found}"
+    return None if _hlo() else "this JAX cannot check an edited module"
+
+
+def _hlo() -> Any:
+    return _private("jaxlib._hlo", "HloModule", loss="the pass is off")
+
+
+with jax.core.eval_context():
+    _EVALUATION = core.find_top_trace(())
+
+
+def is_eager() -> bool:
+    """Whether no transformation is under way."""
+    return core.find_top_trace(()) is _EVALUATION
+
+
+def weak_cache(function: Callable[..., Any]) -> Any:
+    """Caches by a function's first argument for as long as that lives, and by JAX's settings."""
+    util = _private("jax._src.util", "weakref_lru_cache", loss="eager calls are slower")
+    return util.weakref_lru_cache(function) if util else function
+
 
 DceRule = Callable[[list[bool], core.JaxprEqn], tuple[list[bool], core.JaxprEqn | None]]
 
@@ -60,12 +101,23 @@ def evaluate(closed: core.ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
 
 def convert(x: Any, dtype: Any, weak_type: bool = False) -> jax.Array:
     """`lax.convert_element_type` that can also yield a weakly typed result."""
-    return _lax._convert_element_type(x, np.dtype(dtype), weak_type=weak_type)
+    if not isinstance(x, jax.Array):
+        x = lax.convert_element_type(x, np.dtype(dtype))
+    if x.dtype == dtype and x.weak_type == weak_type:
+        return x
+    if jax.dtypes.issubdtype(x.dtype, np.complexfloating) and not weak_type:
+        return lax.convert_element_type(x, np.dtype(dtype))  # which warns if it drops a part
+    return primitives.convert_element_type_p.bind(
+        x, new_dtype=np.dtype(dtype), weak_type=bool(weak_type), sharding=None
+    )
 
 
 def user_dtype(dtype: Any, name: str) -> np.dtype:
     """A dtype argument as `jnp` reads it, with its errors and its warning about 64-bit types."""
-    return _dtypes.check_and_canonicalize_user_dtype(dtype, name)
+    loss = "a 64-bit dtype argument is narrowed without a warning"
+    if dtypes := _private("jax._src.dtypes", "check_and_canonicalize_user_dtype", loss=loss):
+        return dtypes.check_and_canonicalize_user_dtype(dtype, name)
+    return jax.dtypes.canonicalize_dtype(dtype)
 
 
 def as_primitive(function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -77,35 +129,42 @@ def as_primitive(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 def match_varying(*arrays: Any) -> Sequence[Any]:
     """Casts operands inside `shard_map` to the same varying axes, as `lax` functions do."""
-    return _core.auto_insert_reshard(*arrays)
+    loss = "ops do not mix reduced operands with others"
+    if internals := _private("jax._src.core", "auto_insert_reshard", loss=loss):
+        return internals.auto_insert_reshard(*arrays)
+    own = [varying_axes(jax.typeof(x)) for x in arrays]
+    missing = [tuple(frozenset().union(*own) - axes) for axes in own]
+    return [lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(arrays, missing)]
 
 
 def varying_axes(aval: Any) -> frozenset[Any]:
-    return aval.mat.varying
+    return aval.manual_axis_type.varying
 
 
 def broadcast_aval(name: str, avals: Sequence[Any]) -> Any:
-    """The shape, sharding and varying axes that `lax` gives a broadcast of equal-rank operands."""
-    shape = _lax.broadcasting_shape_rule(name, *avals)
-    sharding = _lax.broadcasting_sharding_rule(name, *avals)
-    if reduced := _lax.nary_ur_rule(name, *avals)[1]:
-        sharding = sharding.update(spec=sharding.spec.update(reduced=reduced))
-    _core.standard_vma_rule(name, *avals)
-    widest = max(avals, key=lambda aval: aval.ndim)
-    return widest.update(shape=shape, sharding=sharding)
+    """The shape, sharding and varying axes that `lax` gives a broadcast of equal-rank operands.
+
+    They are those of `atan2`, which has no rule of its own for any of them.
+    """
+    floats = [aval.update(dtype=np.dtype(np.float32), weak_type=False) for aval in avals]
+    try:
+        return functools.reduce(
+            lambda a, b: primitives.atan2_p.abstract_eval(a, b)[0], floats, floats[0]
+        )
+    except Exception as error:
+        error.args = (str(error).replace("atan2", name),)
+        raise
 
 
 @contextlib.contextmanager
 def single_device() -> Iterator[None]:
     """Traces as if there were no mesh, so that types carry no sharding or varying axes."""
-    owner: Any = _mesh if JAX_VERSION >= (0, 11) else _config
-    slot = owner.abstract_mesh_context_manager
-    previous = slot.swap_local(_mesh.empty_abstract_mesh)
-    try:
-        with _config._check_vma(False):
-            yield
-    finally:
-        slot.set_local(previous)
+    config = _private("jax._src.config", "_check_vma", loss="shard_map gets no GPU kernels")
+    with (
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+        config._check_vma(False) if config else contextlib.nullcontext(),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -140,13 +199,12 @@ def forced_architecture() -> tuple[int, int] | None:
 @contextlib.contextmanager
 def mosaic_architecture(capability: tuple[int, int]) -> Iterator[None]:
     """Makes this thread lower kernels for a GPU generation, whatever the default device is."""
-    from jax.experimental.mosaic.gpu import core as mosaic_core
-    from jax.experimental.mosaic.gpu import utils as mosaic_utils
-
     # Mosaic has no parameter for this: it asks the default device, and assumes Hopper without one.
-    owner: Any = mosaic_utils if hasattr(mosaic_utils, "_infer_arch") else mosaic_core
+    home = "utils" if JAX_VERSION >= (0, 11) else "core"
+    loss = "GPU kernels are lowered for the default device, whatever the target"
+    owner = _private(f"jax.experimental.mosaic.gpu.{home}", "_infer_arch", loss=loss)
     with _patch_lock:
-        if not hasattr(owner._infer_arch, "follows_override"):
+        if owner and not hasattr(owner._infer_arch, "follows_override"):
             ask_device = owner._infer_arch
             owner._infer_arch = lambda: forced_architecture() or ask_device()
             owner._infer_arch.follows_override = True
@@ -167,7 +225,9 @@ def reference_type(*, written: bool) -> Any:
 
 def register_checkify_rule(primitive: core.Primitive, equivalent: Callable[..., Any]) -> None:
     """Makes `checkify` report the errors of `equivalent(*operands, **params)` for a primitive."""
-    from jax._src import checkify
+    names = ("Error", "checkify_jaxpr", "error_checks")
+    if not (checkify := _private("jax._src.checkify", *names, loss="checkify skips our ops")):
+        return
 
     def rule(*args: Any, **params: Any) -> Any:
         # From JAX 0.11 a context comes first.
@@ -211,30 +271,54 @@ def lowering_client(ctx: mlir.LoweringRuleContext) -> Any:
 
 def parse_hlo_module(serialized: bytes) -> Any:
     """Raises if XLA cannot rebuild the module and its schedule."""
-    from jaxlib import _hlo  # type: ignore[attr-defined]
-
-    return _hlo.HloModule.from_serialized_hlo_module_proto(serialized)
+    return _hlo().HloModule.from_serialized_hlo_module_proto(serialized)
 
 
 def intercept_compiles(around: Callable[[Any], Any], salt: Callable[[], str | None]) -> None:
     """Runs every compile in the context `around(client)`, and adds `salt()` to its cache key.
 
-    With a salt of `None`, the persistent cache is neither read nor written.
+    With a salt of `None`, the persistent cache is neither read nor written. JAX has no public hook
+    that sees the client, or that changes the key. If it lacks either private one, neither is used:
+    an edited program must never be cached under the key of a plain one.
     """
-    from jax._src import cache_key, compiler
-
+    loss = "install leaves XLA's own fusions as they are"
+    compiler = _private("jax._src.compiler", "compile_or_get_cached", "_get_cache_key", loss=loss)
+    if not compiler or not (cache_key := _private("jax._src.cache_key", "custom_hook", loss=loss)):
+        return
     compile_, earlier_salt = compiler.compile_or_get_cached, cache_key.custom_hook
     key_of = compiler._get_cache_key
 
-    def intercepted(backend: Any, *args: Any, **kwargs: Any) -> Any:
-        with around(backend):
-            return compile_(backend, *args, **kwargs)
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
+        clients = (x for x in (*args, *kwargs.values()) if hasattr(type(x), "platform_version"))
+        client = next(clients, None)
+        with contextlib.nullcontext() if client is None else around(client):
+            return compile_(*args, **kwargs)
 
     compiler.compile_or_get_cached = intercepted
-    cache_key.custom_hook = lambda: earlier_salt() + (salt() or "")
+    cache_key.custom_hook = lambda *args, **kwargs: earlier_salt(*args, **kwargs) + (salt() or "")
     compiler._get_cache_key = lambda *args, **kwargs: (
         None if salt() is None else key_of(*args, **kwargs)
     )
+
+
+def intercept_imports(adjust: Callable[[jax.Array, bool], jax.Array]) -> None:
+    """Passes each array that JAX takes over from another library through `adjust(x, may_copy)`.
+
+    `from_dlpack` and `asarray` have no public hook, and callers may have copied their names.
+    """
+
+    def intercept(name: str) -> None:
+        if jaxlib := _private("jaxlib._jax", name, loss="imported arrays are not realigned"):
+            original = getattr(jaxlib, name)
+
+            def imported(*args: Any, **kwargs: Any) -> Any:
+                copy = args[3] if len(args) > 3 else kwargs.get("copy")
+                return adjust(original(*args, **kwargs), copy is not False)
+
+            setattr(jaxlib, name, imported)
+
+    intercept("dlpack_managed_tensor_to_buffer")
+    intercept("cuda_array_interface_to_buffer")
 
 
 # `install` replaces the functions in `jax.nn` with ours, which are defined in terms of JAX's.

@@ -30,9 +30,7 @@ def unavailable_reason(platform: str) -> str | None:
 
 @functools.cache
 def _register(platform: str) -> str | None:
-    if platform == "cuda" and not compat.HAS_GPU_PASSES:
-        reason = "it needs JAX 0.11 or later"
-    else:
+    if not (reason := compat.pass_unsupported_reason(platform)):
         try:
             xla.register_hlo_module_transformation(
                 lambda module: _transform(platform, module),
@@ -43,5 +41,10 @@ def _register(platform: str) -> str | None:
             return None
         except Exception as error:
             reason = f"XLA did not accept it ({type(error).__name__}: {error})"
-    _log.warning("Inside jit, XLA's kernels stay in place. The pass is off: %s.", reason)
+    _say_once(reason)
     return reason
+
+
+@functools.cache
+def _say_once(reason: str) -> None:
+    _log.warning("Inside jit, XLA's kernels stay in place. The pass is off: %s.", reason)

@@ -1,7 +1,6 @@
 """Error and wall-clock time, as the demo and the benchmarks report them."""
 
 import functools
-import importlib.util
 import math
 import os
 import pathlib
@@ -16,6 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_elemwise._jax import imported_buffers
+
 # The accuracy contract lets a result below this be zero.
 _NEGLIGIBLE = 2.0**-120
 _FLOAT64_EXPONENT = 0x7FF << 52
@@ -27,7 +28,7 @@ def select_platform() -> None:
     JAX would fall back to the CPU too, but after logging a traceback. This is for programs, to call
     before their first computation.
     """
-    plugin = any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
+    plugin = imported_buffers.has_cuda_plugin()
     driver = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
     if plugin and not driver and not getattr(jax.config, "jax_platforms", None):
         jax.config.update("jax_platforms", "cpu")

@@ -14,7 +14,7 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jax_elemwise._jax import compat, interop
+from jax_elemwise._jax import compat, transforms, interop
 from jax_elemwise.core import caching, lowering, primitive
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.fusion import inlining, packing, precision, shards, stages
@@ -62,13 +62,7 @@ def _pruned(
     return compat.prune_jaxpr(jaxpr, results)
 
 
-@compat.weak_cache
-def _tangent(
-    jaxpr: core.ClosedJaxpr, perturbed: tuple[bool, ...]
-) -> tuple[core.ClosedJaxpr, list[bool]]:
-    both, nonzero = compat.jvp_jaxpr(jaxpr, list(perturbed), False)
-    used = [False] * len(nonzero) + [True] * sum(nonzero)
-    return compat.prune_jaxpr(both, used, keep_inputs=True)[0], list(nonzero)
+_tangent = compat.weak_cache(transforms.tangent_jaxpr)
 
 
 def _jvp(
@@ -141,7 +135,7 @@ def _batch(
     aliases: Aliases,
     **params: Any,
 ) -> Any:
-    batched, result_axes = compat.batch_jaxpr(jaxpr, axis, tuple(axes))
+    batched, result_axes = transforms.batched_jaxpr(jaxpr, axis, operands, axes)
     kept = tuple((i, j) for i, j in aliases if axes[i] == result_axes[j])
     return fused_p.bind(*operands, jaxpr=batched, aliases=kept, **params), result_axes
 

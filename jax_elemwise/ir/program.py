@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
-from jax_elemwise._jax import compat
+from jax_elemwise._jax import compat, transforms
 from jax_elemwise.ir.listing import Dialect, Listing, flatten, hot_path
 
 
@@ -87,9 +87,7 @@ class Program:
 
         def make() -> tuple[Program, list[bool]]:
             with compat.neutral_settings():
-                both, nonzero = compat.jvp_jaxpr(self.jaxpr, list(perturbed), False)
-                used = [False] * len(nonzero) + [True] * sum(nonzero)
-                jaxpr, _ = compat.prune_jaxpr(both, used, keep_inputs=True)
+                jaxpr, nonzero = transforms.tangent_jaxpr(self.jaxpr, perturbed)
 
             def stock(whole: Callable[..., Any], *arrays: Array) -> list[Array]:
                 primals, tangents = arrays[: len(perturbed)], arrays[len(perturbed) :]
