@@ -391,6 +391,7 @@ class NoHookTest(parameterized.TestCase):
         ("refused", xla, "register_hlo_module_transformation", mock.Mock(side_effect=RuntimeError)),
     )
     def test_ops_lower_untagged_and_it_is_logged_once(self, owner, name, value):
+        passes._say_once.cache_clear()
         unregistered = functools.cache(passes._register.__wrapped__)
         with (
             mock.patch.object(passes, "_register", unregistered),

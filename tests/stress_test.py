@@ -120,6 +120,13 @@ class MisalignedTest(KernelTest):
             got = je.add(imported, imported)
             np.testing.assert_array_equal(got, (x + x)[skipped:], strict=True)
 
+    @parameterized.parameters(16, 32, 64, 128)
+    def test_dlpack_import_that_only_xla_would_take(self, offset):
+        x = integers((self.SIZE + offset // 4,), "float32")
+        imported = jax.dlpack.from_dlpack(Shifted(jnp.array(x), offset // 4))
+        for add in (je.add, jax.jit(je.fuse(lambda a, b: a + b))):
+            np.testing.assert_array_equal(add(imported, imported), (x + x)[offset // 4 :])
+
     @parameterized.named_parameters(
         ("eager", lambda f: f), ("jit", jax.jit), ("fuse", lambda f: je.fuse(f))
     )

@@ -48,11 +48,11 @@ def _private(module: str, *names: str, loss: str) -> Any:
 
 def pass_unsupported_reason(platform: str) -> str | None:
     """Why this JAX must not run the pass. It edits scheduled HLO, where a slip overwrites data."""
-    if platform == "cuda" and not HAS_GPU_PASSES:
-        return "it needs JAX 0.11 or later"
     if JAX_VERSION[:2] > NEWEST_TESTED:
         tested, found = (".".join(map(str, v)) for v in (NEWEST_TESTED, JAX_VERSION))
         return f"it is tested up to JAX {tested}, and this is {found}"
+    if platform == "cuda" and not HAS_GPU_PASSES:
+        return "it needs JAX 0.11 or later"
     return None if _hlo() else "this JAX cannot check an edited module"
 
 

@@ -44,8 +44,8 @@ def tangent_jaxpr(
     return compat.prune_jaxpr(traced, nonzero, keep_inputs=True)[0], nonzero
 
 
-# Hands `receive` its operands as they are outside `vmap`, with their batch axes. `vmap` itself would
-# move every result's batch axis to the front, and broadcast those that have none.
+# Hands `receive` its operands as they are outside `vmap`, with their batch axes. `vmap` itself
+# would move every result's batch axis to the front, and broadcast those that have none.
 _unbatch_p = core.Primitive("unbatch")
 _unbatch_p.multiple_results = True
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import Any
 
 import jax
@@ -27,6 +29,39 @@ class _SimulatedGpu(Gpu):
         return lambda operands: simulator.call(kernel, operands)
 
 
+@dataclasses.dataclass(frozen=True)
+class _PresentGpu(Gpu):
+    """Tries each kernel's compile as it is built, while XLA's code can still take its place."""
+
+    device: Any = None
+
+    def build(self, kernel: spec.Kernel) -> Callable[[Sequence[Array]], list[Array]]:
+        _try_compile(kernel, self)
+        return super().build(kernel)
+
+
+@functools.lru_cache(maxsize=64)
+def _try_compile(kernel: spec.Kernel, gpu: _PresentGpu) -> None:
+    from jax_elemwise.pallas import launch  # loads Mosaic
+
+    def compile_() -> None:
+        with compat.single_device(), jax.disable_jit(False):
+            launch.lower_alone(kernel, gpu.capability, gpu.device).compile()
+
+    # A thread of its own is outside the caller's trace and mesh.
+    with futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(compile_).result()
+
+
+def _present_gpus(client: Any) -> list[Any]:
+    """The client's GPUs if they are this process's own, and not merely described."""
+    try:
+        is_own = client is not None and client is clients.get_backend("cuda")
+    except RuntimeError:
+        return []
+    return client.local_devices() if is_own else []
+
+
 def for_lowering(ctx: mlir.LoweringRuleContext, backend: Backend) -> Target | str:
     """The target of a kernel that is lowered now, or the reason why there is none."""
     if backend == "simulate":
@@ -40,7 +75,10 @@ def for_lowering(ctx: mlir.LoweringRuleContext, backend: Backend) -> Target | st
     capability = min(compat.target_capabilities(ctx), default=None) or compat.forced_architecture()
     if capability is None and backend == "auto":
         return "the GPU that will run the program is not known"
-    return Gpu(capability or compat.OLDEST_CAPABILITY)
+    capability = capability or compat.OLDEST_CAPABILITY
+    if backend == "auto" and (gpus := _present_gpus(compat.lowering_client(ctx))):
+        return _PresentGpu(capability, device=gpus[0])
+    return Gpu(capability)
 
 
 def host() -> Target | str:
@@ -69,13 +107,8 @@ def for_pass(client: Any, platform: str) -> Target | None:
         return _host_for_pass()
     if forced := compat.forced_architecture():
         return Gpu(forced)
-    try:
-        if client is not clients.get_backend("cuda"):
-            return None
-    except RuntimeError:
-        return None
-    name, *others = {device.compute_capability for device in client.local_devices()}
-    return None if others else named(name)
+    names = {device.compute_capability for device in _present_gpus(client)}
+    return named(*names) if len(names) == 1 else None
 
 
 def named(version: str) -> Target | None:

@@ -14,7 +14,7 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jax_elemwise._jax import compat, transforms, interop
+from jax_elemwise._jax import compat, interop, transforms
 from jax_elemwise.core import caching, lowering, primitive
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.fusion import inlining, packing, precision, shards, stages

@@ -71,6 +71,23 @@ def call(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
     return [results[i] for i in range(len(kernel.results))]
 
 
+def lower_alone(kernel: Kernel, capability: tuple[int, int], device: Any) -> jax.stages.Lowered:
+    """A program of this one kernel, whose compile shows whether Mosaic takes it.
+
+    There is no `device` in an offline build.
+    """
+
+    def elemwise_trial(*arrays: Array) -> list[Array]:
+        return call(kernel, arrays)
+
+    place: Any = device and jax.sharding.make_single_device_sharding(device)
+    buffers = [jax.ShapeDtypeStruct((b.size,), b.dtype, sharding=place) for b in kernel.operands]
+    donated = [operand for operand, _ in kernel.aliases]
+    jitted = jax.jit(elemwise_trial, out_shardings=place, keep_unused=True, donate_argnums=donated)
+    with compat.mosaic_architecture(capability), jax.enable_x64(True):
+        return jitted.trace(*buffers).lower(lowering_platforms=("cuda",))
+
+
 def _global_pointer(buffer: Value) -> Value:
     pointer = llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), mosaic_utils.memref_ptr(buffer))
     # Mosaic orders the kernel's parameters by first use and drops unused ones. This empty use,

@@ -2,9 +2,6 @@
 
 from typing import Any
 
-import jax
-
-from jax_elemwise._jax import compat
 from jax_elemwise.ir import spec
 from jax_elemwise.offline import compiler, toolchain
 from jax_elemwise.pallas import launch
@@ -20,22 +17,13 @@ def build(kernel: spec.Kernel, capability: Capability, device: Any) -> Call:
     Mosaic keeps what it compiles, so the program's own compile does not repeat the work. There is
     no `device` in an offline build.
     """
-
-    def elemwise_trial(*arrays: jax.Array) -> list[jax.Array]:
-        return launch.call(kernel, arrays)
-
-    place: Any = device and jax.sharding.make_single_device_sharding(device)
-    buffers = [jax.ShapeDtypeStruct((b.size,), b.dtype, sharding=place) for b in kernel.operands]
-    donated = [operand for operand, _ in kernel.aliases]
-    jitted = jax.jit(elemwise_trial, out_shardings=place, keep_unused=True, donate_argnums=donated)
-    with compat.mosaic_architecture(capability), jax.enable_x64(True):
-        lowered = jitted.trace(*buffers).lower(lowering_platforms=("cuda",))
-        computation: Any = lowered.compiler_ir("hlo")
-        call = _find_call(hlo.Graph(computation.as_serialized_hlo_module_proto()), kernel)
-        if device:
-            lowered.compile()
-        else:
-            compiler.mosaic_ptx(call.config.decode(), toolchain.target_with(capability))
+    lowered = launch.lower_alone(kernel, capability, device)
+    computation: Any = lowered.compiler_ir("hlo")
+    call = _find_call(hlo.Graph(computation.as_serialized_hlo_module_proto()), kernel)
+    if device:
+        lowered.compile()
+    else:
+        compiler.mosaic_ptx(call.config.decode(), toolchain.target_with(capability))
     return call
 
 
