@@ -96,7 +96,7 @@ def prune_jaxpr(
 
 def evaluate(closed: core.ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
     """Binds each equation. `jaxpr_as_fun` would turn `debug_nans` off meanwhile."""
-    return _core.eval_jaxpr(closed.jaxpr, closed.consts, *operands)
+    return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *operands)
 
 
 def convert(x: Any, dtype: Any, weak_type: bool = False) -> jax.Array:
