@@ -1,0 +1,77 @@
+"""Powers whose exponent is a Python integer, by repeated squaring.
+
+Plain products lose up to n - 1 ULP. Beyond a few, they are taken in a wider type, or on pairs.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise.formulas import powers
+from jax_elemwise.formulas.derivatives import with_derivatives
+from jax_elemwise.formulas.pairs import upper_half
+from jax_elemwise.formulas.precision import bits, is_short
+from jax_elemwise.formulas.significands import copysign
+from jax_elemwise.ir.features import in_float64
+from jax_elemwise.ir.intrinsics import mad
+
+# The error of a 16-bit result's float32 products, 2 n 2^-24, reaches 2^-13 here.
+LARGEST = 1024
+_LARGEST_FOR_FLOAT32_PAIRS = 64
+
+Pair = tuple[Array, Array]
+
+
+def _slope(x: Array, n: int, dtype: np.dtype) -> Array:
+    return n * power(x, n=n - 1, dtype=dtype) if n else jnp.zeros_like(x)
+
+
+@with_derivatives(_slope)
+def power(x: Array, n: int, dtype: np.dtype) -> Array:
+    if -1 <= n <= 5 or (is_short(dtype) and 0 < n <= LARGEST):
+        return lax.integer_pow(x, n)
+    if is_short(dtype) and -LARGEST <= n < 0:
+        return lax.integer_pow(1 / x, -n)
+    if n in (-2, -3):  # doubled, so that the divisor is normal wherever the result is finite
+        return 2.0**-n / lax.integer_pow(x + x, -n)
+    if abs(n) <= (LARGEST if bits(x) == 64 else _LARGEST_FOR_FLOAT32_PAIRS):
+        size = _by_pairs(abs(x), n)
+    else:
+        size = powers.power(abs(x), jnp.full_like(x, float(n)), dtype=dtype)
+    general = copysign(size, x) if n % 2 else size
+    if abs(n) > LARGEST:
+        return general
+
+    def widened(v: Array) -> Array:
+        product = lax.integer_pow(v, abs(n))
+        return product if n > 0 else 4 / (4 * product).astype(np.float32)
+
+    return in_float64(widened, x, otherwise=general)
+
+
+def _by_pairs(x: Array, n: int) -> Array:
+    """For x >= 0. A pair is half a significand, whose products are exact, and the rest."""
+    count = abs(n)
+    # Then only the last product can overflow, and no infinities cancel.
+    x = jnp.minimum(x, 2.0 ** ((jnp.finfo(x.dtype).maxexp + 1) / count))
+    base = half = (upper_half(x), x - upper_half(x))
+    for digit in f"{count // 2:b}"[1:]:
+        half = _renormalized(_product(half, half))
+        if digit == "1":
+            half = _renormalized(_product(half, base))
+    other = _renormalized(_product(half, base)) if count % 2 else half
+    # The last product is lifted, or its smaller part would be flushed near the bottom of the range.
+    lift = 2.0 ** bits(x)
+    up, down = (jnp.where(x < 1, factor, jnp.ones_like(x)) for factor in (lift, 1 / lift))
+    high, low = _product((half[0] * up, half[1] * up), other)
+    return (high + low) * down if n > 0 else up / (high + low)
+
+
+def _product(a: Pair, b: Pair) -> Pair:
+    low = a[1] * mad(a[0], 2, a[1]) if a is b else mad(a[1], b[0] + b[1], a[0] * b[1])
+    return a[0] * b[0], low
+
+
+def _renormalized(a: Pair) -> Pair:
+    high = upper_half(a[0])
+    return high, (a[0] - high) + a[1]
