@@ -1,5 +1,6 @@
 """Runs an elementwise function in the simulator, as XLA itself compiles it for an H100."""
 
+import math
 import re
 
 import jax
@@ -35,16 +36,15 @@ def at_both_ends_of_error(function, *args):
 
 
 def _run(built, args):
-    computations = hlo_reference.parse(built.hlo)
-    entry, values = computations["ENTRY"], {}
-    for name, line in entry.items():
+    values = {}
+    for name, line in hlo_reference.parse(built.hlo)["ENTRY"].items():
         operands = [values[x] for x in line.operands]
         if name == "ROOT":
             return jax.tree.leaves(values[line.name])
         if line.opcode == "parameter":
             values[name] = args[int(line.arguments)]
         elif line.opcode == "fusion":
-            values[name] = _launch(built, line, computations[line.called("calls")[0]], operands)
+            values[name] = launch_fusion(built, line, operands)
         elif line.opcode == "get-tuple-element":
             values[name] = operands[0][int(line["index"])]
         elif line.opcode in ("copy", "bitcast"):
@@ -56,14 +56,19 @@ def _run(built, args):
     raise ValueError("the program has no root")
 
 
-def _launch(built, fusion, body, operands):
+def launch_fusion(built, fusion, operands):
+    """The results of one loop fusion of a build, from its line of HLO and flat operands."""
+    body = hlo_reference.parse(built.hlo)[fusion.called("calls")[0]]
     root, symbol = body["ROOT"], re.sub(r"\W", "_", fusion.name)
     outputs = [body[x] for x in root.operands] if root.opcode == "tuple" else [root]
-    results = [spec.Buffer(x.array[1][0], x.array[0]) for x in outputs]
-    buffers = [spec.Buffer(x.size, x.dtype) for x in operands]
+    results = [spec.Buffer(math.prod(x.array[1]), x.array[0]) for x in outputs]
     (module,) = (x for x in built.ptx if f".entry {symbol}(" in x)
     ptx = _KERNEL.sub(lambda kernel: kernel[0] if kernel[1] == symbol else "", module)
-    kernel = spec.Kernel(symbol, tuple(buffers), tuple(results), sections=())
+    # A kernel that overwrites its first operand is still passed a result, and ignores it.
+    in_place = f"[{symbol}_param_{len(operands)}]" not in ptx
+    operands = [*operands, *operands[:in_place]]
+    buffers = [spec.Buffer(x.size, x.dtype) for x in operands]
+    kernel = spec.Kernel(symbol, tuple(buffers), tuple(results), (), ((0, 0),) * in_place)
     code = launch.Compiled(kernel, ptx, results[0].size // THREADS, THREADS)
     found = launch.run_compiled(code, operands)
     return found if root.opcode == "tuple" else found[0]

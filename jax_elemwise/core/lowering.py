@@ -163,11 +163,16 @@ def unsupported(name: str, backend: str, reason: str) -> Exception:
     )
 
 
-def _tagged(ctx: mlir.LoweringRuleContext, computation: Computation) -> Callable[..., Any]:
-    """The inline form, with what it traces marked for the pass if that will see this program."""
+def pass_target(ctx: mlir.LoweringRuleContext) -> Target | None:
+    """The target for which the pass will see this program, if it will."""
     platform, *others = compat.lowering_platforms(ctx)
     target = None if others else targets.for_pass(compat.lowering_client(ctx), platform)
-    if target is None or passes.unavailable_reason(platform):
+    return None if target is None or passes.unavailable_reason(platform) else target
+
+
+def _tagged(ctx: mlir.LoweringRuleContext, computation: Computation) -> Callable[..., Any]:
+    """The inline form, with what it traces marked for the pass if that will see this program."""
+    if (target := pass_target(ctx)) is None:
         return computation.inline
 
     small = target.screen(_FUSION_GROWTH * _nbytes(ctx), Site("fusion"))

@@ -215,10 +215,10 @@ def describe(program: Program, *operands: Any, orders: Orders = ()) -> spec.Kern
 def _lower_in_context(
     ctx: mlir.LoweringRuleContext, *values: Any, program: Program, backend: Backend
 ) -> Any:
-    if backend == "auto" and products.may_fold(ctx, program, values[0]):
+    if backend == "auto" and (tagged := products.folding_tag(ctx, program, values[0])):
         reason = "XLA can fold JAX's own form into the matrix product"
         lowering.record(lowering.Route(program.name, None, reason))
-        return mlir.lower_fun(functools.partial(as_stock, program))(ctx, *values)
+        return mlir.lower_fun(tagged(functools.partial(as_stock, program)))(ctx, *values)
     orders: Orders = ()
     eager = lowering.is_eager(ctx)
     wants_kernel = backend in backends.DEMANDING_KERNELS or eager

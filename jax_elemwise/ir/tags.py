@@ -18,6 +18,8 @@ import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 OP = "jax_elemwise_op"
+# With a dtype after it, the name of a tanh gelu in JAX's form, which XLA may fold into a product.
+FOLDABLE = "foldable_gelu_"
 # In place of a target's version: a recording's op, which the pass makes a kernel of this host's.
 RECORDED = "recorded"
 

@@ -38,13 +38,15 @@ def _transform(platform: str, serialized: bytes) -> bytes | None:
     everything = _target_under_way(platform) if _takes_everything() else None
     if not (everything or _observed.get() or tags.OP.encode() in serialized):
         return None
+    restored = None
     try:
-        from jax_elemwise.plugin.passes import swap  # loads protobuf
+        from jax_elemwise.plugin.passes import restoring, swap  # these load protobuf
 
-        return swap.run(serialized, everything)
+        restored = restoring.run(serialized)
+        return swap.run(restored or serialized, everything) or restored
     except Exception:
         log.warning("The pass failed, so this program keeps all of XLA's kernels.", exc_info=True)
-        return None
+        return restored
 
 
 def _target_under_way(platform: str) -> Target | None:
