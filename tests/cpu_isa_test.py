@@ -77,6 +77,7 @@ def cases():
         return je.dequantize(je.quantized(je.add, 0.1, 0, jnp.uint8)(q, q)), joined, casts, biased
 
     kernels += cpu_kernels.described(others, np.zeros((70, 43), np.float32))
+    kernels += cpu_kernels.described(je.mish, np.zeros(2**18 + 5, jnp.bfloat16))  # a table
     with jax.enable_x64():
         kernels += [cpu_schedule_test.random_case(i)[0] for i in range(40 if harness.FULL else 6)]
     rng = np.random.default_rng(0)

@@ -16,7 +16,7 @@ from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.spec import Buffer, Kernel, Section, Shift, View
 from kernel_test import BF16, F32, I8, I16, I32, dense, kernel_of, numbers, traced, view_of
 
-I64 = np.dtype(np.int64)
+I64, E4M3 = np.dtype(np.int64), np.dtype(jnp.float8_e4m3fn)
 EXTENTS = (1, 2, 3, 4, 7, 16, 17, 32, 40, 129, 600, 2051, 9001)
 
 
@@ -114,6 +114,20 @@ class ScheduleTest(parameterized.TestCase):
         section = Section(x.shape, formula, line, line)
         kernel = kernel_of([x], [(x.size, F32)], section, aliases=((0, 0),))
         self.assert_gives(kernel, [x], np.where(x > 1000, 64, x + 1))
+
+    @parameterized.parameters((BF16, BF16), (BF16, I8), (I8, BF16), (E4M3, E4M3))
+    def test_a_table_gives_the_bits_of_its_formula(self, key, result):
+        def long(x):
+            return jnp.sin(jnp.exp(jnp.sin(x.astype(F32))) * 9).astype(F32) * 100
+
+        every = np.arange(256**key.itemsize, dtype=f"u{key.itemsize}").view(key)
+        found, line = [], (View(0, (1,)),)
+        for x in (every, np.resize(every, 5 * every.size + 3)):
+            section = Section(x.shape, traced(lambda v: long(v).astype(result), key), line, line)
+            kernel = kernel_of([x], [(x.size, result)], section)
+            self.assertEqual(schedule.nests(kernel, cpu_kernels.HOST)[0].looks_up, x is not every)
+            found.append(cpu_kernels.run(kernel, [x])[0].view(f"u{result.itemsize}"))
+        np.testing.assert_array_equal(found[1], np.resize(found[0], found[1].size))
 
     def test_offsets_past_2_to_the_32(self):
         """Only the pages that are touched take memory."""

@@ -186,6 +186,9 @@ class Value:
     def lane(self, index: int) -> "Value":
         return self.function.emit(f"extractelement {self}, i32 {index}", self.dtype)
 
+    def with_lane(self, index: int, x: "Value") -> "Value":
+        return self.derive(f"insertelement {self}, {x}, i32 {index}")
+
     def any(self) -> "Value":
         return self.function.call(f"llvm.vector.reduce.or.v{self.lanes}i1", self, result=BOOL)
 
@@ -303,6 +306,12 @@ class Function:
 
     def address_of(self, function: "Function") -> Value:
         return self.emit(f"ptrtoint ptr @{function.name} to i64", I64)
+
+    def zeros(self, name: str, nbytes: int) -> Value:
+        """The address of static memory, which lasts as long as the code."""
+        definition = f"global [{nbytes} x i8] zeroinitializer, align {CACHE_LINE}"
+        self._module.declarations[name] = f"@{name} = internal {definition}"
+        return self.emit(f"ptrtoint ptr @{name} to i64", I64)
 
     def allocate(self, nbytes: Value | int) -> Value:
         """The address of stack memory, which lasts until the function returns."""

@@ -16,10 +16,15 @@ def lines(kernel: spec.Kernel, isa: InstructionSet) -> tuple[str, ...]:
     )
     for nest in nests:
         loop, rows = nest.loop, nest.tile[nest.width]
-        found.append(
-            f"{math.prod(nest.tile_counts)} tiles of {rows} x {math.prod(nest.tile[: nest.width])},"
-            f" {loop.unroll} vectors of {loop.lanes} at a time, {len(loop.hot.steps)} operations"
+        how = (
+            "through a table of"
+            if nest.looks_up
+            else f"{loop.unroll} vectors of {loop.lanes} through"
         )
+        tiling = (
+            f"{math.prod(nest.tile_counts)} tiles of {rows} x {math.prod(nest.tile[: nest.width])}"
+        )
+        found.append(f"{tiling}, {how} {len(loop.hot.steps)} operations")
         found += [f"  {_access(kernel, nest, x)}" for x in nest.accesses]
     return tuple(found)
 
@@ -32,7 +37,7 @@ def _access(kernel: spec.Kernel, nest: schedule.Nest, x: schedule.Access) -> str
     how = "one value a row" if x.per_row else "whole vectors"
     if x.staged:
         how = f"staged {plan.pattern_of(nest, x).value}"
-    elif x.written and rule.streams(kernel):
+    elif x.written and rule.streams(kernel) and plan.may_stream(kernel, nest):
         how += ", stored past the caches"
     moving = ", at a run-time offset" if x.view.shifts else ""
     return f"{role} {x.view.buffer}, {buffer.dtype}[{buffer.size}]: {how}{moving}"

@@ -158,7 +158,7 @@ def _from_libm(name: str, *operands: Value) -> Value:
     for i in range(first.lanes):
         scalars = (x.lane(i).cast(F64) for x in operands)
         value = first.function.call(name, *scalars, result=F64).cast(first.dtype)
-        result = result.derive(f"insertelement {result}, {value}, i32 {i}")
+        result = result.with_lane(i, value)
     return result
 
 

@@ -22,6 +22,9 @@ from jax_elemwise.ir.dtypes import BF16, FLOATS
 from jax_elemwise.ir.listing import Constant, Listing, Operand, Slot, Step
 from jax_elemwise.ir.program import Program
 
+# The hardware's own prefetcher stops at the end of each page.
+_PREFETCH_BYTES = 2048
+
 Values = dict[Operand, Value]
 
 
@@ -82,8 +85,13 @@ class Loop:
 
     def generate(self) -> Module:
         module = Module()
-        _Generator(self, module.function(ROUTINE, 4)).run()
+        self.define(module, ROUTINE)
         return module
+
+    def define(self, module: Module, name: str) -> Function:
+        function = module.function(name, 4)
+        _Generator(self, function).run()
+        return function
 
 
 def evaluate(
@@ -109,6 +117,12 @@ def read(function: Function, values: Values, x: Operand, lanes: int) -> Value:
 def load(address: Value, dtype: np.dtype, lanes: int, index: Value | int = 0) -> Value:
     stored = address.load(conversions.memory_dtype(dtype), lanes, index)
     return conversions.from_memory(stored, dtype)
+
+
+def prefetch(start: Value, nbytes: int) -> None:
+    """Asks for the block that a later iteration will load in the place of this one."""
+    for offset in range(0, nbytes, CACHE_LINE):
+        (start + (_PREFETCH_BYTES + offset)).prefetch()
 
 
 class _Generator:
@@ -189,6 +203,7 @@ class _Generator:
     def _load_block(self, x: Slot, column: Value) -> list[Value]:
         address, lanes, block = self._sources[x], self._lanes, self._loop.block
         start = address + column * x.dtype.itemsize
+        prefetch(start, block * x.dtype.itemsize)
         if not self._paired:
             return [load(start, x.dtype, lanes, i) for i in range(0, block, lanes)]
         words = (start.load(U32, lanes, i) for i in range(0, block // 2, lanes))

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from jax_elemwise.cpu import schedule, staging
+from jax_elemwise.cpu import lookup, schedule, staging
 from jax_elemwise.cpu.builder import CACHE_LINE
 from jax_elemwise.cpu.compiler import Routine
 from jax_elemwise.cpu.isa import InstructionSet
@@ -31,15 +31,15 @@ def _words(names: str) -> list[tuple[str, Any]]:
 class Header(ctypes.Structure):
     """`huge` leads to the bytes of each result that should get huge pages, or 0."""
 
-    _fields_ = _words(
-        "tiles threads streams scratch_bytes nests accesses access_count offsets huge"
-    )
+    _fields_ = _words("tiles threads scratch_bytes nests accesses access_count offsets huge")
 
 
 class Nest(ctypes.Structure):
     """Tiles are numbered through all nests, and so are accesses."""
 
-    _fields_ = _words("first_tile end_tile routine block axes rank width first_access access_count")
+    _fields_ = _words(
+        "first_tile end_tile routine block streams axes rank width first_access access_count"
+    )
 
 
 class Axis(ctypes.Structure):
@@ -72,13 +72,20 @@ class Plan:
 def make(kernel: spec.Kernel, isa: InstructionSet, *, threads: int, streams: bool) -> Plan:
     packer = _Packer(len(kernel.operands), isa)
     for nest in schedule.nests(kernel, isa):
-        packer.add(nest)
+        packer.add(nest, streams and may_stream(kernel, nest))
     on_linux, overwritten = sys.platform == "linux", {j for _, j in kernel.aliases}
     huge = [
         x.nbytes * (on_linux and x.nbytes >= _HUGE_PAGE_BYTES and j not in overwritten)
         for j, x in enumerate(kernel.results)
     ]
-    return packer.finish(threads, streams, huge)
+    return packer.finish(threads, huge)
+
+
+def may_stream(kernel: spec.Kernel, nest: schedule.Nest) -> bool:
+    """Scratch memory must stay in the cache, and an overwritten operand is there already."""
+    overwritten = {j for _, j in kernel.aliases}
+    cached = any(x.staged or x.view.buffer in overwritten for x in nest.accesses if x.written)
+    return not cached and not nest.looks_up
 
 
 class _Packer:
@@ -91,7 +98,7 @@ class _Packer:
         self._shifted: list[tuple[int, tuple[spec.Shift, ...], int]] = []
         self._tiles = self._scratch_bytes = 0
 
-    def add(self, nest: schedule.Nest) -> None:
+    def add(self, nest: schedule.Nest, streams: bool) -> None:
         counts, first_access, scratch = nest.tile_counts, len(self._accesses), 0
         for access in nest.accesses:
             record, nbytes = self._access(nest, access, scratch)
@@ -103,7 +110,8 @@ class _Packer:
             Nest(
                 first_tile=first_tile,
                 end_tile=self._tiles,
-                routine=self._number(nest.loop),
+                routine=self._number(lookup.Lookup(nest.loop) if nest.looks_up else nest.loop),
+                streams=streams,
                 block=nest.loop.block,
                 axes=self._append(list(map(Axis, nest.extents, nest.tile, counts))),
                 rank=len(counts),
@@ -113,12 +121,11 @@ class _Packer:
             )
         )
 
-    def finish(self, threads: int, streams: bool, huge: Sequence[int]) -> Plan:
+    def finish(self, threads: int, huge: Sequence[int]) -> Plan:
         offsets = Offsets(tuple(self._shifted), self._isa)
         header = Header(
             tiles=self._tiles,
             threads=min(threads, self._tiles),
-            streams=streams,
             scratch_bytes=self._scratch_bytes,
             nests=self._append(self._nests),
             accesses=self._append(self._accesses),

@@ -42,8 +42,9 @@ _SCALAR_COPY = 1.0
 MIN_BYTES = 4 << 10
 # XLA hands a program of this many operations to another thread, unless a custom call does them.
 _XLA_INLINE_OPERATIONS = 1000
-# From this size on, even a copy gains from huge pages and streaming stores.
+# From this size on, even a copy gains from huge pages and prefetching.
 _LARGE_BYTES = 8 << 20
+_CACHE_BYTES = 24 << 20
 
 
 def screen(nbytes: int, site: Site) -> str | None:
@@ -96,8 +97,8 @@ def threads(kernel: spec.Kernel) -> int:
 
 
 def streams(kernel: spec.Kernel) -> bool:
-    """Whether to store past the caches."""
-    return False
+    """Whether to store past the caches, which would not keep the results for their reader."""
+    return spec.traffic(kernel) >= _CACHE_BYTES
 
 
 def _nanoseconds(kernel: spec.Kernel) -> float:

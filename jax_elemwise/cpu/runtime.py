@@ -138,7 +138,7 @@ class _Walker:
         with self._each_access() as (i, access, cursor, window):
             self._open(self._origins.load(index=i), access, cursor, window, rows, length)
         whole = length & -block
-        self._compute(rows, whole, self._table[Header.streams])
+        self._compute(rows, whole, self._nest[Nest.streams])
         with function.when(whole < length):
             self._tails(rows, whole, length - whole)
         with self._each_access() as (_, access, _, window):

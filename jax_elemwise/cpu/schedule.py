@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_elemwise.cpu import loops
+from jax_elemwise.cpu import lookup, loops
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir import axes, spec
 
@@ -53,6 +53,10 @@ class Nest:
     @property
     def size(self) -> int:
         return math.prod(self.extents)
+
+    @property
+    def looks_up(self) -> bool:
+        return lookup.pays(self.loop, self.size)
 
     @property
     def tile_counts(self) -> list[int]:
