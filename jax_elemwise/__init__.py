@@ -156,7 +156,7 @@ from jax_elemwise.ops.trigonometry import (
     tan,
     tanh,
 )
-from jax_elemwise.plugin import hook as _hook
+from jax_elemwise.plugin import entry as _entry
 from jax_elemwise.plugin.installation import install, uninstall
 from jax_elemwise.prepared.operator import Prepared, load_recording, prepare
 from jax_elemwise.quantization.arrays import QuantizedArray
@@ -165,7 +165,7 @@ from jax_elemwise.quantization.layouts import reorder
 from jax_elemwise.quantization.mixed import Sum, binary
 
 # Lowering registers the pass, which lies above it.
-_passes.connect(_hook.transform)
+_passes.connect(_entry.transform)
 if _imported_buffers.has_cuda_plugin():
     _imported_buffers.align_from_now_on()
 

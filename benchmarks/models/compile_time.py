@@ -12,9 +12,10 @@ import jax
 
 from benchmarks.models import measurement, networks
 from jax_elemwise import offline
+from jax_elemwise.core import targets
 from jax_elemwise.diagnostics import measuring
 from jax_elemwise.offline import toolchain
-from jax_elemwise.plugin import hook
+from jax_elemwise.pallas.target import Gpu
 from jax_elemwise.plugin.passes import swap
 
 LAYERS = 24
@@ -48,7 +49,7 @@ def _seconds(name: str, variant: str, target: str, small: bool) -> float:
             # An offline build keeps Mosaic in a second process, whose start no user waits for.
             (device,), capability = offline.devices(target), toolchain.capability(target)
             stack.enter_context(mock.patch.object(swap, "_device", lambda: device))
-            stack.enter_context(mock.patch.object(hook, "_target", lambda _: capability))
+            stack.enter_context(mock.patch.object(targets, "for_pass", lambda *_: Gpu(capability)))
             place = jax.sharding.make_single_device_sharding(device)
             arguments = jax.tree.map(lambda x: x.update(sharding=place), arguments)
             options["xla_gpu_autotune_level"] = 0

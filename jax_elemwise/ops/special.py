@@ -43,7 +43,7 @@ def erfc(x: ArrayLike) -> Array:
 
 
 def erfinv(x: ArrayLike) -> Array:
-    """The inverse of `erf`, for |x| ≤ 1.
+    """The inverse of `erf`, for `|x| ≤ 1`.
 
     Examples:
       >>> je.erfinv(jnp.bfloat16(0.5))

@@ -151,7 +151,7 @@ def arccosh(x: ArrayLike, /) -> Array:
 
 @op()
 def arctanh(x: ArrayLike, /) -> Array:
-    """The inverse hyperbolic tangent, for |x| ≤ 1.
+    """The inverse hyperbolic tangent, for `|x| ≤ 1`.
 
     Examples:
       >>> je.arctanh(jnp.bfloat16(0.5))

@@ -1,4 +1,4 @@
-"""The entry of the pass, and which compiles it applies to."""
+"""Hooks into JAX's compiles, to tell the pass which of them it applies to."""
 
 import contextlib
 import contextvars
@@ -28,28 +28,21 @@ _observers: list[contextvars.Context] = []
 _in_compile = contextvars.ContextVar("in_compile", default=False)
 
 
-def transform(platform: str, serialized: bytes) -> bytes | None:
+def callers_context() -> contextvars.Context:
+    """The context in which to run the pass. An observed compile's reaches XLA's other threads."""
     if not _in_compile.get() and (contexts := _observers[-1:]):
-        return contexts[0].copy().run(_transform, platform, serialized)
-    return _transform(platform, serialized)
+        return contexts[0].copy()
+    return contextvars.copy_context()
 
 
-def _transform(platform: str, serialized: bytes) -> bytes | None:
-    everything = _target_under_way(platform) if _takes_everything() else None
-    if not (everything or _observed.get() or tags.OP.encode() in serialized):
+def is_observed() -> bool:
+    return _observed.get()
+
+
+def target_for_everything(platform: str) -> Target | None:
+    """The target of the compile under way, if the pass takes fusions without our ops too."""
+    if not _takes_everything():
         return None
-    restored = None
-    try:
-        from jax_elemwise.plugin.passes import restoring, swap  # these load protobuf
-
-        restored = restoring.run(serialized)
-        return swap.run(restored or serialized, everything) or restored
-    except Exception:
-        log.warning("The pass failed, so this program keeps all of XLA's kernels.", exc_info=True)
-        return restored
-
-
-def _target_under_way(platform: str) -> Target | None:
     if platform == "cuda" and (forced := compat.forced_architecture()):
         return Gpu(forced)
     return next((target for name, target in _compiling if name == platform), None)

@@ -107,7 +107,10 @@ class Prepared:
 
     @property
     def implementation(self) -> str:
-        """What runs, and where, such as `pallas:cuda`, `cpu+xla:cpu` or `simulate:cpu`."""
+        """What runs, and where.
+
+        For example `pallas:cuda`, `cpu+xla:cpu` or `simulate:cpu`.
+        """
         state = self._specialization()
         hlo = state.compiled.as_text() or ""
         if state.simulated and "callback" in hlo:

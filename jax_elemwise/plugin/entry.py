@@ -1,0 +1,24 @@
+"""What XLA calls with each scheduled module. The pass is loaded only for one that needs it."""
+
+from jax_elemwise.ir import tags
+from jax_elemwise.plugin import hook
+
+
+def transform(platform: str, serialized: bytes) -> bytes | None:
+    return hook.callers_context().run(_transform, platform, serialized)
+
+
+def _transform(platform: str, serialized: bytes) -> bytes | None:
+    everything = hook.target_for_everything(platform)
+    if not (everything or hook.is_observed() or tags.OP.encode() in serialized):
+        return None
+    restored = None
+    try:
+        from jax_elemwise.plugin.passes import restoring, swap  # these load protobuf
+
+        restored = restoring.run(serialized)
+        return swap.run(restored or serialized, everything) or restored
+    except Exception:
+        message = "The pass failed, so this program keeps all of XLA's kernels."
+        hook.log.warning(message, exc_info=True)
+        return restored
