@@ -1,15 +1,20 @@
 """Runs the project's commands in a virtual environment that it sets up from the lock files.
 
-It needs only Python 3.11 or later. Environments are kept in `.venv-<JAX version>`.
+It needs only Python 3.11 or later. Environments are kept in `.venv-<JAX version>`. With `--here`
+it uses the interpreter that runs it instead, and installs nothing.
 """
 
 import argparse
 import hashlib
+import importlib.metadata
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 import sys
+import time
+import tomllib
 from collections.abc import Iterator
 
 ROOT = pathlib.Path(__file__).resolve().parent
@@ -25,12 +30,19 @@ ONEDNN = "onednn=3.13"
 # Each command's extras, and the Python invocations that it consists of.
 COMMANDS = {
     "demo": ([], [["-m", "jax_elemwise"]]),
-    "test": (["test"], [["-m", "pytest", "-n", "2"]]),
+    "check": ([], [["-m", "jax_elemwise", "check"]]),
+    "test": (["test"], [["-m", "pytest"]]),
     "benchmark": (["benchmark"], [["-m", "benchmarks"]]),
     "lint": (
         ["test", "lint"],
-        [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
+        [
+            ["-m", "ruff", "check"],
+            ["-m", "ruff", "format", "--check"],
+            ["-c", "from importlinter.cli import lint_imports_command as main; main()"],
+            ["-m", "mypy"],
+        ],
     ),
+    "docs": (["docs"], [["-m", "sphinx", "-W", "-q", "-E", "-c", "docs", ".", "build/docs"]]),
     "python": (["test", "lint"], [[]]),
 }
 
@@ -107,7 +119,7 @@ def relock() -> None:
     if not shutil.which("uv"):
         sys.exit("Updating the lock files needs uv: pip install uv")
     for version, (major, minor) in OLDEST_PYTHON.items():
-        extras = "--extra test --extra lint" if version in CPU_ONLY else "--all-extras"
+        extras = "--extra test --extra lint --extra docs" if version in CPU_ONLY else "--all-extras"
         options = f"--quiet {extras} --universal --no-header --no-annotate --constraints -"
         subprocess.run(
             f"uv pip compile pyproject.toml {options} --python-version {major}.{minor} "
@@ -139,27 +151,78 @@ def install_peers() -> None:
 CHORES = {"lock": relock, "peers": install_peers}
 
 
-def main() -> None:
+def missing_packages(extras: list[str]) -> list[str]:
+    """Those that the package and these extras require, and this interpreter lacks."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    optional = project["optional-dependencies"]
+    extras = extras + ["benchmark"] * ("test" in extras)
+    lines = [*project["dependencies"], *(line for extra in extras for line in optional[extra])]
+    wanted = {re.split(r"[^\w-]", line)[0] for line in lines} - {project["name"]}
+    return sorted(name for name in wanted if not any(importlib.metadata.distributions(name=name)))
+
+
+def output_arguments(command: str, folder: pathlib.Path) -> list[str]:
+    """What makes a command leave its results in the folder."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"Cannot make the folder {folder}: {error.strerror}")
+    if command == "test":
+        return [f"--junitxml={folder.resolve() / time.strftime('tests-%Y%m%d-%H%M%S.xml')}"]
+    return ["--output", str(folder.resolve())]
+
+
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument(
+    environment = parser.add_mutually_exclusive_group()
+    environment.add_argument(
         "--jax",
         choices=sorted(OLDEST_PYTHON),
         help="by default 0.11.2, or 0.10.2 where the newest Python is 3.11",
     )
+    environment.add_argument("--here", action="store_true", help="use this interpreter as it is")
+    parser.add_argument(
+        "--output", type=pathlib.Path, metavar="DIR", help="the folder for the command's results"
+    )
     parser.add_argument("command", choices=[*COMMANDS, *CHORES])
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the command")
     options = parser.parse_args()
+    if options.output and options.command not in ("check", "test", "benchmark"):
+        parser.error("--output is for check, test and benchmark")
+    if options.here and options.command in CHORES:
+        parser.error(f"{options.command} needs the network, so --here does not apply")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
     if options.command in CHORES:
         CHORES[options.command]()
         return
     extras, steps = COMMANDS[options.command]
-    version, base_python = choose_jax(options.jax)
-    cuda = None if version in CPU_ONLY else cuda_extra()
-    # The `simulate` extra brings the CUDA 13 plugin, which cannot stand beside that for CUDA 12.
-    platform = {"cuda12": ["cuda12"], "cuda13": ["cuda13", "simulate"], None: ["simulate"]}[cuda]
-    python = prepare(version, base_python, extras if version in CPU_ONLY else platform + extras)
+    cuda = None if options.jax in CPU_ONLY else cuda_extra()
+    variables = {} if cuda else {"JAX_PLATFORMS": "cpu"}
+    missing = []
+    if options.here:
+        python = pathlib.Path(sys.executable)
+        # The checkout comes before any installed copy, also in the processes that tests start.
+        paths = filter(None, (str(ROOT), os.environ.get("PYTHONPATH")))
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+        if missing := missing_packages([] if options.command == "python" else extras):
+            print(f"{python} lacks {', '.join(missing)}: what needs them will fail.", flush=True)
+    else:
+        version, base_python = choose_jax(options.jax)
+        # `simulate` brings the CUDA 13 plugin, which cannot stand beside that for CUDA 12.
+        platform = {"cuda12": ["cuda12"], "cuda13": ["cuda13", "simulate"], None: ["simulate"]}
+        extras = extras if version in CPU_ONLY else platform[cuda] + extras
+        python = prepare(version, base_python, extras)
+    arguments = []
+    if options.command == "test" and "pytest-xdist" not in missing:
+        arguments += ["-n", "2"]
+    if options.output:
+        arguments += output_arguments(options.command, options.output)
     for step in steps:
-        run([str(python), *step, *options.arguments], **({} if cuda else {"JAX_PLATFORMS": "cpu"}))
+        run([str(python), *step, *arguments, *options.arguments], **variables)
 
 
 if __name__ == "__main__":

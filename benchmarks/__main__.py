@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         "without); cpu: times beside other libraries; host: eager-call cost and compile time",
     )
     add("--target", choices=("a100", "h100", "b200"), default="h100", help="the GPU for static")
-    add("--output", type=pathlib.Path, help="the result file; an existing one is continued")
+    add("--output", type=pathlib.Path, help="the result file, or an existing folder for it")
     add("--restart", action="store_true", help="discard the rows already in the result file")
     add("--minutes", type=float, default=6.0, help="start no case after this long; 0 for no limit")
     add("--list", action="store_true", help="print the ids of the cases, and measure nothing")
@@ -129,7 +129,9 @@ def _run(
     work: dict[str, runner.Job], mode: str, environment: dict[str, str], options: argparse.Namespace
 ) -> int:
     tag = hashlib.sha256(repr(environment).encode()).hexdigest()[:8]
-    path = options.output or pathlib.Path("build", "benchmarks", f"{mode}-{tag}.json")
+    path = options.output or pathlib.Path("build", "benchmarks")
+    if not options.output or path.is_dir():
+        path /= f"{mode}-{tag}.json"
     current = _continued(path, results.Results(mode, environment, {}), options.restart)
     if kept := sum(key in work and not row.failure for key, row in current.rows.items()):
         print(f"{kept} cases are already in {path}; --restart measures them again.")

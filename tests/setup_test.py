@@ -1,9 +1,12 @@
 """`dev.py` and the lock files, which set up a fresh machine."""
 
+import importlib.metadata
+import os
 import pathlib
 import re
 import runpy
 import sys
+import tempfile
 import tomllib
 from unittest import mock
 
@@ -44,6 +47,38 @@ class SetupTest(parameterized.TestCase):
     def test_extra_follows_the_driver(self, reported, extra):
         with mock.patch.dict(DEV, output_of=lambda *command: reported):
             self.assertEqual(DEV["cuda_extra"](), extra)
+
+    def commands(self, *arguments, missing=()):
+        """What `dev.py` would start."""
+        with (
+            mock.patch.dict(DEV, output_of=lambda *_: "", missing_packages=lambda _: missing),
+            mock.patch.dict(os.environ),
+            mock.patch("sys.argv", ["dev.py", *arguments]),
+            mock.patch("subprocess.call", return_value=0) as call,
+        ):
+            DEV["main"]()
+        return [(x.args[0], x.kwargs["env"]) for x in call.mock_calls]
+
+    def test_here_runs_this_interpreter_on_the_checkout_and_installs_nothing(self):
+        folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "new").resolve()
+        ((command, variables),) = self.commands("--here", "--output", str(folder), "benchmark")
+        self.assertEqual(command, [sys.executable, "-m", "benchmarks", "--output", str(folder)])
+        self.assertEqual(variables["PYTHONPATH"].split(os.pathsep)[0], str(ROOT))
+        self.assertTrue(folder.is_dir())
+
+    def test_here_runs_the_tests_on_one_worker_without_xdist(self):
+        for missing, workers in (((), ["-n", "2"]), (("pytest-xdist",), [])):
+            ((command, _),) = self.commands("--here", "test", "-q", missing=missing)
+            self.assertEqual(command[1:], ["-m", "pytest", *workers, "-q"])
+
+    def test_missing_packages_are_found(self):
+        real = importlib.metadata.distributions
+        with mock.patch(
+            "importlib.metadata.distributions",
+            lambda name: [] if name in ("wrapt", "tqdm") else real(name=name),
+        ):
+            self.assertEqual(DEV["missing_packages"]([]), ["wrapt"])
+            self.assertEqual(DEV["missing_packages"](["test"]), ["tqdm", "wrapt"])
 
 
 if __name__ == "__main__":
