@@ -14,11 +14,13 @@ import zipfile
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 
 
-def run(folder: pathlib.Path, *command: object) -> str:
+def run(folder: pathlib.Path, *command: object, **settings: str) -> str:
     # Nothing may lead back to the checkout, or set what a new user would not.
     variables = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "JAX_PLATFORMS")}
     words = list(map(str, command))
-    done = subprocess.run(words, cwd=folder, env=variables, capture_output=True, text=True)
+    done = subprocess.run(
+        words, cwd=folder, env=variables | settings, capture_output=True, text=True
+    )
     if done.returncode:
         sys.exit(f"{' '.join(words)} failed:\n{done.stdout}{done.stderr}")
     return done.stdout
@@ -32,11 +34,10 @@ def check_contents(wheel: pathlib.Path) -> None:
         sys.exit(f"The wheel lacks {sorted(tracked - packed)} and adds {sorted(packed - tracked)}")
 
 
-def check_use(folder: pathlib.Path, python: pathlib.Path, simulates: bool) -> None:
+def check_use(folder: pathlib.Path, python: pathlib.Path) -> None:
     demo = run(folder, python, "-m", "jax_elemwise")
-    expected = "simulated on all" if simulates else "No kernel was simulated"
-    if expected not in demo:
-        sys.exit(f"python -m jax_elemwise should say {expected!r}, but printed:\n{demo}")
+    if not re.search("mish: (CPU|Pallas) kernel", demo):
+        sys.exit(f"python -m jax_elemwise should show a kernel, but printed:\n{demo}")
     examples = re.findall(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
     if not examples:
         sys.exit("The README has no Python example.")
@@ -54,13 +55,18 @@ def main(lock: pathlib.Path, folder: pathlib.Path) -> None:
     # Older versions of pip refuse a git URL that has no host.
     repository = "git+" + ROOT.as_uri().replace("file://", "file://localhost", 1)
     # The bare installations come first, because an extra's packages stay in the environment.
-    for extra in ("", "[simulate]"):
-        for url in (wheel.as_uri(), repository):
-            requirement = f"jax-elemwise{extra} @ {url}"
-            run(folder, *pip, "install", "--no-compile", "--constraint", lock, requirement)
-            check_use(folder, python, simulates=bool(extra))
-            run(folder, *pip, "uninstall", "--yes", "jax-elemwise")
-            print(f"ok: {requirement}", flush=True)
+    for extra, url, backend in (
+        ("", repository, None),
+        ("", wheel.as_uri(), "auto"),
+        ("[simulate]", wheel.as_uri(), "simulate"),
+    ):
+        requirement = f"jax-elemwise{extra} @ {url}"
+        run(folder, *pip, "install", "--no-compile", "--constraint", lock, requirement)
+        check_use(folder, python)
+        if backend:
+            run(folder, python, "-m", "jax_elemwise", "check", JAX_ELEMWISE_BACKEND=backend)
+        run(folder, *pip, "uninstall", "--yes", "jax-elemwise")
+        print(f"ok: {requirement}", flush=True)
 
 
 if __name__ == "__main__":

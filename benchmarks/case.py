@@ -13,49 +13,14 @@ import numpy as np
 
 from benchmarks.peers.call import Call
 from jax_elemwise.diagnostics import measuring
+from jax_elemwise.diagnostics.operands import Operand, short_name
 
-# Large operands repeat this many values. It is prime, so a wrong index still reads a wrong value.
-_PERIOD = 1_000_003
 # Without a kernel these are `jnp`'s own, for which the contract allows 2 ULP.
 _LEFT_TO_XLA = ("divide", "reciprocal", "sqrt")
-_SHORT_NAMES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
 
 
 class WrongResult(Exception):
     """A result is outside its bound, so its speed is of no interest."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Operand:
-    """An array. Floats are uniform over `domain`, or drawn from `choices` if there are any.
-
-    `normal` ones are standard normal instead, folded to above the domain's start if it has one.
-    """
-
-    shape: tuple[int, ...]
-    dtype: str
-    domain: tuple[float, float] = (-4.0, 4.0)
-    choices: tuple[float, ...] = ()
-    normal: bool = False
-
-    def __str__(self) -> str:
-        return f"{short_name(self.dtype)}[{'x'.join(map(str, self.shape))}]"
-
-    def draw(self, seed: int) -> np.ndarray:
-        rng, dtype = np.random.default_rng(seed), jnp.dtype(self.dtype)
-        count = min(math.prod(self.shape), _PERIOD)
-        if dtype.kind == "b":
-            values = rng.integers(2, size=count)
-        elif dtype.kind in "iu":
-            values = np.frombuffer(rng.bytes(count * dtype.itemsize), dtype)
-        elif self.choices:
-            values = rng.choice(self.choices, count)
-        elif self.normal:
-            values = rng.standard_normal(count)
-            values = abs(values) + self.domain[0] if math.isfinite(self.domain[0]) else values
-        else:
-            values = rng.uniform(*self.domain, count)
-        return np.resize(values.astype(dtype), self.shape)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -178,10 +143,3 @@ class Case:
         )
         sizes = {key: new[n] for key, n in self.sizes.items()}
         return dataclasses.replace(self, arguments=arguments, sizes=sizes)
-
-
-def short_name(dtype: str) -> str:
-    for long, short in _SHORT_NAMES.items():
-        if dtype.startswith(long):
-            return short + dtype.removeprefix(long)
-    return dtype

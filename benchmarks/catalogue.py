@@ -13,8 +13,9 @@ from jax import Array
 
 import jax_elemwise as je
 from benchmarks import stock
-from benchmarks.case import Case, Operand
+from benchmarks.case import Case
 from benchmarks.peers.call import QUANTIZED_CONVERSION, QUANTIZED_OPERANDS, QUANTIZED_RESULTS
+from jax_elemwise.diagnostics.operands import Operand
 
 _POSITIVE = (0.1, 4.0)
 _SPECIAL = (0.0, 1.0, -2.5, math.inf, -math.inf, math.nan)

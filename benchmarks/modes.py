@@ -13,11 +13,12 @@ import numpy as np
 
 import jax_elemwise as je
 from benchmarks import timing
-from benchmarks.case import Case, Operand
+from benchmarks.case import Case
 from benchmarks.peers import pytorch
 from jax_elemwise import offline
 from jax_elemwise.core import backends
 from jax_elemwise.diagnostics import measuring
+from jax_elemwise.diagnostics.operands import Operand
 
 Figures = dict[str, float]
 

@@ -18,10 +18,11 @@ import harness
 import jax_elemwise as je
 from benchmarks import __main__ as command
 from benchmarks import catalogue, chart, results, runner
-from benchmarks.case import Case, Operand, WrongResult
+from benchmarks.case import Case, WrongResult
 from benchmarks.cpu import cases, measurement, summary, workers
 from benchmarks.cpu.accuracy import Reference
 from benchmarks.peers import clock
+from jax_elemwise.diagnostics.operands import Operand
 
 PEERS = pathlib.Path(os.environ.get("JAX_ELEMWISE_PEERS", workers.ENVIRONMENT))
 # The tests' own environment has NumPy and SciPy, and so can serve as that one peer's.

@@ -27,8 +27,9 @@ sys.path.insert(0, str(pathlib.Path(__file__).resolve().parent.parent))
 
 from benchmarks import __main__ as command
 from benchmarks import catalogue, chart, modes, page, report, results, runner, timing
-from benchmarks.case import Case, Operand, WrongResult
+from benchmarks.case import Case, WrongResult
 from benchmarks.peers import pytorch
+from jax_elemwise.diagnostics.operands import Operand
 
 CASES = {case.id: case for case in catalogue.cases()}
 RELU = "op/relu(bf16[2048x4096])"

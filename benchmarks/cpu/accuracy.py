@@ -34,7 +34,7 @@ class Reference:
         """The largest, in ULP. For float64 it is that of a sample, unless the rest is far off."""
         with jax.enable_x64():
             results = list(map(jnp.asarray, jax.tree.leaves(results)))
-        error = measuring.worst_error(results, _unchanged, *self._expected, floor=self._floor)
+        error = measuring.distance(results, self._expected, floor=self._floor)
         if self._exact is None or error > _GROSS_ERROR:
             return error
         pairs = zip(np.asarray(results[0]).ravel()[:_EXACT_ELEMENTS].tolist(), self._exact)
@@ -42,7 +42,3 @@ class Reference:
             float(abs(got - want)) / np.spacing(max(abs(float(want)), self._floor))
             for got, want in pairs
         )
-
-
-def _unchanged(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-    return arrays

@@ -12,8 +12,9 @@ import mpmath
 
 import jax_elemwise as je
 from benchmarks import catalogue, stock
-from benchmarks.case import Case, Operand
+from benchmarks.case import Case
 from benchmarks.results import WORKLOAD_GROUPS
+from jax_elemwise.diagnostics.operands import Operand
 
 _MB = 2**20
 _WORKLOAD_ELEMENTS = 2**21

@@ -53,6 +53,15 @@ def worst_error(
         return float(_worst_error(results, operands, reference, floor))
 
 
+def distance(results: Any, expected: Sequence[Any], *, floor: float = 0.0) -> float:
+    """As `worst_error`, from the right values."""
+    return worst_error(results, _unchanged, *expected, floor=floor)
+
+
+def _unchanged(*arrays: Array) -> tuple[Array, ...]:
+    return arrays
+
+
 @functools.partial(jax.jit, static_argnames=("reference", "floor"))
 def _worst_error(
     results: Any, operands: Sequence[Array], reference: Callable[..., Any], floor: float
