@@ -26,7 +26,8 @@ class Problem:
 
     `terms` counts the coefficients of a polynomial, or of a numerator and a denominator. The
     default weight gives the relative error. The coefficients are float64 if `size`, the key of
-    the fit in its table, is 8, and otherwise float32.
+    the fit in its table, is 8, and otherwise float32. With a `pole`, the samples are
+    spread in 1 / (x - pole), so `high` may be infinite.
     """
 
     function: Function
@@ -35,6 +36,7 @@ class Problem:
     terms: int | tuple[int, int]
     size: int
     weight: Function | None = None
+    pole: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +53,10 @@ def table(
     interval: tuple[float, float],
     terms: dict[int, Any],
     weight: Function | None = None,
+    pole: float | None = None,
 ) -> Table:
     """One function on one interval, with `terms` for each item size."""
-    problems = (Problem(function, *interval, n, size, weight) for size, n in terms.items())
+    problems = (Problem(function, *interval, n, size, weight, pole) for size, n in terms.items())
     return Table(name, meaning, tuple(problems))
 
 
@@ -68,6 +71,8 @@ def solve(problem: Problem) -> tuple[Coefficients, Coefficients, float]:
         powers = np.stack([x**k for k in range(max(above, below))], axis=1)
         design = np.hstack([powers[:, :above], -y[:, None] * powers[:, 1:below]])
         emphasis = denominator = powers[:, 0]
+        if problem.pole is not None:
+            denominator = (x - Decimal(problem.pole)) ** (below - 1)
         for step in range(_ROUNDS + 1):
             weighted = design.T * (emphasis * (weight / denominator) ** 2)
             size = problem.size if step == _ROUNDS else None
@@ -84,8 +89,12 @@ def _samples(problem: Problem, count: int) -> list[np.ndarray]:
     """Chebyshev's nodes, and the function and the weight there."""
     with mp.workdps(50):
         low, high = mp.mpf(problem.low), mp.mpf(problem.high)
+        if problem.pole is not None:
+            low, high = 1 / (low - problem.pole), 1 / (high - problem.pole)
         angles = (mp.mpf(2 * i + 1) / (2 * count) for i in range(count))
         x = [(low + high + (high - low) * mp.cospi(angle)) / 2 for angle in angles]
+        if problem.pole is not None:
+            x = [1 / t + problem.pole for t in x]
         y = [problem.function(v) for v in x]
         weight = [abs(w) for w in map(problem.weight, x)] if problem.weight else [1 / v for v in y]
         return [np.array([Decimal(str(v)) for v in c]) for c in (x, y, map(abs, weight))]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from jax import Array, lax
 
 from jax_elemwise.formulas import error_functions
+from jax_elemwise.formulas.special import bessel, gamma
 from jax_elemwise.formulas.vector import (
     activations,
     exponentials,
@@ -55,6 +56,10 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "erf": _of_op(error_functions.erf),
     "erfc": _of_op(error_functions.erfc),
     "erf_inv": _of_op(error_functions.erfinv),
+    "lgamma": _of_op(gamma.gammaln),
+    "digamma": _of_op(gamma.digamma),
+    "bessel_i0e": _of_op(bessel.i0e),
+    "bessel_i1e": _of_op(bessel.i1e),
     "approx_reciprocal": lambda x: 1 / x,
     "approx_tanh": exponentials.tanh,
     "approx_sin": trigonometric.sin,

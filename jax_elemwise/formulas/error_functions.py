@@ -76,8 +76,9 @@ def erfc(x: Array, dtype: np.dtype) -> Array:
     return jnp.where(x < 0, 2 - tail, tail)
 
 
-def _inverse(x: Array, below: Array, above: Array, dtype: np.dtype) -> Array:
-    """erfinv(x), given 1 - x and 1 + x, which keep their digits in the tails.
+def scaled_inverse(x: Array, below: Array, above: Array, dtype: np.dtype) -> Array:
+    """erfinv(x), given 1 - x and 1 + x, which keep their digits in the tails. A factor in the first
+    operand carries over to the result.
 
     The ratio to x is smooth in w = -log(1 - x²), and tends to sqrt(w).
     """
@@ -134,7 +135,7 @@ def _erfinv_slope(x: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(_erfinv_slope)
 def erfinv(x: Array, dtype: np.dtype) -> Array:
-    return _inverse(x, 1 - x, 1 + x, dtype)
+    return scaled_inverse(x, 1 - x, 1 + x, dtype)
 
 
 @with_derivatives(
@@ -146,4 +147,4 @@ def _erfcinv_slope(x: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(_erfcinv_slope)
 def erfcinv(x: Array, dtype: np.dtype) -> Array:
-    return _inverse(1 - x, x, 2 - x, dtype)
+    return scaled_inverse(1 - x, x, 2 - x, dtype)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jax_elemwise.formulas import activation_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
-from jax_elemwise.formulas.lifted_exponentials import HEADROOM, LN2, LOG2E, exponential, horizon
+from jax_elemwise.formulas.lifted_exponentials import (DROP, HEADROOM_BITS, LN2, LOG2E, Exponential, exponential, horizon,)
 from jax_elemwise.formulas.pairs import upper_half
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, is_short
@@ -84,11 +84,17 @@ def expm1(x: Array, dtype: np.dtype) -> Array:
     return jnp.where(abs(x) < 2.0**-60, x, 2 * mad(half.scale, half.fraction, half.scale - 0.5))
 
 
-def gaussian_times(factor: Array | float, x: Array, dtype: np.dtype) -> Array:
-    """`factor exp(-x²)`, without the rounding error of x², which `exp` would magnify."""
+def gaussian_times(factor: Array | float, x: Array, dtype: np.dtype, rate: float = 1) -> Array:
+    """`factor exp(-rate x²)`, for a rate of 1 or 1/2."""
     if is_short(dtype):
-        return approx_exp2(x * x * -LOG2E) * factor
-    a = jnp.minimum(abs(x), horizon(x) ** 0.5)
+        return approx_exp2(x * x * (-rate * LOG2E)) * factor
+    gaussian = exp_of_square(jnp.minimum(abs(x), (horizon(x) / rate) ** 0.5), -rate)
+    return gaussian.times(jnp.asarray(factor, x.dtype)) * DROP
+
+
+def exp_of_square(a: Array, rate: float, lift: int = HEADROOM_BITS) -> Exponential:
+    """`2^lift exp(rate a²)`, without the rounding error of a², which `exp` would magnify."""
     high = upper_half(a)
-    gaussian = exponential(-high * high, (high - a) * (high + a))
-    return gaussian.times(jnp.asarray(factor, x.dtype)) * (1 / HEADROOM)
+    scaled = -high if rate == -1 else rate * high
+    low = (high - a) * (high + a)
+    return exponential(scaled * high, low if rate == -1 else -rate * low, lift=lift)

@@ -66,6 +66,15 @@ def log1p_below_one(scaled: Array, e: Array, dtype: np.dtype) -> Array:
     return mad(scaled, e * horner(e, activation_fits.LOG1P[bits(e)]), scaled)
 
 
+@with_derivatives(lambda x: 1 / (1 + x))
+def precise_log1p(x: Array) -> Array:
+    """For a formula with no bits to spare. XLA's own is over 2 ULP off."""
+    total = 1 + x
+    lost = jnp.where(abs(x - 1) < 2.0**20, x - (total - 1), 0)
+    portable = jnp.where(total == 1, x, lax.log(total) + lost / jnp.maximum(total, 0.25))
+    return if_feature(Feature.STRICT, then=lax.log1p(x), otherwise=portable)
+
+
 @with_derivatives(lambda x, dtype: 1 / x)
 @on_vector_unit(vector.log)
 def log(x: Array, dtype: np.dtype) -> Array:

@@ -18,8 +18,14 @@ def horner(x: Array, coefficients: Sequence[float]) -> Array:
 
 
 def ratio(x: Array, fit: tuple[Sequence[float], Sequence[float]]) -> Array:
-    """A fitted numerator over its denominator, in float32."""
-    above, below = horner(x, fit[0]), horner(x, fit[1])
+    """A fitted numerator over its denominator."""
+    return rough_quotient(horner(x, fit[0]), horner(x, fit[1]))
+
+
+def rough_quotient(above: Array | float, below: Array) -> Array:
+    """Within 2 ULP, for a divisor far from the ends of the range."""
+    if below.dtype.itemsize == 8:
+        return above / below
     return if_feature(
         Feature.FAST_DIVISION, then=above / below, otherwise=above * approx_reciprocal(below)
     )

@@ -1,0 +1,106 @@
+"""The logarithm of the beta function, whose three gammaln would cancel if they were summed."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise.formulas.derivatives import with_derivatives
+from jax_elemwise.formulas.lifted_exponentials import LN2
+from jax_elemwise.formulas.logarithms import precise_log1p
+from jax_elemwise.formulas.polynomials import horner, ratio, rough_quotient
+from jax_elemwise.formulas.special import fits
+from jax_elemwise.formulas.special.gamma import (
+    LOG_ROOT_TWO_PI,
+    digamma,
+    from_integer,
+    sine_size,
+    trigamma,
+)
+from jax_elemwise.ir.intrinsics import mad, rare
+
+
+def _binet(t: Array) -> Array:
+    """What gammaln(1 / t) has over (x - 1/2) log(x) - x + log(2π) / 2, for t up to 1."""
+    return t * ratio(t * t, fits.BINET[t.dtype.itemsize])
+
+
+def _positive(x: Array, y: Array) -> Array:
+    """Stirling's formula for each of the three, after 1 is added to an operand below 1.
+
+    For a <= b that become p and q, the large terms combine to -a log1p(q / p) - q log1p(p / q).
+    """
+    a, b = jnp.minimum(x, y), jnp.maximum(x, y)
+    p, q = (jnp.where(v < 1, v + 1, v) for v in (a, b))
+    share = p / q
+    lesser = jnp.where(share < 2.0**-60, p, q * precise_log1p(share))
+    inverse_p, inverse_q = rough_quotient(1, p), rough_quotient(1, q)
+    inverse_sum = rough_quotient(inverse_q, 1 + share)
+    rest = _binet(inverse_p) + _binet(inverse_q) - _binet(inverse_sum) + LOG_ROOT_TWO_PI
+
+    # What the shifts and the square roots leave. Scaling a tiny `a` keeps it finite.
+    tiny, total = a < 2.0**-32, a + b
+    undone = jnp.where(b < 2.0**60, total / (p + q), 1) * p / (a * jnp.where(tiny, 2.0**40, 1))
+    factor = jnp.where(b < 1, undone * (total + 1) / b, jnp.where(a < 1, undone, 1))
+    log = lax.log(factor * lax.sqrt(inverse_p + inverse_q))
+    rest += jnp.where(tiny, log + 40 * LN2, log)
+    return mad(-a, precise_log1p(q / p), rest - lesser)
+
+
+def _digamma_gap(x: Array, h: Array) -> Array:
+    """digamma(x + h) - digamma(x) for positive operands, in which nothing cancels.
+
+    digamma(x) is -log(t) - 1/x + t² N(t²) / D(t²) with t = 1 / (x + 1/2). Each term's difference
+    has a closed form, which for a polynomial is the divided difference.
+    """
+    t, t_next = rough_quotient(1, x + 0.5), rough_quotient(1, (x + h) + 0.5)
+    z, z_next = t * t, t_next * t_next
+    above, below = fits.DIGAMMA_REST[x.dtype.itemsize]
+    (n, n_gap), (d, d_gap) = (_divided(z, z_next, terms) for terms in ((0, *above), below))
+    slope = rough_quotient(n_gap * d - n * d_gap, d * horner(z_next, below))
+    share = jnp.where(x < 2.0**60, h / (x + h), 0)
+    small = slope * (t + t_next) * (share * mad(t_next, -0.5, 1) * t)
+    steps = h / (x + 0.5)
+    log = jnp.where(steps < np.inf, precise_log1p(steps), lax.log(h) - lax.log(x + 0.5))
+    return log + (share / x - small)
+
+
+def _divided(u: Array, v: Array, terms: fits.Polynomial) -> tuple[Array, Array]:
+    """P(u), and (P(u) - P(v)) / (u - v)."""
+    value, gap = mad(u, terms[-1], terms[-2]), jnp.full_like(u, terms[-1])
+    for term in terms[-3::-1]:
+        value, gap = mad(value, u, term), mad(gap, v, value)
+    return value, gap
+
+
+@with_derivatives(
+    lambda a, b, dtype: trigamma(a) - trigamma(a + b), lambda a, b, dtype: -trigamma(a + b)
+)
+def _slope(a: Array, b: Array, dtype: np.dtype) -> Array:
+    usual, hot = (a > 0) & (b > 0), -_digamma_gap(a, b)
+    plain = digamma(a, dtype=dtype) - digamma(a + b, dtype=dtype)
+    return rare(~usual, cold=plain, hot=hot)
+
+
+@with_derivatives(_slope, lambda a, b, dtype: _slope(b, a, dtype=dtype))
+def betaln(x: Array, y: Array, dtype: np.dtype) -> Array:
+    """Reflecting each gamma function of a negative number leaves a beta function of positive ones.
+
+    With a <= b, s = a + b and S(x) = |sin(πx)| / π, |B(a, b)| is
+      1 / (S(a) b B(1 - a, s))                        if s > 0,
+      S(s) B(b, 1 - s) / S(a)                         if s <= 0 < b,
+      S(s) / (S(a) S(b) (1 - s) B(1 - a, 1 - b))      otherwise.
+    """
+    a, b = jnp.minimum(x, y), jnp.maximum(x, y)
+    total = a + b
+    straddles = (total <= 0) & (b > 0)
+    first = jnp.where(straddles, b, 1 - a)
+    second = jnp.where(straddles, 1 - total, jnp.where(b > 0, total, 1 - b))
+    value = _positive(rare(a <= 0, cold=first, hot=a), rare(a <= 0, cold=second, hot=b))
+
+    r_a, r_b = from_integer(a), from_integer(b)
+    wrapped = from_integer(r_a + r_b)
+    sine = jnp.where(total > 0, 1, sine_size(wrapped))
+    other = jnp.where(straddles, 1, jnp.where(b > 0, b, sine_size(r_b) * (1 - total)))
+    logs = lax.log(sine) - lax.log(sine_size(r_a)) - lax.log(other)
+    reflected = logs + jnp.where(straddles, value, -value)
+    return rare(a <= 0, cold=reflected, hot=value)

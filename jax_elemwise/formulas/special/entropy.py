@@ -1,0 +1,48 @@
+"""Products with a logarithm, which are zero where their first factor is."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_elemwise.formulas.derivatives import with_derivatives
+from jax_elemwise.formulas.lifted_exponentials import LN2
+from jax_elemwise.formulas.logarithms import log, precise_log1p
+from jax_elemwise.formulas.significands import copysign
+
+
+@with_derivatives(lambda x, y, dtype: precise_log1p(y), lambda x, y, dtype: x / (1 + y))
+def xlog1py(x: Array, y: Array, dtype: np.dtype) -> Array:
+    return jnp.where((x == 0) & ~jnp.isnan(y), 0, x * precise_log1p(y))
+
+
+@with_derivatives(lambda x, dtype: jnp.where(x < 0, 0, -1 - log(x, dtype=x.dtype)))
+def entr(x: Array, dtype: np.dtype) -> Array:
+    return jnp.where(x < 0, -np.inf, jnp.where(x == 0, 0, -x * log(x, dtype=dtype)))
+
+
+@with_derivatives(lambda x, y: 1 / x, lambda x, y: -1 / y)
+def _log_ratio(x: Array, y: Array) -> Array:
+    """log(x / y) for positive operands, as a log1p of their gap over the smaller."""
+    larger, smaller = jnp.maximum(x, y), jnp.minimum(x, y)
+    # Powers of two keep a huge ratio finite, and a tiny gap from being flushed.
+    wide = larger * float(jnp.finfo(x.dtype).tiny) > smaller
+    shift = 38 if x.dtype == np.float32 else 480
+    lift = jnp.where(larger < 2.0**-20, 2.0**60, jnp.ones_like(x))
+    gap = x * lift - y * lift
+    above, below = jnp.where(wide, larger * 2.0**-shift, abs(gap)), jnp.where(wide, 2.0**shift, lift)
+    size = precise_log1p(above / (smaller * below))
+    return copysign(jnp.where(wide, size + 2 * shift * LN2, size), gap)
+
+
+def _if_positive(x: Array, y: Array, slope: Array) -> Array:
+    return jnp.where((x > 0) & (y > 0), slope, 0)
+
+
+@with_derivatives(
+    lambda x, y, dtype: _if_positive(x, y, _log_ratio(x, y) + 1),
+    lambda x, y, dtype: _if_positive(x, y, -x / y),
+)
+def rel_entr(x: Array, y: Array, dtype: np.dtype) -> Array:
+    outside = jnp.where((x == 0) & (y >= 0), jnp.zeros_like(x), np.inf)
+    usual = ((x > 0) & (y > 0)) | jnp.isnan(x) | jnp.isnan(y)
+    return jnp.where(usual, x * _log_ratio(x, y), outside)

@@ -1,0 +1,120 @@
+"""The normal distribution function, its logarithm and its inverse, and the scaled erfc."""
+
+import math
+from fractions import Fraction
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_elemwise.formulas.derivatives import with_derivatives
+from jax_elemwise.formulas.error_functions import scaled_inverse
+from jax_elemwise.formulas.exponentials import exp_of_square, gaussian_times
+from jax_elemwise.formulas.lifted_exponentials import limited
+from jax_elemwise.formulas.pairs import split_constant
+from jax_elemwise.formulas.polynomials import ratio
+from jax_elemwise.formulas.precision import digits
+from jax_elemwise.formulas.special import fits
+from jax_elemwise.ir.intrinsics import mad
+
+_ROOT_PI = Fraction("1.77245385090551602729816748334114518")
+_ROOT_TWO = Fraction("1.41421356237309504880168872420969808")
+_DENSITY_AT_ZERO = float(1 / (_ROOT_TWO * _ROOT_PI))
+
+
+def _capped(a: Array) -> Array:
+    """From here on a correction of 1 / a is below rounding, and its polynomials would overflow."""
+    return jnp.minimum(a, 2.0 ** (digits(a) + 1))
+
+
+def _inverse_erfcx(a: Array, rate: Fraction | int = 1, times: Fraction | int = 1) -> Array:
+    """`times / erfcx(rate a)`, for a >= 0."""
+    above, below = fits.ERFCX[a.dtype.itemsize]
+    high, low = split_constant(times * rate * _ROOT_PI, digits(a))
+    b = _capped(a)
+    q = ratio(b if rate == 1 else b * float(rate), (above, below))
+    return mad(a, high, mad(b, mad(q, -float(times * rate), low), float(times)))
+
+
+def _growth(a: Array, factor: Array | float) -> Array:
+    """`4 factor exp(a²)`."""
+    end = math.sqrt(math.log(jnp.finfo(a.dtype).max) + 0.1)
+    power = exp_of_square(jnp.minimum(a, end), 1, lift=-1)
+    return power.times(jnp.asarray(factor, a.dtype)) * 8
+
+
+@with_derivatives(lambda x, dtype: 2 * mad(x, _erfcx_slope(x, dtype=dtype), erfcx(x, dtype=dtype)))
+def _erfcx_slope(x: Array, dtype: np.dtype) -> Array:
+    """It has its own fit, as 2x erfcx(x) - 2 / √π cancels."""
+    a = abs(x)
+    q = ratio(_capped(a), fits.ERFCX_SLOPE[x.dtype.itemsize])
+    slope = float(-2 / _ROOT_PI) / mad(a, mad(a, 2, q), 1)
+    return jnp.where(x < 0, slope - _growth(a, jnp.minimum(a, 64)), slope)
+
+
+@with_derivatives(_erfcx_slope)
+def erfcx(x: Array, dtype: np.dtype) -> Array:
+    value = 1 / _inverse_erfcx(abs(x))
+    return jnp.where(x < 0, _growth(abs(x), 0.5) - value, value)
+
+
+def _tail_divisor(x: Array) -> Array:
+    """exp(-x²/2) / ndtr(-|x|)."""
+    return _inverse_erfcx(abs(x), 1 / _ROOT_TWO, times=2)
+
+
+def _tail(x: Array, dtype: np.dtype) -> Array:
+    """ndtr(-|x|)."""
+    return gaussian_times(1, x, dtype, rate=0.5) / _tail_divisor(x)
+
+
+@with_derivatives(lambda x, dtype: -limited(x) * _density(x, dtype=dtype))
+def _density(x: Array, dtype: np.dtype) -> Array:
+    return gaussian_times(_DENSITY_AT_ZERO, x, dtype, rate=0.5)
+
+
+@with_derivatives(_density)
+def ndtr(x: Array, dtype: np.dtype) -> Array:
+    tail = _tail(x, dtype)
+    return jnp.where(x < 0, tail, 1 - tail)
+
+
+def _log_ndtr_curvature(x: Array, dtype: np.dtype) -> Array:
+    """-h (x + h) for the slope h. Below zero that cancels, and h is √(2/π) / erfcx(-x / √2)."""
+    x = jnp.clip(x, -(2.0**30), 2.0**30)
+    h = _log_ndtr_slope(x, dtype=dtype)
+    left = _erfcx_slope(jnp.maximum(x * -math.sqrt(0.5), 0), dtype=dtype) * h * h
+    return jnp.where(x < 0, left * float(_ROOT_PI / 2), -h * (x + h))
+
+
+@with_derivatives(_log_ndtr_curvature)
+def _log_ndtr_slope(x: Array, dtype: np.dtype) -> Array:
+    left = _inverse_erfcx(abs(x), 1 / _ROOT_TWO, times=_ROOT_TWO / _ROOT_PI)
+    gaussian = gaussian_times(1, x, dtype, rate=0.5)
+    # The density over 1 - ndtr(-x), which is itself the density over `left`.
+    divisor = float(_ROOT_TWO * _ROOT_PI) - gaussian / left
+    return jnp.where(x < 0, left, gaussian / divisor)
+
+
+@with_derivatives(_log_ndtr_slope)
+def log_ndtr(x: Array, dtype: np.dtype) -> Array:
+    """One logarithm serves both sides. On the right, what rounding 1 - tail lost is added back."""
+    tail = _tail(x, dtype)
+    rest = 1 - tail
+    log, lost = lax.log(jnp.where(x < 0, _tail_divisor(x), rest)), tail - (1 - rest)
+    return jnp.where(x < 0, mad(x, x * -0.5, -log), -(mad(lost, tail, lost) - log))
+
+
+@with_derivatives(lambda p, dtype: ndtri(p, dtype=dtype) * _ndtri_slope(p, dtype=dtype) ** 2)
+def _ndtri_slope(p: Array, dtype: np.dtype) -> Array:
+    """1 / density(y), without exp(y²/2), which would magnify the error of y."""
+    y, tail = ndtri(p, dtype=dtype), jnp.minimum(p, 1 - p)
+    hazard = _inverse_erfcx(abs(y), 1 / _ROOT_TWO, times=_ROOT_TWO / _ROOT_PI)
+    return 1 / jnp.where(tail == 0, 0, hazard * tail)
+
+
+@with_derivatives(_ndtri_slope)
+def ndtri(p: Array, dtype: np.dtype) -> Array:
+    high, low = split_constant(2 * _ROOT_TWO, digits(p))
+    centred = p - 0.5
+    return scaled_inverse(mad(centred, high, centred * low), 2 * p, mad(p, -2, 2), dtype)
