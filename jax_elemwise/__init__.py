@@ -1,5 +1,8 @@
 """Elementwise operations for JAX at the speed of a memory copy."""
 
+import importlib as _importlib
+import typing as _typing
+
 from jax_elemwise import nn as nn
 from jax_elemwise import numpy as numpy
 from jax_elemwise._jax import imported_buffers as _imported_buffers
@@ -133,7 +136,27 @@ from jax_elemwise.ops.rounding import around, ceil, floor, nan_to_num, nextafter
 from jax_elemwise.ops.rounding_modes import RoundingMode
 from jax_elemwise.ops.scaling import deg2rad, degrees, ldexp, rad2deg, radians, sqrt
 from jax_elemwise.ops.selection import clip, cond_leq_mov, cond_lt_mov, masked_fill, where
-from jax_elemwise.ops.special import erf, erfc, erfcinv, erfinv, logit, xlogy
+from jax_elemwise.ops.special import (
+    betaln,
+    digamma,
+    entr,
+    erf,
+    erfc,
+    erfcinv,
+    erfcx,
+    erfinv,
+    expit,
+    gammaln,
+    i0e,
+    i1e,
+    log_ndtr,
+    logit,
+    ndtr,
+    ndtri,
+    rel_entr,
+    xlog1py,
+    xlogy,
+)
 from jax_elemwise.ops.trigonometry import (
     acos,
     acosh,
@@ -163,6 +186,17 @@ from jax_elemwise.quantization.arrays import QuantizedArray
 from jax_elemwise.quantization.convert import dequantize, quantize, quantized
 from jax_elemwise.quantization.layouts import reorder
 from jax_elemwise.quantization.mixed import Sum, binary
+
+if _typing.TYPE_CHECKING:
+    from jax_elemwise import scipy as scipy
+else:
+
+    def __getattr__(name: str) -> object:
+        """`scipy` is imported on first use, as JAX's is slow to import."""
+        if name != "scipy":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _importlib.import_module("jax_elemwise.scipy")
+
 
 # Lowering registers the pass, which lies above it.
 _passes.connect(_entry.transform)
@@ -199,6 +233,7 @@ __all__ = [
     "atan2",
     "atanh",
     "backend",
+    "betaln",
     "binary",
     "bitwise_and",
     "bitwise_count",
@@ -222,18 +257,22 @@ __all__ = [
     "deg2rad",
     "degrees",
     "dequantize",
+    "digamma",
     "divide",
     "divmod",
     "elu",
+    "entr",
     "equal",
     "erf",
     "erfc",
     "erfcinv",
+    "erfcx",
     "erfinv",
     "euclidean_divide",
     "euclidean_mod",
     "exp",
     "exp2",
+    "expit",
     "explain",
     "expm1",
     "fabs",
@@ -246,6 +285,7 @@ __all__ = [
     "fmin",
     "fmod",
     "fuse",
+    "gammaln",
     "gelu",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
@@ -258,6 +298,8 @@ __all__ = [
     "hard_tanh",
     "heaviside",
     "hypot",
+    "i0e",
+    "i1e",
     "install",
     "invert",
     "isfinite",
@@ -277,6 +319,7 @@ __all__ = [
     "log1p",
     "log2",
     "log10",
+    "log_ndtr",
     "log_sigmoid",
     "logaddexp",
     "logaddexp2",
@@ -293,6 +336,8 @@ __all__ = [
     "mul_add",
     "multiply",
     "nan_to_num",
+    "ndtr",
+    "ndtri",
     "negative",
     "nextafter",
     "not_equal",
@@ -306,6 +351,7 @@ __all__ = [
     "rad2deg",
     "radians",
     "reciprocal",
+    "rel_entr",
     "relu",
     "relu6",
     "remainder",
@@ -342,5 +388,6 @@ __all__ = [
     "trunc",
     "uninstall",
     "where",
+    "xlog1py",
     "xlogy",
 ]

@@ -108,7 +108,9 @@ def expectations(row, args):
         want, residue = np.where(np.isfinite(want), want, np.nan), 0.0
         if dtype == np.float64 and row.precise:
             want, residue = precise_partial(row, i, wide, want)
-        yield want, {"residue": residue, "scale": size_around_zeros(row, i, wide)}
+        with np.errstate(all="ignore"):
+            terms = row.slope_scale(*wide) if row.slope_scale and dtype.itemsize > 2 else 0
+        yield want, {"residue": residue, "scale": np.fmax(terms, size_around_zeros(row, i, wide))}
 
 
 def bound(row, dtype):

@@ -60,12 +60,14 @@ def i1e_peak() -> mp.mpf:
         return mp.findroot(i1e_slope, 1.545)
 
 
-def bessel_near(name: str, text: str, f: Function, divisor: tuple[float, ...]) -> Table:
+def bessel_near(
+    name: str, text: str, f: Function, divisor: tuple[float, ...], terms: dict[int, int]
+) -> Table:
     ratio = lambda a: f(a) * sum(c * a**k for k, c in enumerate(divisor))
-    excess, weight, more = lambda a: ratio(a) - 1, lambda a: 1 / ratio(a), "SLOPE" in name
+    excess, weight = lambda a: ratio(a) - 1, lambda a: 1 / ratio(a)
     problems = (
-        Problem(excess, 0, BESSEL_SPLIT[size], (n + more, n + more), size, weight, pole=-10)
-        for size, n in ((4, 7), (8, 14))
+        Problem(excess, 0, BESSEL_SPLIT[size], (n, n), size, weight, pole=-10)
+        for size, n in terms.items()
     )
     return Table(name, f"q(a) in {text} = (1 + q) / polynomial{divisor}", tuple(problems))
 
@@ -73,7 +75,7 @@ def bessel_near(name: str, text: str, f: Function, divisor: tuple[float, ...]) -
 def bessel_far(name: str, text: str, f: Function, power: float) -> Table:
     problems = (
         Problem(lambda t: f(1 / t) / t**power, 0, 1 / BESSEL_SPLIT[size], n, size)
-        for size, n in (((4, 8), (8, 21)) if "SLOPE" in name else ((4, 6), (8, 17)))
+        for size, n in ({4: 6, 8: 17} if power < 1 else {4: 8, 8: 21}).items()
     )
     return Table(name, f"{text} a^{power} in 1 / a", tuple(problems))
 
@@ -127,7 +129,7 @@ TABLES = [
         "(digamma(1 + x) + log(t)) / t² in t², where t = 1 / (x + 1/2), for its differences",
         of_root(lambda t: (mp.digamma(1 / t + 0.5) + mp.log(t)) / t**2),
         (0, 4),
-        {4: (4, 4), 8: (11, 11)},
+        {4: (5, 5), 8: (12, 12)},
         of_root(lambda t: 16 * t**3 / mp.psi(1, 1 / t - 0.5)),
         pole=-0.1,
     ),
@@ -182,14 +184,17 @@ TABLES = [
         lambda a: a / inverse_erfcx_slope(a),
         pole=-3,
     ),
-    bessel_near("I0E_NEAR", "i0e(a)", i0e, (1, 1)),
-    bessel_near("I1E_NEAR", "i1e(a) / a", lambda a: i1e(a) / a, (2, 2, 0.75)),
-    bessel_near("I0E_SLOPE_NEAR", "-i0e'(a)", lambda a: i0e(a) - i1e(a), (1, 1.5, 1.5)),
+    bessel_near("I0E_NEAR", "i0e(a)", i0e, (1, 1), {4: 7, 8: 13}),
+    bessel_near("I1E_NEAR", "i1e(a) / a", lambda a: i1e(a) / a, (2, 2, 0.75), {4: 7, 8: 14}),
+    bessel_near(
+        "I0E_SLOPE_NEAR", "-i0e'(a)", lambda a: i0e(a) - i1e(a), (1, 1.5, 1.5), {4: 8, 8: 15}
+    ),
     bessel_near(
         "I1E_SLOPE_NEAR",
         "i1e'(a) / (peak - a)",
         lambda a: i1e_slope(a) / (i1e_peak() - a),
         (3, 3.5, 3, 1.25),
+        {4: 8, 8: 15},
     ),
     bessel_far("I0E_FAR", "i0e(a)", i0e, 0.5),
     bessel_far("I1E_FAR", "i1e(a)", i1e, 0.5),

@@ -22,7 +22,7 @@ import jax_elemwise as je  # noqa: E402
 import operands  # noqa: E402
 import ulps  # noqa: E402
 from jax_elemwise import offline  # noqa: E402
-from records import activations, exact, transcendental  # noqa: E402
+from records import activations, exact, special, transcendental  # noqa: E402
 from records.record import Record  # noqa: E402
 
 PAGE = ROOT / "docs/reference.md"
@@ -36,7 +36,7 @@ _UNTABLED = [
 FAMILIES = {
     "Powers and logarithms": transcendental.POWERS,
     "Trigonometry": transcendental.TRIGONOMETRY,
-    "Special functions": transcendental.SPECIAL,
+    "Special functions": [*transcendental.SPECIAL, *special.ROWS],
     "Activations": activations.ROWS,
     "Arithmetic": [*exact.ARITHMETIC, *_UNTABLED],
     "Compound arithmetic": exact.COMPOUND,

@@ -8,7 +8,15 @@ from jax import Array, lax
 
 from jax_elemwise.formulas import activation_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
-from jax_elemwise.formulas.lifted_exponentials import (DROP, HEADROOM_BITS, LN2, LOG2E, Exponential, exponential, horizon,)
+from jax_elemwise.formulas.lifted_exponentials import (
+    DROP,
+    HEADROOM_BITS,
+    LN2,
+    LOG2E,
+    Exponential,
+    exponential,
+    horizon,
+)
 from jax_elemwise.formulas.pairs import upper_half
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, is_short

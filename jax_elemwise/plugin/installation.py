@@ -20,8 +20,9 @@ def install(*, names: bool = True) -> None:
     that has already been copied out of `jax.nn`. It initialises no backend.
 
     Args:
-      names: whether the activations of `jax.nn`, Flax and Equinox become ours too, whichever is
-        imported first. Their formulas are where most of the gain is.
+      names: whether the activations of `jax.nn`, Flax and Equinox, whichever is imported first,
+        and the functions of `jax.scipy.special` become ours too. Their formulas are where most of
+        the gain is.
 
     Examples:
       >>> je.install()

@@ -1,26 +1,30 @@
-"""Points the names by which models reach activations at our ops, and back."""
+"""Points the names of JAX's activations and special functions at our ops, and back."""
 
 import functools
+import importlib
 import pkgutil
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from jax_elemwise._jax import compat
-from jax_elemwise.nn import _replaced
 
+# JAX's modules, each with the list of the names that are ours and with JAX's own functions.
+_MODULES: dict[str, tuple[str, Callable[[], Any]]] = {
+    "jax.nn": ("jax_elemwise.nn._replaced", lambda: compat.stock_nn),
+    "jax.scipy.special": ("jax_elemwise.scipy._replaced", compat.stock_special),
+}
 # Their modules copy JAX's functions when they are imported.
 _LIBRARIES = ("flax", "equinox")
 
 _redirected = False
 
 
-class _Activation:
+class _Switch:
     """Ours while names are redirected and JAX's otherwise, for a model may keep a reference."""
 
-    def __init__(self, name: str) -> None:
-        self.stock, self._ours = getattr(compat.stock_nn, name), getattr(_replaced, name)
-        self._name = name
+    def __init__(self, module: str, name: str, stock: Any, ours: Any) -> None:
+        self.stock, self._ours, self._module, self._name = stock, ours, module, name
         functools.update_wrapper(self, self.stock, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -30,27 +34,34 @@ class _Activation:
         return getattr(self._ours if _redirected else self.stock, name)
 
     def __reduce__(self) -> tuple[Callable[[str], Any], tuple[str]]:
-        return pkgutil.resolve_name, (f"jax.nn:{self._name}",)
+        return pkgutil.resolve_name, (f"{self._module}:{self._name}",)
 
     def __repr__(self) -> str:
-        return f"<jax.nn.{self._name}, by {'jax_elemwise' if _redirected else 'JAX'}>"
+        return f"<{self._module}.{self._name}, by {'jax_elemwise' if _redirected else 'JAX'}>"
 
 
 @functools.cache
-def _activations() -> dict[int, _Activation]:
+def _switches() -> dict[int, _Switch]:
     """By the identity of JAX's function, so that `swish` stays the same object as `silu`."""
-    return {id(x.stock): x for x in map(_Activation, reversed(_replaced.__all__))}
+    found = {}
+    for module, (replaced, stock) in _MODULES.items():
+        ours = importlib.import_module(replaced)
+        for name in reversed(ours.__all__):
+            if original := getattr(stock(), name, None):  # older versions lack `erfcinv`
+                found[id(original)] = _Switch(module, name, original, getattr(ours, name))
+    return found
 
 
 def redirect(enabled: bool) -> None:
-    """A library that is imported later copies the names from `jax.nn` by itself."""
+    """A library that is imported later copies the names from JAX by itself."""
     global _redirected
     _redirected = enabled
+    switches = _switches() if enabled else {}
     for name, module in sys.modules.copy().items():
-        if name != "jax.nn" and name.partition(".")[0] not in _LIBRARIES:
+        if name not in _MODULES and name.partition(".")[0] not in _LIBRARIES:
             continue
         for key, value in dict(getattr(module, "__dict__", {})).items():
-            if enabled and id(value) in _activations():
-                setattr(module, key, _activations()[id(value)])
-            elif not enabled and type(value) is _Activation:
+            if id(value) in switches:
+                setattr(module, key, switches[id(value)])
+            elif not enabled and type(value) is _Switch:
                 setattr(module, key, value.stock)

@@ -1,5 +1,5 @@
 """The table that drives the op tests: one record per op."""
 
-from records import activations, exact, transcendental
+from records import activations, exact, special, transcendental
 
-TABLE = (*exact.ROWS, *transcendental.ROWS, *activations.ROWS)
+TABLE = (*exact.ROWS, *transcendental.ROWS, *special.ROWS, *activations.ROWS)

@@ -25,7 +25,9 @@ class Record:
     ulp: float = 4
     why: str = ""
     # Where terms cancel, their size: the bound counts ULP of that if it exceeds the value.
+    # The second is for the derivatives.
     scale: Callable | None = None
+    slope_scale: Callable | None = None
     # The value from mpmath numbers, for float64.
     precise: Callable | None = None
     # One partial derivative per operand, on float64 arrays; `None` where there is none.

@@ -8,6 +8,7 @@ from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.lifted_exponentials import LN2
 from jax_elemwise.formulas.logarithms import precise_log1p
 from jax_elemwise.formulas.polynomials import horner, ratio, rough_quotient
+from jax_elemwise.formulas.precision import digits, is_short
 from jax_elemwise.formulas.special import fits
 from jax_elemwise.formulas.special.gamma import (
     LOG_ROOT_TWO_PI,
@@ -16,6 +17,7 @@ from jax_elemwise.formulas.special.gamma import (
     sine_size,
     trigamma,
 )
+from jax_elemwise.ir.features import Feature, variant
 from jax_elemwise.ir.intrinsics import mad, rare
 
 
@@ -37,13 +39,13 @@ def _positive(x: Array, y: Array) -> Array:
     inverse_sum = rough_quotient(inverse_q, 1 + share)
     rest = _binet(inverse_p) + _binet(inverse_q) - _binet(inverse_sum) + LOG_ROOT_TWO_PI
 
-    # What the shifts and the square roots leave. Scaling a tiny `a` keeps it finite.
-    tiny, total = a < 2.0**-32, a + b
-    undone = jnp.where(b < 2.0**60, total / (p + q), 1) * p / (a * jnp.where(tiny, 2.0**40, 1))
+    # What the shifts and the square roots leave.
+    total = a + b
+    undone = jnp.where(b < 2.0**60, total / (p + q), 1) * p / a
     factor = jnp.where(b < 1, undone * (total + 1) / b, jnp.where(a < 1, undone, 1))
-    log = lax.log(factor * lax.sqrt(inverse_p + inverse_q))
-    rest += jnp.where(tiny, log + 40 * LN2, log)
-    return mad(-a, precise_log1p(q / p), rest - lesser)
+    floor = float(jnp.finfo(a.dtype).tiny)  # where both are flushed, this term is negligible
+    rest += lax.log(factor * lax.sqrt(jnp.maximum(inverse_p + inverse_q, floor)))
+    return jnp.where(a == np.inf, -a, mad(-a, precise_log1p(q / p), rest - lesser))
 
 
 def _digamma_gap(x: Array, h: Array) -> Array:
@@ -52,16 +54,20 @@ def _digamma_gap(x: Array, h: Array) -> Array:
     digamma(x) is -log(t) - 1/x + t² N(t²) / D(t²) with t = 1 / (x + 1/2). Each term's difference
     has a closed form, which for a polynomial is the divided difference.
     """
+    # It is linear in a tiny h, and scaling that keeps the terms from being flushed.
+    lift, one = 2.0 ** (digits(x) + 6), jnp.ones_like(x)
+    tiny = h * lift**2 < x
+    h *= jnp.where(tiny, lift, one)
     t, t_next = rough_quotient(1, x + 0.5), rough_quotient(1, (x + h) + 0.5)
     z, z_next = t * t, t_next * t_next
     above, below = fits.DIGAMMA_REST[x.dtype.itemsize]
-    (n, n_gap), (d, d_gap) = (_divided(z, z_next, terms) for terms in ((0, *above), below))
-    slope = rough_quotient(n_gap * d - n * d_gap, d * horner(z_next, below))
+    (n, n_gap), (d, d_gap) = (_divided(z_next, z, terms) for terms in ((0, *above), below))
+    slope = rough_quotient(n_gap * d - n * d_gap, d * horner(z, below))
     share = jnp.where(x < 2.0**60, h / (x + h), 0)
     small = slope * (t + t_next) * (share * mad(t_next, -0.5, 1) * t)
-    steps = h / (x + 0.5)
-    log = jnp.where(steps < np.inf, precise_log1p(steps), lax.log(h) - lax.log(x + 0.5))
-    return log + (share / x - small)
+    huge = (h > 2.0**100) & (x < 1)
+    log = precise_log1p(jnp.where(huge, h * 0.5, h) / (x + 0.5))
+    return (jnp.where(huge, log + LN2, log) + (share / x - small)) * jnp.where(tiny, 1 / lift, one)
 
 
 def _divided(u: Array, v: Array, terms: fits.Polynomial) -> tuple[Array, Array]:
@@ -83,6 +89,29 @@ def _slope(a: Array, b: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(_slope, lambda a, b, dtype: _slope(b, a, dtype=dtype))
 def betaln(x: Array, y: Array, dtype: np.dtype) -> Array:
+    value = _betaln(x, y)
+    if is_short(dtype):  # near a zero, float32's absolute error is too large for these
+        precise = variant(Feature.FAST_FLOAT64, _double_betaln, x, y, otherwise=value)
+        precise = variant(Feature.STRICT, _double_betaln, x, y, otherwise=precise)
+        value = rare(abs(value) < 2.0**-6, cold=precise, hot=value)
+    # The terms only nearly cancel at this zero, the uniform distribution's.
+    return jnp.where((x == 1) & (y == 1), 0, value)
+
+
+def _double_betaln(x: Array, y: Array) -> Array:
+    return _betaln(x.astype(np.float64), y.astype(np.float64))
+
+
+def _betaln(x: Array, y: Array) -> Array:
+    """Beside a tiny operand B is 1/x + 1/y. Scaling the terms that count keeps all steps normal."""
+    lift = 2.0 ** digits(x)
+    bound = 4 * lift * float(jnp.finfo(x.dtype).tiny)
+    tiny = jnp.minimum(abs(x), abs(y)) < bound
+    value = _of_any_sign(*(jnp.where(tiny & (abs(v) < bound**0.5), v * lift, v) for v in (x, y)))
+    return jnp.where(tiny, value + digits(x) * LN2, value)
+
+
+def _of_any_sign(x: Array, y: Array) -> Array:
     """Reflecting each gamma function of a negative number leaves a beta function of positive ones.
 
     With a <= b, s = a + b and S(x) = |sin(πx)| / π, |B(a, b)| is
@@ -98,7 +127,8 @@ def betaln(x: Array, y: Array, dtype: np.dtype) -> Array:
     value = _positive(rare(a <= 0, cold=first, hot=a), rare(a <= 0, cold=second, hot=b))
 
     r_a, r_b = from_integer(a), from_integer(b)
-    wrapped = from_integer(r_a + r_b)
+    half = ((r_a + r_b) - from_integer(r_a + r_b)) * 0.5
+    wrapped = (r_a - half) + (r_b - half)  # exact where it is small
     sine = jnp.where(total > 0, 1, sine_size(wrapped))
     other = jnp.where(straddles, 1, jnp.where(b > 0, b, sine_size(r_b) * (1 - total)))
     logs = lax.log(sine) - lax.log(sine_size(r_a)) - lax.log(other)

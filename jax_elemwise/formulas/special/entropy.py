@@ -2,11 +2,12 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.lifted_exponentials import LN2
 from jax_elemwise.formulas.logarithms import log, precise_log1p
+from jax_elemwise.formulas.polynomials import rough_quotient
 from jax_elemwise.formulas.significands import copysign
 
 
@@ -25,13 +26,16 @@ def _log_ratio(x: Array, y: Array) -> Array:
     """log(x / y) for positive operands, as a log1p of their gap over the smaller."""
     larger, smaller = jnp.maximum(x, y), jnp.minimum(x, y)
     # Powers of two keep a huge ratio finite, and a tiny gap from being flushed.
-    wide = larger * float(jnp.finfo(x.dtype).tiny) > smaller
-    shift = 38 if x.dtype == np.float32 else 480
+    bounded = jnp.where(smaller < np.inf, jnp.minimum(smaller, 8), smaller)
+    wide = larger * float(jnp.finfo(x.dtype).tiny) > bounded
+    shift = 76 if x.dtype == np.float32 else 540
     lift = jnp.where(larger < 2.0**-20, 2.0**60, jnp.ones_like(x))
     gap = x * lift - y * lift
-    above, below = jnp.where(wide, larger * 2.0**-shift, abs(gap)), jnp.where(wide, 2.0**shift, lift)
-    size = precise_log1p(above / (smaller * below))
-    return copysign(jnp.where(wide, size + 2 * shift * LN2, size), gap)
+    above = jnp.where(wide, larger * 2.0**-shift, abs(gap))
+    t = above / jnp.where(wide, bounded * 2.0**shift, smaller * lift)
+    total = jnp.where(wide, t, 1 + t)
+    lost = jnp.where(t < 2.0**20, rough_quotient(t - (total - 1), total), 0)
+    return copysign(lax.log(total) + jnp.where(wide, 2 * shift * LN2, lost), gap)
 
 
 def _if_positive(x: Array, y: Array, slope: Array) -> Array:

@@ -14,6 +14,7 @@ from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner, ratio
 from jax_elemwise.formulas.precision import digits
 from jax_elemwise.formulas.special import fits
+from jax_elemwise.ir.features import Feature, variant
 from jax_elemwise.ir.intrinsics import mad, rare
 
 LOG_ROOT_TWO_PI = 0.91893853320467274178
@@ -52,7 +53,9 @@ def gammaln(x: Array, dtype: np.dtype) -> Array:
 
     sine = sine_size(from_integer(a))
     reflected = -lax.log(jnp.where(small, sine, sine * a)) - shifted
-    return _if_negative(x, jnp.where(sine > 0, reflected, np.inf), jnp.where(small, t - log, shifted))
+    return _if_negative(
+        x, jnp.where(sine > 0, reflected, np.inf), jnp.where(small, t - log, shifted)
+    )
 
 
 def _positive_digamma(x: Array) -> Array:
@@ -66,12 +69,25 @@ def _positive_digamma(x: Array) -> Array:
     return jnp.where(near, t, mad(-t, series, lax.log(x)))
 
 
-@with_derivatives(lambda x, dtype: trigamma(x))
-def digamma(x: Array, dtype: np.dtype) -> Array:
+def _digamma(x: Array) -> Array:
     value, r = _positive_digamma(_if_negative(x, 1 - x, x)), from_integer(x)
     factor = mad(r * r, horner(r * r, fits.COTANGENT[x.dtype.itemsize]), 4)
     cotangent = (0.5 - r) * (0.5 + r) * factor / r
     return _if_negative(x, jnp.where(r == 0, np.nan, value - cotangent), value)
+
+
+def _double_digamma(x: Array) -> Array:
+    return _digamma(x.astype(np.float64))
+
+
+@with_derivatives(lambda x, dtype: trigamma(x))
+def digamma(x: Array, dtype: np.dtype) -> Array:
+    value = _digamma(x)
+    if dtype != np.float16:
+        return value
+    # Some float16 operands lie so close to a negative zero of it that float32 cancels.
+    precise = variant(Feature.STRICT, _double_digamma, x, otherwise=value)
+    return _if_negative(x, precise, value)
 
 
 def trigamma(x: Array) -> Array:

@@ -1,0 +1,18 @@
+"""All of `jax.scipy.special`, with the most used functions replaced by ours."""
+
+# ruff: noqa: F403, I001
+
+import typing as _typing
+
+import jax.scipy.special as _original
+
+# mypy keeps a name's first definition. Python and the other checkers keep its last.
+from jax_elemwise.scipy._replaced import *
+from jax.scipy.special import *  # type: ignore[assignment, no-redef]
+from jax_elemwise.scipy._replaced import *
+
+if not _typing.TYPE_CHECKING:  # where it would hide misspelt names
+
+    def __getattr__(name: str) -> object:
+        """Passes on what `import *` leaves out, such as deprecated names."""
+        return getattr(_original, name)
