@@ -5,15 +5,12 @@ import dataclasses
 import jax
 import numpy as np
 
-import harness
 import operands
 import ulps
 from jax_elemwise import simulator
 
 # On the XLA route these are XLA's own instructions, which a GPU approximates in float32.
 PLAIN_ARITHMETIC = ("divide", "reciprocal", "sqrt")
-# Each has its own formulas.
-BACKENDS = (harness.KERNEL, "xla") if harness.ON_GPU else (harness.KERNEL, "cpu", "xla")
 
 
 def samples(row, dtype, count):

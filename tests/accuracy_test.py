@@ -38,7 +38,7 @@ def backends(row, one_in, salt):
     """A kernel is slower to compile, so the default run tries only some."""
     turn = operands.seed(row) >> salt
     tried = lambda i, name: harness.FULL or name == "xla" or (turn + i) % one_in == 0
-    return [name for i, name in enumerate(accuracy.BACKENDS) if tried(i, name)]
+    return [name for i, name in enumerate(operands.BACKENDS) if tried(i, name)]
 
 
 class AccuracyTest(parameterized.TestCase):
@@ -57,8 +57,7 @@ class AccuracyTest(parameterized.TestCase):
     @each(UNARY)
     def test_unary_op_on_all_16_bit_inputs(self, row):
         self.check(row, HALVES, [harness.KERNEL, "xla"])
-        if "cpu" in accuracy.BACKENDS:
-            self.check(row, rotated(row, HALVES), ["cpu"])
+        self.check(row, rotated(row, HALVES), ["cpu"])
 
     @each(some(OTHERS, 2))
     def test_other_op_on_dense_and_special_16_bit_inputs(self, row):

@@ -42,7 +42,7 @@ def public_api():
     for name in sorted(je.__all__):
         yield from describe(name, getattr(je, name))
     ours = {id(getattr(je, name)) for name in je.__all__}
-    for namespace in ("nn", "numpy"):
+    for namespace in ("nn", "numpy", "scipy.special"):
         module = importlib.import_module(f"jax_elemwise.{namespace}")
         yield from (f"{namespace}.{n}" for n, x in sorted(vars(module).items()) if id(x) in ours)
 

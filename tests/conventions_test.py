@@ -27,6 +27,7 @@ ROWS = (
 BINARY = [row for row in ROWS if len(row.operands) > 1 and row.name != "prelu"]
 # These also take a Python integer beside any integer type, which `lax` refuses.
 MORE_LENIENT = ("shift_right_logical", "shift_right_arithmetic")
+TAKE_LISTS = ("ndtr", "log_ndtr")  # as JAX's do
 SAMPLES = 12 if harness.FULL else 1
 
 
@@ -121,7 +122,7 @@ class ConventionsTest(parameterized.TestCase):
             else:
                 self.assert_same_outcomes(row, [args])
 
-    @parameterized.named_parameters((row.id, row) for row in ROWS)
+    @parameterized.named_parameters((row.id, row) for row in ROWS if row.id not in TAKE_LISTS)
     def test_a_list_is_refused_by_name_and_position(self, row):
         args = [[1, 2], *(np.ones((), x.dtype) for x in natural(row, [()] * len(row.operands))[1:])]
         with self.assertRaisesRegex(TypeError, rf"{row.name}\w* requires .*list.* at position 0"):

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
-import accuracy
 import harness
 import operands
 import ulps
@@ -43,7 +42,12 @@ def sampled(row, one_in):
 
 
 def backends(row, one_in):
-    return accuracy.BACKENDS if sampled(row, one_in) else ["xla"]
+    return operands.BACKENDS if sampled(row, one_in) else ["xla"]
+
+
+def dtypes_to_test(row, start):
+    accepted = [d for d in DTYPES[start:] + DTYPES[:start] if operands.accepted(row, d)]
+    return accepted if harness.FULL else accepted[:1]
 
 
 def differenced(row, i, j, args, step):
@@ -59,7 +63,7 @@ class GradientsTest(parameterized.TestCase):
     @each(row for row in ROWS if not row.exact or sampled(row, 2))
     def test_reverse_mode_is_accurate_over_the_whole_range(self, row):
         start = 0 if row.id in ALWAYS_IN_KERNELS else operands.seed(row) % 4
-        for dtype in DTYPES if harness.FULL else [DTYPES[start]]:
+        for dtype in dtypes_to_test(row, start):
             args = wide_ranging(row, dtype)
             expected = list(expectations(row, args))
             self.assertGreater(np.mean(~np.isnan(expected[0][0])), 0.2)
@@ -120,7 +124,7 @@ class GradientsTest(parameterized.TestCase):
     @each(row for row in ROWS if sampled(row, 12 if row.exact else 3))
     def test_second_derivatives_are_those_of_the_partials(self, row):
         start = operands.seed(row) % 2
-        for dtype in DTYPES if harness.FULL else [DTYPES[start]]:
+        for dtype in dtypes_to_test(row, start):
             dtypes = operands.dtypes_for(row, dtype)
             args = operands.ordinary(row, dtypes, [129] * len(dtypes))
             # A formula that splits on the sign goes wrong at exactly zero, if anywhere.

@@ -51,7 +51,7 @@ class ReferenceTest(parameterized.TestCase):
             _, *cells, _ = page()[tool.label(row)]
             for dtype, cell in zip(tool.MEASURED, cells, strict=True):
                 self.assertEqual(cell == "exact", row.exact, row.id)
-                if not row.exact:
+                if not row.exact and (cell != "–" or operands.accepted(row, dtype)):
                     bound = row.ulp if dtype.itemsize > 2 else 0.99
                     self.assertRegex(cell, r"^\d\.\d\d /", f"{row.id} in {dtype}")
                     self.assertLessEqual(float(cell.split()[0]), bound, f"{row.id} in {dtype}")
@@ -66,6 +66,8 @@ class ReferenceTest(parameterized.TestCase):
         # Another XLA, libdevice or CPU moves the worst case a little. JAX's own may move freely.
         cells = zip(tool.MEASURED, page()[tool.label(row)][1:-1], strict=True)
         for dtype, cell in [] if row.exact else list(cells)[: 4 if harness.FULL else 2]:
+            if cell == "–":
+                continue
             ours, _ = tool.errors(row, dtype)
             slack = 1 if dtype.itemsize > 2 else 0.03
             self.assertAlmostEqual(float(cell.split()[0]), ours, delta=slack, msg=dtype)

@@ -34,7 +34,7 @@ class Checks(parameterized.TestCase):
     def assert_accurate(self, name, *args, function=None):
         dtype = args[0].dtype
         reference = accuracy.Reference(ROWS[name], dtype, args)
-        for backend in accuracy.BACKENDS:
+        for backend in operands.BACKENDS:
             with self.subTest(backend), jax.enable_x64(dtype == FLOAT64):
                 worst = reference.worst_on(backend, function)
                 self.assertLessEqual(worst.error, reference.bound, worst.where)
@@ -221,7 +221,7 @@ class SpecialValuesTest(parameterized.TestCase):
     def test_erf_reaches_one(self):
         self.assertEqual(je.erf(np.float32([4, np.inf, -9])).tolist(), [1, 1, -1])
 
-    @parameterized.product(backend=accuracy.BACKENDS, dtype=sample([FLOAT32, FLOAT64], [BFLOAT16]))
+    @parameterized.product(backend=operands.BACKENDS, dtype=sample([FLOAT32, FLOAT64], [BFLOAT16]))
     def test_powers_of_the_base_are_exact(self, backend, dtype):
         info = jnp.finfo(dtype)
         n = np.arange(info.minexp, info.maxexp)
@@ -233,7 +233,7 @@ class SpecialValuesTest(parameterized.TestCase):
             for result, want in zip(got, (np.ldexp(1.0, n), n, tens), strict=True):
                 np.testing.assert_array_equal(ulps.widen(result), ulps.widen(want.astype(dtype)))
 
-    @parameterized.product(backend=accuracy.BACKENDS, dtype=sample([FLOAT32], [BFLOAT16, FLOAT64]))
+    @parameterized.product(backend=operands.BACKENDS, dtype=sample([FLOAT32], [BFLOAT16, FLOAT64]))
     def test_a_slope_is_finite_where_only_the_power_overflows(self, backend, dtype):
         top, two = np.full(4, jnp.finfo(dtype).maxexp, dtype), np.full(4, 2, dtype)
         slopes = (jax.grad(je.exp2), lambda y: jax.grad(je.power, 1)(two[0], y))
@@ -242,7 +242,7 @@ class SpecialValuesTest(parameterized.TestCase):
             for got in jax.jit(lambda y: [jax.vmap(f)(y) for f in slopes])(top):
                 self.assertLess(ulps.errors(got, want).max(), 1 if dtype == BFLOAT16 else 4)
 
-    @parameterized.parameters(*accuracy.BACKENDS)
+    @parameterized.parameters(*operands.BACKENDS)
     def test_a_subnormal_operand_is_itself_or_zero(self, backend):
         x = np.float32([5e-39, -5e-39, 1e-45, -1.1e-38])
         names = sample(["cbrt", "log2"], [n for n in ROWS if ROWS[n].operands == "f"])
@@ -254,7 +254,7 @@ class SpecialValuesTest(parameterized.TestCase):
 
     @parameterized.product(
         name=sample(["arccosh"], ["arcsinh", "arctan", "log", "cbrt", "rsqrt", "erf", "erfc"]),
-        backend=accuracy.BACKENDS,
+        backend=operands.BACKENDS,
     )
     def test_second_derivative_vanishes_far_out(self, name, backend):
         with operands.backend(backend):

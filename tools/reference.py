@@ -57,15 +57,16 @@ give the signatures. `python tools/reference.py` generates this page. Nothing he
   float8_e5m2, bfloat16, float16, float32 and float64. *Integer* is 8 to 64 bits, signed or not.
   As in JAX, a function of real numbers promotes integers and booleans to a float.
 - **Errors** are in units in the last place (ULP), as *ours / JAX's*; rounding alone costs 0.5. Ours
-  is the worst of the XLA route on a CPU and of the simulated kernel, with every approximate
-  instruction at both ends of its documented error. JAX's is on a CPU, with subnormals and special
-  values left out; a dash means that JAX lacks the op. *Exact* means correctly rounded.
+  is the worst of a CPU kernel, the XLA route on a CPU, and a simulated GPU kernel with every
+  approximate instruction at both ends of its documented error. JAX's is on a CPU, with subnormals
+  and special values left out; a dash means that JAX lacks the op or refuses the dtype. *Exact*
+  means correctly rounded.
 - **Inputs** are all 65,536 values for a 16-bit unary op. Otherwise they are the special values and
   about 100,000 seeded samples across the exponent range: 3,000 in float64, and a quarter as many
   for three operands or more. The exact values come from NumPy and SciPy in float64, and from mpmath
   for float64. A result below 2^-120 (2^-1016 in float64) may be zero.
 - **Instructions** are the SASS instructions per element on the path that ordinary inputs take,
-  loads and stores included, compiled for an H100 in bfloat16 (int32 for an integer op). In brackets
+  loads and stores included, compiled for an H100 in bfloat16 (else int32 or float32). In brackets
   are those that run at the special-function unit's rate. They are counts, not timings.
 
 Some figures of ours exceed JAX's. In 16 bits a short formula gives up some of the margin below
@@ -116,7 +117,7 @@ def errors(row: Record, dtype: np.dtype) -> tuple[float, float | None]:
     """Our worst error and JAX's."""
     with jax.enable_x64(dtype == np.float64):
         reference = accuracy.reference(row, dtype, SAMPLES)
-        ours = max(reference.worst_on(backend).error for backend in ("simulate", "xla"))
+        ours = max(reference.worst_on(backend).error for backend in ("simulate", "cpu", "xla"))
         if not in_jax(row):
             return ours, None
         theirs = reference.errors(jax.jit(row.theirs)(*reference.args), flushing=True)
@@ -126,6 +127,7 @@ def errors(row: Record, dtype: np.dtype) -> tuple[float, float | None]:
 
 def instructions(row: Record) -> tuple[float, float]:
     dtype = np.dtype(np.int32 if row.operands[0] == "i" else jnp.bfloat16)
+    dtype = dtype if operands.accepted(row, dtype) else np.dtype(np.float32)
     args = [jax.ShapeDtypeStruct((1024, 2048), d) for d in operands.dtypes_for(row, dtype)]
     with je.backend("pallas"):
         built = offline.build(row.ours, *args)
@@ -144,7 +146,10 @@ def measure(row: Record) -> list[str]:
 
     cells = ["exact"] * len(MEASURED)
     if not row.exact:
-        cells = [" / ".join(map(figure, errors(row, dtype))) for dtype in MEASURED]
+        cells = [
+            " / ".join(map(figure, errors(row, dtype))) if operands.accepted(row, dtype) else "–"
+            for dtype in MEASURED
+        ]
     total, slow = instructions(row)
     return [dtypes(row), *cells, f"{total:.1f} ({slow:.2g})" if slow else f"{total:.1f}"]
 

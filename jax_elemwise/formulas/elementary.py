@@ -1,13 +1,16 @@
 """`lax`'s transcendental functions and the approximate intrinsics, for a target without them.
 
-They take float32 or float64, on the terms of the `vector` package.
+`FUNCTIONS` take float32 or float64, on the terms of the `vector` package.
 """
 
+import functools
 from collections.abc import Callable
 
 from jax import Array, lax
 
+from jax_elemwise._jax import compat
 from jax_elemwise.formulas import error_functions
+from jax_elemwise.formulas.precision import working
 from jax_elemwise.formulas.special import bessel, gamma
 from jax_elemwise.formulas.vector import (
     activations,
@@ -16,6 +19,8 @@ from jax_elemwise.formulas.vector import (
     powers,
     trigonometric,
 )
+from jax_elemwise.ir.dtypes import FLOATS
+from jax_elemwise.ir.listing import Constant, Step
 
 
 def _of_op(formula: Callable[..., Array]) -> Callable[[Array], Array]:
@@ -27,7 +32,13 @@ def _in_full(formula: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *xs: formula(*xs, size=xs[0].dtype.itemsize)
 
 
-# Keyed by `Step.name`.
+# Keyed by `Step.name`. These serve any target, and no library has them.
+SPECIAL: dict[str, Callable[..., Array]] = {
+    "digamma": _of_op(gamma.digamma),
+    "polygamma": lambda _, x: gamma.trigamma(x),
+    "bessel_i0e": _of_op(bessel.i0e),
+    "bessel_i1e": _of_op(bessel.i1e),
+}
 FUNCTIONS: dict[str, Callable[..., Array]] = {
     "exp": _in_full(exponentials.exp),
     "exp2": exponentials.exp2,
@@ -57,9 +68,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "erfc": _of_op(error_functions.erfc),
     "erf_inv": _of_op(error_functions.erfinv),
     "lgamma": _of_op(gamma.gammaln),
-    "digamma": _of_op(gamma.digamma),
-    "bessel_i0e": _of_op(bessel.i0e),
-    "bessel_i1e": _of_op(bessel.i1e),
+    **SPECIAL,
     "approx_reciprocal": lambda x: 1 / x,
     "approx_tanh": exponentials.tanh,
     "approx_sin": trigonometric.sin,
@@ -69,3 +78,20 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(("approx_sqrt", "full_range_sqrt", "flushing_sqrt"), lax.sqrt),
     **dict.fromkeys(("approx_rsqrt", "full_range_rsqrt", "flushing_rsqrt"), powers.rsqrt),
 }
+
+
+@functools.cache
+def _in_float32_or_wider(formula: Callable[..., Array]) -> Callable[..., Array]:
+    def widened(*operands: Array) -> Array:
+        return formula(*(compat.convert(x, working(operands[0].dtype)) for x in operands))
+
+    return widened
+
+
+def formula_for(table: dict[str, Callable[..., Array]], step: Step) -> Callable[..., Array] | None:
+    """What stands in for the step in a dialect that takes its functions from `table`."""
+    if step.name not in table or (first := step.operands[0]).dtype not in FLOATS:
+        return None
+    if step.name == "polygamma" and first != Constant.of(1, first.dtype):
+        return None  # only the order that is digamma's derivative has a formula
+    return _in_float32_or_wider(table[step.name])

@@ -161,7 +161,7 @@ def ndtr(x: ArrayLike) -> Array:
 
 
 def log_ndtr(x: ArrayLike, series_order: int = 3) -> Array:
-    """`log(ndtr(x))`, accurate in both tails. `series_order` is checked as in JAX, and has no effect.
+    """`log(ndtr(x))`, accurate in both tails. `series_order` has no effect.
 
     Examples:
       >>> print(f"{je.log_ndtr(jnp.float32(-100)):.5g}")

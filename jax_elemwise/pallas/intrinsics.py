@@ -1,7 +1,10 @@
 """A GPU's features, and each intrinsic as a PTX instruction or a libdevice function."""
 
+import functools
+
 import numpy as np
 
+from jax_elemwise.formulas import elementary
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.features import Feature
 from jax_elemwise.ir.intrinsics import Intrinsic
@@ -16,7 +19,8 @@ DIALECT = Dialect(
             Feature.DIRECTED_ROUNDING,
             Feature.SPECIAL_FUNCTION_UNIT,
         }
-    )
+    ),
+    functools.partial(elementary.formula_for, elementary.SPECIAL),
 )
 
 # `type` is the first operand's, as in "f32" or "u64". A name with `__nv_` is libdevice's.
