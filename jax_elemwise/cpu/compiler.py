@@ -1,9 +1,10 @@
 """Compiles LLVM IR to object code, and links that into this process, with llvmlite."""
 
+import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from jax_elemwise.cpu import isa as instruction_sets
@@ -38,7 +39,21 @@ def object_code(module: Module, isa: InstructionSet) -> bytes:
         with _llvm().parse_assembly(text, context) as parsed:
             parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
             parsed.verify()  # the back end would abort the process
-            return bytes(machine.emit_object(parsed))
+            with _in_source_order():
+                return bytes(machine.emit_object(parsed))
+
+
+@contextlib.contextmanager
+def _in_source_order() -> Iterator[None]:
+    """To save registers, LLVM's scheduler would finish one vector's chain before the next begins.
+
+    A long polynomial then waits on its own latency. The option is global, and Numba shares it.
+    """
+    _llvm().set_option("jax_elemwise", "-enable-misched=false")
+    try:
+        yield
+    finally:
+        _llvm().set_option("jax_elemwise", "-enable-misched=true")
 
 
 def link(code: bytes, symbols: Sequence[str]) -> Any:
