@@ -63,12 +63,10 @@ class NarrowBudgetsTest(parameterized.TestCase):
             [(row.id, "int8") for row in TABLE if stays_integer(row)]
             + [(name, "float8_e4m3fn") for name in FLOAT8_OPS]
             if harness.FULL
-            else [("fmod", "int8"), ("silu", "float8_e4m3fn")]
+            else [("fmod", "int8"), ("power", "int8"), ("silu", "float8_e4m3fn")]
         )
     )
     def test_8_bit_op(self, row, dtype):
-        if row.id == "power":
-            self.skipTest("a known miss, which docs/performance.md lists")
         dtypes = operands.dtypes_for(row, dtype)
         self.assert_keeps_up(row, [jax.ShapeDtypeStruct((1 << 22,), d) for d in dtypes])
 

@@ -219,23 +219,30 @@ def integer_power(x: Array, n: Array, dtype: np.dtype) -> Array:
     return _signed(size, x, n)
 
 
+def _in_a_word(x: Array) -> Array:
+    """LLVM would narrow the arithmetic to 16 bits, which costs a GPU a conversion a step."""
+    return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=intrinsics.opaque(x), otherwise=x)
+
+
 def wrapping_power(x: Array, n: Array) -> Array:
     """x^n for integers of one dtype, modulo 2^bits. A negative n gives the truncated quotient.
 
-    After k squarings an even x is 0 if 2^k >= bits, and an odd one is 1 + e with e a multiple of
-    2^(k + 2). Once e² wraps to 0, (1 + e)^m = 1 + m e covers the rest of the exponent.
+    After k squarings an odd x is 1 + e with e a multiple of 2^(k + 2). Once e² wraps to 0,
+    (1 + e)^m = 1 + m e covers the rest of the exponent. For an even x that holds up to m = 1, and
+    beyond it the power is 0.
     """
-    dtype, squarings = x.dtype, max(4 * x.dtype.itemsize - 2, 3)
-    signed, ones = jnp.iinfo(dtype).min < 0, -1
+    dtype, squarings, limits = x.dtype, 4 * x.dtype.itemsize - 2, jnp.iinfo(x.dtype)
+    but_two = -3
     if dtype.itemsize < 4:  # a register's upper bits do no harm, and extending a sign takes a step
-        x, n = (v.astype(f"u{dtype.itemsize}").astype(np.int32) for v in (x, n))
-        ones = 2 ** (8 * dtype.itemsize) - 1
+        x, n = (_in_a_word(v.astype(f"u{dtype.itemsize}").astype(np.int32)) for v in (x, n))
+        but_two += 2**limits.bits
     result, square = jnp.ones_like(x), x
     for bit in range(squarings):
         result = jnp.where(n & (1 << bit) != 0, result * square, result)
         square = square * square
     rest = n >> squarings
-    vanishes = (x & 1 == 0) & (rest != 0)
-    if signed:
-        vanishes |= (n & jnp.iinfo(dtype).min != 0) & (x != 1) & (x != ones)
-    return jnp.where(vanishes, 0, result * (1 + rest * (square - 1))).astype(dtype)
+    vanishes = (x & 1 == 0) & (rest > 1)
+    if limits.min < 0:  # only for 1 and -1 is x + 1 either 2 or 0
+        vanishes |= (n & limits.min != 0) & ((x + 1) & but_two != 0)
+    result = jnp.where(vanishes, 0, result * (1 + rest * (square - 1)))
+    return (_in_a_word(result) if dtype.itemsize < 4 else result).astype(dtype)
