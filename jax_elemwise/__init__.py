@@ -24,6 +24,7 @@ from jax_elemwise.ops.activations import (
     hard_swish,
     hard_tanh,
     leaky_relu,
+    log1mexp,
     log_sigmoid,
     mish,
     prelu,
@@ -34,6 +35,8 @@ from jax_elemwise.ops.activations import (
     silu,
     soft_sign,
     softplus,
+    sparse_plus,
+    sparse_sigmoid,
     squareplus,
     swish,
 )
@@ -60,6 +63,7 @@ from jax_elemwise.ops.comparison import (
     equal,
     greater,
     greater_equal,
+    isclose,
     isfinite,
     isinf,
     isnan,
@@ -114,6 +118,7 @@ from jax_elemwise.ops.logic import (
     shift_right_arithmetic,
     shift_right_logical,
 )
+from jax_elemwise.ops.parts import frexp, modf
 from jax_elemwise.ops.powers import (
     cbrt,
     exp,
@@ -175,6 +180,7 @@ from jax_elemwise.ops.trigonometry import (
     cos,
     cosh,
     sin,
+    sinc,
     sinh,
     tan,
     tanh,
@@ -202,6 +208,8 @@ else:
 _passes.connect(_entry.transform)
 if _imported_buffers.has_cuda_plugin():
     _imported_buffers.align_from_now_on()
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Prepared",
@@ -284,6 +292,7 @@ __all__ = [
     "fmax",
     "fmin",
     "fmod",
+    "frexp",
     "fuse",
     "gammaln",
     "gelu",
@@ -302,6 +311,7 @@ __all__ = [
     "i1e",
     "install",
     "invert",
+    "isclose",
     "isfinite",
     "isinf",
     "isnan",
@@ -316,6 +326,7 @@ __all__ = [
     "linear",
     "load_recording",
     "log",
+    "log1mexp",
     "log1p",
     "log2",
     "log10",
@@ -333,6 +344,7 @@ __all__ = [
     "minimum",
     "mish",
     "mod",
+    "modf",
     "mul_add",
     "multiply",
     "nan_to_num",
@@ -372,10 +384,13 @@ __all__ = [
     "silu",
     "silu_and_mul",
     "sin",
+    "sinc",
     "sinh",
     "sinusoidal",
     "soft_sign",
     "softplus",
+    "sparse_plus",
+    "sparse_sigmoid",
     "sqrt",
     "square",
     "squared_difference",

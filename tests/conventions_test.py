@@ -22,6 +22,8 @@ from records.record import Record
 ROWS = (
     *TABLE,
     Record("divmod", jnp.divmod, np.divmod, "nn"),
+    Record("frexp", jnp.frexp, np.frexp),
+    Record("modf", jnp.modf, np.modf),
     Record("nextafter", jnp.nextafter, np.nextafter, "ff"),
 )
 BINARY = [row for row in ROWS if len(row.operands) > 1 and row.name != "prelu"]

@@ -89,6 +89,21 @@ class ComparisonTest(parameterized.TestCase):
         np.testing.assert_array_equal(je.cond_leq_mov(np.uint32([2**31]), np.int32(0), 7), [0])
 
 
+class ClosenessTest(parameterized.TestCase):
+    @parameterized.parameters(*BACKENDS)
+    def test_integers_that_one_float_stands_for_are_told_apart(self, backend):
+        a, b = np.uint32([2**31, 2**31 + 2, 0]), np.int32([2**31 - 1, 2**31 - 1, -1])
+        with operands.backend(backend):
+            self.assertEqual(je.isclose(a, b, 0, 2).tolist(), [True, False, True])
+
+    def test_special_values_and_tolerances_are_numpy_s(self):
+        a, b = ulps.combinations(
+            np.float32([0, 1e-9, 1, 1.000005, 1.1, np.inf, -np.inf, np.nan]), 2
+        )
+        for options in ({}, {"equal_nan": True}, {"atol": np.full(64, 0.2, np.float32), "rtol": 0}):
+            np.testing.assert_array_equal(je.isclose(a, b, **options), np.isclose(a, b, **options))
+
+
 class BoundsTest(parameterized.TestCase):
     @parameterized.parameters(INTEGERS if harness.FULL else ["uint8", "uint32"])
     def test_a_bound_beyond_the_range_does_not_wrap(self, dtype):

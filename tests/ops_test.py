@@ -35,13 +35,13 @@ def jax_has(row):
 
 
 def reference(row, args, result_dtype):
-    """JAX's values, computed in float64 so that its rounding errors do not count."""
+    """An exact op's value, or else JAX's, in float64 so that its rounding errors do not count."""
     floats = jnp.issubdtype(result_dtype, jnp.floating)
     wide = [
         ulps.widen(x) if x.dtype in operands.FLOATS or (floats and letter in "fna") else x
         for x, letter in zip(args, row.operands, strict=True)
     ]
-    if jax_has(row):
+    if jax_has(row) and not row.exact:
         return np.asarray(jax.jit(row.theirs)(*wide))
     with np.errstate(all="ignore"):
         return np.asarray(row.value(*np.broadcast_arrays(*wide)))
@@ -55,10 +55,12 @@ class OpsTest(parameterized.TestCase):
         if got.dtype not in operands.FLOATS:
             np.testing.assert_array_equal(got, want)
             return
-        # JAX's float64 formulas lose digits in their tails, and the accuracy tests hold the bounds.
-        slack = 1e-12 * np.fmax(1, np.abs(want))
-        bound = 0.5 if row.exact else 1 if got.dtype.itemsize < 4 else row.ulp
-        close = (ulps.errors(got, want) <= bound) | (np.abs(ulps.widen(got) - want) <= slack)
+        if row.exact:
+            close = ulps.errors(got, ulps.rounded(ulps.widen(want), got.dtype)) == 0
+        else:
+            # JAX's float64 formulas lose digits in their tails. The accuracy tests hold the bounds.
+            near = np.abs(ulps.widen(got) - want) <= 1e-12 * np.fmax(1, np.abs(want))
+            close = near | (ulps.errors(got, want) <= (1 if got.dtype.itemsize < 4 else row.ulp))
         self.assertTrue(close.all(), f"{np.asarray(got)[~close]} for {want[~close]}")
 
     @parameterized.named_parameters((row.id, row) for row in TABLE)
@@ -129,7 +131,9 @@ class OpsTest(parameterized.TestCase):
     def test_every_public_op_has_a_row(self):
         tested = {inspect.unwrap(getattr(je, row.name)) for row in TABLE}
         # These return two arrays, depend on the dtype, or split an axis. Each has tests of its own.
-        tested |= set(map(inspect.unwrap, (je.divmod, je.astype, je.nextafter, je.glu)))
+        tested |= set(
+            map(inspect.unwrap, (je.divmod, je.frexp, je.modf, je.astype, je.nextafter, je.glu))
+        )
         ops = [name for name in je.__all__ if hasattr(jnp, name) or hasattr(jax.nn, name)]
         self.assertEmpty([name for name in ops if inspect.unwrap(getattr(je, name)) not in tested])
 

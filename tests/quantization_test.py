@@ -149,6 +149,27 @@ class QuantizeTest(parameterized.TestCase):
         jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), got, q)
         np.testing.assert_array_equal(je.dequantize(got), je.dequantize(q))
 
+    @parameterized.parameters(((),), ((4, 1, 1),), ((6, 1),), ((4, 1, 2),))
+    def test_indexing_and_reshaping_keep_each_value(self, shape):
+        rng = np.random.default_rng(0)
+        values = rng.integers(-99, 99, (4, 6, 2), np.int8)
+        q = je.QuantizedArray(values, rng.uniform(1, 2, shape), rng.integers(-9, 9, shape))
+        real, picks = np.asarray(je.dequantize(q)), np.array([[3, 0], [1, 1]])
+        s = np.s_
+        for index in (-1, s[1:, None, ::-2], s[..., 1], picks, s[picks, :, 0], s[:, picks, picks // 2],
+                      values[..., 0] > 0, s[2:2], s[1, 2, 1]):  # fmt: skip
+            np.testing.assert_array_equal(je.dequantize(q[index]), real[index], strict=True)
+        for new in ((-1,), (24, 2), (2, 2, 3, 4), (6, 8)):
+            np.testing.assert_array_equal(je.dequantize(q.reshape(*new)), real.reshape(new))
+        np.testing.assert_array_equal(jax.jit(lambda q, i: je.dequantize(q[i]))(q, 2), real[2])
+        self.assertLen(list(q), 4)
+
+    def test_a_scale_for_each_row_stays_one(self):
+        q = je.QuantizedArray(np.zeros((4, 6), np.int8), np.float32([[1], [2], [3], [4]]), 0)
+        self.assertEqual(q[np.array([3, 0])].scale.tolist(), [[4], [1]])
+        self.assertEqual(q.reshape((2, 2, 3, 2)).scale.shape, (2, 2, 1, 1))
+        self.assertEqual(q[1:].reshape(-1).zero_point.shape, ())
+
     def test_attributes_give_back_what_was_stored(self):
         q = je.QuantizedArray(np.zeros((2, 3), np.uint8), 0.5, np.array([1, 2, 3]))
         self.assertEqual((q.shape, q.dtype, float(q.scale)), ((2, 3), np.uint8, 0.5))

@@ -31,6 +31,8 @@ SAMPLES = 16384
 # These have no row in the op table, because no float64 function gives their values.
 _UNTABLED = [
     Record("divmod", jnp.divmod, np.divmod, "nn", exact=True),
+    Record("frexp", jnp.frexp, np.frexp, exact=True),
+    Record("modf", jnp.modf, np.modf, exact=True),
     Record("nextafter", jnp.nextafter, np.nextafter, "ff", exact=True),
 ]
 FAMILIES = {

@@ -47,6 +47,15 @@ def hard_swish_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
     return jnp.maximum(total, -3) * (jnp.clip((total + 3) + low, 0, 6) * (1 / 6))
 
 
+def sparse_sigmoid(x: Array, dtype: np.dtype) -> Array:
+    return (jnp.clip(x, -1, 1) + 1) * 0.5
+
+
+@with_derivatives(lambda x, dtype: jnp.where(abs(x) >= 1, x > 0, (x + 1) * 0.5))
+def sparse_plus(x: Array, dtype: np.dtype) -> Array:
+    return jnp.where(x >= 1, x, lax.square(sparse_sigmoid(x, dtype)))
+
+
 def _soft_sign_curvature(x: Array, dtype: np.dtype) -> Array:
     return jnp.where(x < 0, 2, -2) * _soft_sign_slope(x, dtype=dtype) / (1 + abs(x))
 

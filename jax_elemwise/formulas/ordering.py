@@ -52,6 +52,19 @@ def _with_python_float(relation: Formula, x: Array, y: Array) -> Array:
     return relation(wide, jnp.where(beyond, y, rounded))
 
 
+def distance(x: Array, y: Array, dtype: np.dtype) -> Array:
+    """`|x - y|` in a float type, even of integers that it cannot tell apart."""
+
+    def parts(v: Array) -> tuple[Array, Array | int]:
+        if is_float(v) or _holds(dtype, v.dtype):
+            return compat.convert(v, dtype), 0
+        low = v & v.dtype.type((1 << 4 * v.dtype.itemsize) - 1)
+        return compat.convert(v - low, dtype), compat.convert(low, dtype)
+
+    (x_high, x_low), (y_high, y_low) = parts(x), parts(y)
+    return abs((x_high - y_high) + (x_low - y_low))
+
+
 def bounded(function: Formula, *operands: ArrayLike) -> Array:
     """`function`, which selects by order, of operands that saturate instead of wrapping around.
 

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_elemwise._jax.compat import stock_nn
-from jax_elemwise.formulas import algebraic, exponential_units, logistic, ordering
+from jax_elemwise.formulas import algebraic, exponential_units, log_differences, logistic, ordering
 from jax_elemwise.formulas import gelu as gelu_forms
 from jax_elemwise.formulas.derivatives import Formula
 from jax_elemwise.formulas.precision import is_float, widen
@@ -266,6 +266,36 @@ def squareplus(x: ArrayLike, b: ArrayLike = 4) -> Array:
     Array([0.5, 1. , 2. ], dtype=float32)
     """
     return _with_parameter("squareplus", algebraic.squareplus, x, b, stock_nn.squareplus)
+
+
+@op()
+def sparse_plus(x: ArrayLike) -> Array:
+    """0 up to -1, `x` from 1 on, and `(x + 1)**2 / 4` between them.
+
+    >>> je.sparse_plus(jnp.array([-2.0, 0.0, 3.0]))
+    Array([0.  , 0.25, 3.  ], dtype=float32)
+    """
+    return floating("sparse_plus", algebraic.sparse_plus, x, like=stock_nn.sparse_plus)
+
+
+@op()
+def sparse_sigmoid(x: ArrayLike) -> Array:
+    """`(x + 1) / 2` limited to `[0, 1]`: the derivative of `sparse_plus`.
+
+    >>> je.sparse_sigmoid(jnp.array([-2.0, 0.0, 3.0]))
+    Array([0. , 0.5, 1. ], dtype=float32)
+    """
+    return floating("sparse_sigmoid", algebraic.sparse_sigmoid, x, like=stock_nn.sparse_sigmoid)
+
+
+@op()
+def log1mexp(x: ArrayLike) -> Array:
+    """`log(1 - exp(-x))`, accurate for small and for large `x`. It is NaN below 0.
+
+    >>> je.log1mexp(jnp.array([0.0, 1.0], jnp.float16))
+    Array([   -inf, -0.4587], dtype=float16)
+    """
+    return floating("log1mexp", log_differences.log1mexp, x, like=stock_nn.log1mexp)
 
 
 @op()

@@ -2,12 +2,15 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_elemwise._jax import compat
 from jax_elemwise.formulas import ordering
 from jax_elemwise.formulas.derivatives import Formula
+from jax_elemwise.formulas.precision import is_float, working
 from jax_elemwise.ops.define import as_array, elementwise, op
 
 
@@ -80,6 +83,35 @@ def greater_equal(x: ArrayLike, y: ArrayLike, /) -> Array:
       Array([False,  True,  True], dtype=bool)
     """
     return _compare(jnp.greater_equal, x, y)
+
+
+@op("equal_nan")
+def isclose(
+    a: ArrayLike,
+    b: ArrayLike,
+    rtol: ArrayLike = 1e-05,
+    atol: ArrayLike = 1e-08,
+    equal_nan: bool = False,
+) -> Array:
+    """`abs(a - b) <= atol + rtol * abs(b)`, in float32 or wider, or `a == b`.
+
+    Examples:
+      >>> je.isclose(jnp.array([1.0, 1.001, np.nan]), 1.000001)
+      Array([ True, False, False], dtype=bool)
+    """
+
+    def formula(a: Array, b: Array, rtol: Array, atol: Array) -> Array:
+        common = jax.eval_shape(jnp.true_divide, a, b).dtype
+        wide = working(common)
+        # A Python float takes the dtype of the array, as in a comparison.
+        x, y = (v.astype(common) if is_float(v) else v for v in (a, b))
+        size, rtol, atol = (compat.convert(v, wide) for v in (y, rtol, atol))
+        near = jnp.isfinite(size) & (ordering.distance(x, y, wide) <= atol + rtol * abs(size))
+        same = ordering.compared(jnp.equal, a, b)
+        return near | same | (jnp.isnan(a) & jnp.isnan(b)) if equal_nan else near | same
+
+    like = functools.partial(jnp.isclose, equal_nan=equal_nan)
+    return elementwise("isclose", formula, a, b, rtol, atol, like=like)
 
 
 @op()

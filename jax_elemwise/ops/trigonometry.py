@@ -5,6 +5,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_elemwise.formulas import hyperbolic, trigonometric
+from jax_elemwise.formulas.sinc import sinc as cardinal_sine
 from jax_elemwise.ops.define import alias, floating, op, result_dtype
 from jax_elemwise.ops.rounding_modes import RoundingMode, checked_mode
 
@@ -40,6 +41,17 @@ def tan(x: ArrayLike, /) -> Array:
       Array(1.55469, dtype=bfloat16)
     """
     return floating("tan", trigonometric.tan, x, like=jnp.tan)
+
+
+@op()
+def sinc(x: ArrayLike, /) -> Array:
+    """`sin(pi * x) / (pi * x)`: 1 at 0, and exactly 0 at every other integer.
+
+    Examples:
+      >>> je.sinc(jnp.array([0, 0.5, 3], jnp.float16))
+      Array([1.    , 0.6367, 0.    ], dtype=float16)
+    """
+    return floating("sinc", cardinal_sine, x, like=jnp.sinc)
 
 
 @op()

@@ -1,6 +1,8 @@
 """Quantized arrays, and the checks on their parameters."""
 
+import functools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -73,6 +75,25 @@ class QuantizedArray:
     def dtype(self) -> np.dtype:
         return self._values.dtype
 
+    def __getitem__(self, index: Any) -> Self:
+        """Indexes the values as JAX does. Each keeps its scale and zero point."""
+        values = self._values[index]
+        parameters = (_indexed(x, self.shape, index) for x in (self._scale, self._zero_point))
+        return self.tree_unflatten(None, (values, *parameters))
+
+    def __iter__(self) -> Iterator[Self]:
+        # Python's own iteration would never end, since JAX clamps an index.
+        if not self.ndim:
+            raise TypeError("iteration over a 0-d QuantizedArray")
+        return (self[i] for i in range(self.shape[0]))
+
+    def reshape(self, *shape: Any) -> Self:
+        """Reshapes the values as JAX does. A parameter grows only along axes where it varies."""
+        values = self._values.reshape(*shape)
+        given = (self._scale, self._zero_point)
+        parameters = (_reshaped(x, self.shape, values.shape) for x in given)
+        return self.tree_unflatten(None, (values, *parameters))
+
     def __repr__(self) -> str:
         return f"QuantizedArray({self.values!r}, {self.scale!r}, {self.zero_point!r})"
 
@@ -103,6 +124,45 @@ def _teach_flax(serialization: Any) -> None:
         return QuantizedArray.tree_unflatten(None, fields.values())
 
     serialization.register_serialization_state(QuantizedArray, state_of, restored)
+
+
+def _indexed(parameter: Array, shape: tuple[int, ...], index: Any) -> Array:
+    """What broadcasts to `values[index]` as the parameter does to the values."""
+    items: list[Any] = []
+    for item in index if isinstance(index, tuple) else (index,):
+        given = np.asarray(item) if isinstance(item, list | tuple) else item
+        is_mask = getattr(given, "dtype", None) == np.bool_ and given.ndim
+        items += np.nonzero(given) if is_mask else [given]
+
+    def takes_axis(item: Any) -> bool:
+        is_flag = isinstance(item, bool) or getattr(item, "dtype", None) == np.bool_
+        return not (item is None or item is Ellipsis or is_flag)
+
+    axis = 0
+    for i, item in enumerate(items):
+        if takes_axis(item) and parameter.shape[axis] != shape[axis]:
+            first = np.zeros((1,) * np.ndim(item), np.int32) if np.ndim(item) else 0
+            items[i] = slice(None) if isinstance(item, slice) else first
+        axis += len(shape) - sum(map(takes_axis, items)) if item is Ellipsis else takes_axis(item)
+    return parameter[tuple(items)]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _reshaped(parameter: Array, old: tuple[int, ...], new: tuple[int, ...]) -> Array:
+    if parameter.size == 1:
+        return parameter.reshape((1,) * len(new))
+    if 0 in old:
+        return jnp.zeros(new, parameter.dtype)
+
+    def span(shape: tuple[int, ...], axis: int) -> tuple[int, int]:
+        """The flat distance of one step along the axis, and of all its steps."""
+        return math.prod(shape[axis + 1 :]), math.prod(shape[axis:])
+
+    varying = [span(old, axis) for axis, n in enumerate(parameter.shape) if n != 1]
+    spans = [span(new, axis) for axis in range(len(new))]
+    constant = [all(step % b == 0 or a % whole == 0 for a, b in varying) for step, whole in spans]
+    full = jnp.broadcast_to(parameter, old).reshape(new)
+    return full[tuple(slice(1 if flag else None) for flag in constant)]
 
 
 def _trimmed(x: Any) -> Any:

@@ -236,6 +236,13 @@ EXPONENTIAL_UNITS = [
 
 SMOOTH = [
     row(
+        "log1mexp",
+        lambda x: np.where(x < 1, np.log(-np.expm1(-x)), np.log1p(-np.exp(-x))),
+        lambda x: np.exp(-x) / -np.expm1(-x),
+        precise=lambda x: mp.log(-mp.expm1(-x)) if x < 1 else mp.log1p(-mp.exp(-min(x, 5000))),
+        domain=(0.125, 4.0),
+    ),
+    row(
         "gelu",
         lambda x: times(x, special.ndtr(x), special.log_ndtr(x)),
         lambda x: special.ndtr(x) + finite(x) * np.exp(-x * x / 2) / np.sqrt(2 * np.pi),
@@ -281,6 +288,20 @@ ALGEBRAIC = [
         lambda x: (abs(x) < 3) / 6,
         precise=lambda x: mp.mpf(min(max(x + 3, 0), 6)) / 6,
         kinks=(-3.0, 3.0),
+    ),
+    row(
+        "sparse_plus",
+        lambda x: np.where(x >= 1, x, (np.clip(x, -1, 1) + 1) ** 2 / 4),
+        lambda x: (np.clip(x, -1, 1) + 1) / 2,
+        precise=lambda x: x if x >= 1 else mp.mpf(max(x + 1, 0)) ** 2 / 4,
+        kinks=(-1.0, 1.0),
+    ),
+    row(
+        "sparse_sigmoid",
+        lambda x: (np.clip(x, -1, 1) + 1) / 2,
+        lambda x: (abs(x) < 1) / 2 + (abs(x) == 1) / 4,
+        precise=lambda x: mp.mpf(min(max(x + 1, 0), 2)) / 2,
+        kinks=(-1.0, 1.0),
     ),
     row("hard_swish", hard_swish, hard_swish_slope, precise=mp_hard_swish, kinks=(-3.0, 3.0)),
     row(

@@ -273,6 +273,13 @@ COMPARISON = [
     *(row(name, "aa") for name in ("not_equal", "less_equal", "greater_equal")),
     *(row(name, "a") for name in ("isnan", "isinf", "isfinite", "isposinf", "isneginf")),
     row("signbit", "n"),
+    # With these tolerances the bound, and a difference near it, are exact.
+    row(
+        "isclose",
+        "aa",
+        value=lambda x, y: np.isclose(x * 1.0, y * 1.0, rtol=0.25, atol=0),
+        kwargs={"rtol": 0.25, "atol": 0},
+    ),
 ]
 
 LOGIC = [

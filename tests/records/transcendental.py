@@ -66,6 +66,22 @@ def log_sum(name, base):
     )
 
 
+def sinc(x):
+    n = np.rint(np.clip(x, -(2.0**60), 2.0**60))
+    rest = np.where(abs(x) < 2.0**60, x - n, 0 * np.sign(x))
+    inner = np.where(rest == 0, 0, np.sinc(rest) * rest * (1 - 2 * (n % 2)) / x)
+    return np.where(n == 0, np.sinc(x), inner)
+
+
+def sinc_slope(x):
+    """The spherical Bessel function gives it without cancellation near zero."""
+    n = np.rint(np.clip(x, -(2.0**60), 2.0**60))
+    rest = np.where(abs(x) < 2.0**60, x - n, 0 * np.sign(x))
+    outer = (np.cos(np.pi * rest) * (1 - 2 * (n % 2)) - sinc(x)) / x
+    inner = -np.pi * np.sign(x) * special.spherical_jn(1, np.pi * abs(x))
+    return np.where(n == 0, np.where(abs(x) < 1e-9, -(np.pi**2) / 3 * x, inner), outer)
+
+
 def mp_erfc(x):
     return mp.erfc(min(max(x, -100), 100))
 
@@ -139,6 +155,7 @@ POWERS = [
 
 TRIGONOMETRY = [
     row("sin", mp.sin, np.cos),
+    row("sinc", mp.sincpi, sinc_slope, value=sinc),
     row("cos", mp.cos, lambda x: -np.sin(x)),
     row(
         "tan",
