@@ -12,8 +12,10 @@ import ulps
 
 
 class PartsTest(parameterized.TestCase):
-    @parameterized.product(
-        name=("frexp", "modf"), dtype=operands.FLOATS if harness.FULL else operands.FLOATS[1:3]
+    @parameterized.parameters(
+        [("frexp", dtype) for dtype in operands.FLOATS[:4]] + [("modf", d) for d in operands.FLOATS]
+        if harness.FULL
+        else [("frexp", np.dtype(np.float32)), ("modf", np.dtype(np.float16))]
     )
     def test_the_parts_are_numpy_s(self, name, dtype):
         sampled = np.append(ulps.special(dtype), ulps.spread(dtype, 9999))

@@ -156,8 +156,8 @@ class QuantizeTest(parameterized.TestCase):
         q = je.QuantizedArray(values, rng.uniform(1, 2, shape), rng.integers(-9, 9, shape))
         real, picks = np.asarray(je.dequantize(q)), np.array([[3, 0], [1, 1]])
         s = np.s_
-        for index in (-1, s[1:, None, ::-2], s[..., 1], picks, s[picks, :, 0], s[:, picks, picks // 2],
-                      values[..., 0] > 0, s[2:2], s[1, 2, 1]):  # fmt: skip
+        basic = (-1, s[1:, None, ::-2], s[..., 1], s[2:2], s[1, 2, 1])
+        for index in (*basic, picks, s[picks, :, 0], s[:, picks, picks // 2], values[..., 0] > 0):
             np.testing.assert_array_equal(je.dequantize(q[index]), real[index], strict=True)
         for new in ((-1,), (24, 2), (2, 2, 3, 4), (6, 8)):
             np.testing.assert_array_equal(je.dequantize(q.reshape(*new)), real.reshape(new))
