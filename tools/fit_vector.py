@@ -62,6 +62,10 @@ def exp_tail(r: mp.mpf) -> mp.mpf:
     return (mp.expm1(r) - r) / r**2
 
 
+def erfc_root(d: mp.mpf) -> mp.mpf:
+    return (mp.erfc(1 + d) / (1 - float(mp.erf(1)))) ** 0.0625
+
+
 AROUND_ZERO = (-HALF_LN2, HALF_LN2)
 TABLES = [
     table(
@@ -162,12 +166,20 @@ TABLES = [
         lambda z: mp.mpf(1),
     ),
     table(
+        "ERF_ROOT",
+        "(1 - erfc(8b)^(1/8)) / b - 1 on [0, 1/2], with the relative error of erf",
+        lambda b: (1 - mp.erfc(8 * b) ** 0.125) / b - 1,
+        (0, 0.5),
+        {4: 8},
+        lambda b: 8 * b * mp.erfc(8 * b) ** 0.875 / mp.erf(8 * b),
+    ),
+    table(
         "ERF_FAR",
-        "log(erfc(1 + d) / erfc(1)) / d on [0, 5], with the absolute error of erf",
-        lambda d: mp.log(mp.erfc(1 + d) / mp.erfc(1)) / d,
+        "1 - (erfc(1 + d) / (1 - erf(1)))^(1/16) on [0, 5] for a rounded erf(1), with erf's error",
+        lambda d: 1 - erfc_root(d),
         (0, 5),
-        {8: 17},
-        lambda d: d * mp.erfc(1 + d),
+        {8: 18},
+        lambda d: 16 * mp.erfc(1 + d) / erfc_root(d),
     ),
 ]
 

@@ -14,9 +14,9 @@ from jax_elemwise.formulas.pairs import reciprocal
 from jax_elemwise.formulas.polynomials import horner, ratio
 from jax_elemwise.formulas.precision import is_short
 from jax_elemwise.formulas.significands import bits_of, copysign
-from jax_elemwise.formulas.vector import exponentials as vector
+from jax_elemwise.formulas.vector import error_functions as vector
 from jax_elemwise.formulas.vector import on_vector_unit
-from jax_elemwise.ir.features import Feature, if_feature
+from jax_elemwise.ir.features import Feature, if_feature, variant
 from jax_elemwise.ir.intrinsics import (
     approx_log2,
     approx_reciprocal,
@@ -41,7 +41,9 @@ def erf(x: Array, dtype: np.dtype) -> Array:
     if dtype == np.float64:
         return _double_erf(x, dtype=dtype)
     # From this bound on, erf rounds to 1.
-    return _erf_from(x, jnp.where(abs(x) > 3.92, 0, horner(abs(x) - 1, fits.ERF_FAR) ** 4))
+    result = _erf_from(x, jnp.where(abs(x) > 3.92, 0, horner(abs(x) - 1, fits.ERF_FAR) ** 4))
+    # The shorter formula is for routes that flush, as its first step is an eighth of the result.
+    return variant(Feature.VECTOR_MATH, vector.single_erf, x, otherwise=result)
 
 
 @on_vector_unit(lambda x, size: vector.double_erf(x))

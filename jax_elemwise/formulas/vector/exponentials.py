@@ -29,7 +29,6 @@ from jax_elemwise.formulas.vector.words import (
 from jax_elemwise.ir.intrinsics import mad
 
 Rate = Fraction | int
-_ERFC_OF_ONE = 0.15729920705028513066
 
 
 def ln2_parts(x: Array, rate: Rate = 1) -> tuple[float, float]:
@@ -149,13 +148,3 @@ def tanh(x: Array) -> Array:
     single = x.dtype.itemsize == 4
     t = r * horner(r * r, (1, *fits.TANH[4])) if single else odd_polynomial(r, fits.TANH[8])
     return mad(above, t, below) / mad(below, t, above)
-
-
-def double_erf(x: Array) -> Array:
-    """From 1 on it is 1 - erfc(1) exp(g), whose errors shrink with erfc."""
-    d = at_most(abs(x), 6) - 1
-    g = d * horner(d, fits.ERF_FAR[8])
-    n, scale = nearest_power(g)
-    decay = horner(mad(n, -LN2, g), exp_terms(8))
-    far = mad(decay, scale * -_ERFC_OF_ONE, 1)
-    return select(d < 0, mad(x, horner(x * x, fits.ERF_NEAR[8]), x), copysign(far, x))

@@ -1,0 +1,30 @@
+"""erf, from a root of erfc. That falls slowly enough for one polynomial, with no exponential."""
+
+from jax import Array
+
+from jax_elemwise.formulas.polynomials import horner
+from jax_elemwise.formulas.significands import bits_of, copysign
+from jax_elemwise.formulas.vector import fits
+from jax_elemwise.formulas.vector.words import at_most, select
+from jax_elemwise.ir.intrinsics import mad
+
+_ERF_OF_ONE = 0.8427007929497149
+
+
+def _squared(v: Array, times: int) -> Array:
+    """1 - (1 - v)^(2^times). Each step keeps the relative accuracy of a small v."""
+    for _ in range(times):
+        v = mad(-v, v, v + v)
+    return v
+
+
+def single_erf(x: Array) -> Array:
+    b = at_most(abs(x) * 0.125, 0.5)
+    return copysign(_squared(mad(b, horner(b, fits.ERF_ROOT[4]), b), 3), x)
+
+
+def double_erf(x: Array) -> Array:
+    """To stay within 1 ULP, the root gives only what erf gains from 1 on."""
+    d = at_most(abs(x), 6) - 1
+    far = mad(_squared(horner(d, fits.ERF_FAR[8]), 4), 1 - _ERF_OF_ONE, _ERF_OF_ONE)
+    return select(bits_of(d) < 0, mad(x, horner(x * x, fits.ERF_NEAR[8]), x), copysign(far, x))
