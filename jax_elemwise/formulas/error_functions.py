@@ -98,11 +98,9 @@ def scaled_inverse(x: Array, below: Array, above: Array, dtype: np.dtype) -> Arr
 
     w = -lax.log(below * above)
     s = lax.sqrt(w)
-    offset = jnp.where(
-        s < far_end,
-        horner(s - far_centre, fits.ERFINV_FAR[size]),
-        horner(jnp.minimum(s, 1.65 * tail_centre) - tail_centre, fits.ERFINV_TAIL[size]),
-    )
+    far = horner(s - far_centre, fits.ERFINV_FAR[size])
+    tail = horner(jnp.minimum(s, 1.65 * tail_centre) - tail_centre, fits.ERFINV_TAIL[size])
+    offset = rare(s >= far_end, cold=tail, hot=far)
     general = by_range(w, s, offset)
     if dtype == np.float64:
         return general

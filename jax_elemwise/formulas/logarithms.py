@@ -1,7 +1,6 @@
 """Logarithms, and the functions made of one: logit and xlogy."""
 
 import math
-from fractions import Fraction
 
 import jax.numpy as jnp
 import numpy as np
@@ -81,8 +80,8 @@ def log(x: Array, dtype: np.dtype) -> Array:
     return _log(x, dtype, 1) if is_short(dtype) else lax.log(x)
 
 
-def _in_base(x: Array, log_of_base: Fraction) -> Array:
-    """From x = 2^k m. The error in log(m) is too small to move a power of the base off its integer.
+def _long_log10(x: Array) -> Array:
+    """From x = 2^k m. The error in log(m) is too small to move a power of ten off its integer.
 
     m is what the logarithm must see of a zero, an infinity, or a negative or subnormal number.
     """
@@ -90,10 +89,8 @@ def _in_base(x: Array, log_of_base: Fraction) -> Array:
     exponent = (bits_of(abs(x)) - bits_of(jnp.full_like(x, math.sqrt(0.5)))) >> info.nmant
     k = jnp.clip(exponent.astype(np.int32), info.minexp, -info.minexp)
     rest, whole = lax.log(x * power_of_two(-k, x.dtype)), k.astype(x.dtype)
-    if log_of_base == EXACT_LN2:
-        return mad(rest, LOG2E, whole)
-    high, low = split_constant(EXACT_LN2 / log_of_base, digits(x) // 2)
-    return mad(whole, high, mad(rest, float(1 / log_of_base), whole * low))
+    high, low = split_constant(EXACT_LN2 / EXACT_LN10, digits(x) // 2)
+    return mad(whole, high, mad(rest, _LOG10E, whole * low))
 
 
 @with_derivatives(lambda x, dtype: LOG2E / x)
@@ -101,16 +98,19 @@ def _in_base(x: Array, log_of_base: Fraction) -> Array:
 def log2(x: Array, dtype: np.dtype) -> Array:
     if is_short(dtype):
         return _log(x, dtype, LOG2E)
-    general = _in_base(x, EXACT_LN2)
-    if dtype == np.float64:
-        return general
-    return if_feature(Feature.STRICT, then=intrinsics.log2(x), otherwise=general)
+    near = if_feature(Feature.STRICT, then=intrinsics.log2(x), otherwise=lax.log(x) * LOG2E)
+    # A power of two has no fraction bits, or only one if it is subnormal.
+    word, fraction = bits_of(x), (1 << digits(x) - 1) - 1
+    power = word & jnp.where(word > fraction, fraction, word - 1) == 0
+    exact = jnp.where(power, lax.round(near, lax.RoundingMethod.TO_NEAREST_EVEN), near)
+    # libdevice's float32 function is exact there as it is.
+    return exact if dtype == np.float64 else if_feature(Feature.STRICT, then=near, otherwise=exact)
 
 
 @with_derivatives(lambda x, dtype: _LOG10E / x)
 @on_vector_unit(vector.log10)
 def log10(x: Array, dtype: np.dtype) -> Array:
-    return _log(x, dtype, _LOG10E) if is_short(dtype) else _in_base(x, EXACT_LN10)
+    return _log(x, dtype, _LOG10E) if is_short(dtype) else _long_log10(x)
 
 
 @with_derivatives(lambda x, dtype: 1 / (1 + x))

@@ -28,7 +28,7 @@ from jax_elemwise.formulas.lifted_exponentials import (
     short_exponential,
 )
 from jax_elemwise.formulas.logarithms import log1p_below_one
-from jax_elemwise.formulas.pairs import product_minus, quotient, sum_pair, upper_half
+from jax_elemwise.formulas.pairs import product_minus, quotient, reciprocal, sum_pair, upper_half
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, is_short
 from jax_elemwise.formulas.vector import activations as vector
@@ -85,6 +85,19 @@ def sigmoid_slope(x: Array, dtype: np.dtype) -> Array:
 @on_vector_unit(vector.sigmoid)
 def sigmoid(x: Array, dtype: np.dtype) -> Array:
     return _sigmoid(x, None, dtype)
+
+
+@with_derivatives(sigmoid_slope)
+def expit(x: Array, dtype: np.dtype) -> Array:
+    """`sigmoid`, but a GPU spends no instructions on results below the normal range."""
+    general = sigmoid(x, dtype=dtype)
+    if is_short(dtype):
+        return general
+    if dtype == np.float64:
+        plain = 1 / (1 + lax.exp(-x))
+    else:
+        plain = reciprocal(jnp.minimum(vector.sigmoid_divisor(x, 4), 2.0**127))
+    return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=plain, otherwise=general)
 
 
 def _curvature_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:

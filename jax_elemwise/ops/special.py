@@ -20,7 +20,7 @@ _FORMULAS: dict[str, Formula] = {
     "erfc": error_functions.erfc,
     "erfcx": normal.erfcx,
     "erfinv": error_functions.erfinv,
-    "expit": logistic.sigmoid,
+    "expit": logistic.expit,
     "gammaln": gamma.gammaln,
     "i0e": bessel.i0e,
     "i1e": bessel.i1e,

@@ -26,9 +26,13 @@ def _positive_part(x: Array) -> Array:
     return select(x < 0, -0.0, x)
 
 
-def sigmoid(x: Array, size: int) -> Array:
+def sigmoid_divisor(x: Array, size: int) -> Array:
     x = at_most(at_least(x, -(bias(x) + 1) * LN2), _SATURATED)
-    return 1 / mad(*exp_parts(x, size, rate=-1), 1)
+    return mad(*exp_parts(x, size, rate=-1), 1)
+
+
+def sigmoid(x: Array, size: int) -> Array:
+    return 1 / sigmoid_divisor(x, size)
 
 
 def silu(x: Array, size: int) -> Array:
