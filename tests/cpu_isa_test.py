@@ -152,13 +152,13 @@ class ChoiceTest(parameterized.TestCase):
     SCRIPT = """
 import jax, numpy as np, jax_elemwise as je
 x = np.ones(5000, np.float32)
-print(je.explain(je.relu, x), je.relu(x).sum(), jax.jit(lambda x: je.sigmoid(0 * x))(x).sum())
+print(je.explain(je.elu, x), je.elu(x).sum(), jax.jit(lambda x: je.sigmoid(0 * x))(x).sum())
 """
 
     @unittest.skipUnless(isa.AVX2 in isa.available(), "needs AVX2")
     def test_the_environment_caps_the_instruction_set(self):
         done = python(self.SCRIPT, JAX_ELEMWISE_CPU=" AVX2", JAX_PLATFORMS="cpu")
-        self.assertRegex(done.stdout, r"(?s)relu: CPU kernel.*avx2,.* 5000.0 2500.0")
+        self.assertRegex(done.stdout, r"(?s)elu: CPU kernel.*avx2,.* 5000.0 2500.0")
 
     def test_an_unknown_instruction_set_is_named(self):
         done = python(self.SCRIPT, JAX_ELEMWISE_CPU="sse2", JAX_PLATFORMS="cpu")
@@ -170,7 +170,7 @@ print(je.explain(je.relu, x), je.relu(x).sum(), jax.jit(lambda x: je.sigmoid(0 *
     )
     def test_without_kernels_xla_runs_and_explain_says_why(self, prelude, reason):
         done = python(prelude + self.SCRIPT, JAX_PLATFORMS="cpu")
-        self.assertRegex(done.stdout, rf"(?s)relu: left to XLA \([^\n]*{reason}.* 5000.0 2500.0")
+        self.assertRegex(done.stdout, rf"(?s)elu: left to XLA \([^\n]*{reason}.* 5000.0 2500.0")
 
 
 if __name__ == "__main__":

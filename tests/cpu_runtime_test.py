@@ -114,7 +114,7 @@ import gc
 for n in range({count}):
     je.mish(np.ones(3000 + 7 * n, np.float32)).block_until_ready()
 print(launch.executions.value, compiler.compiled.cache_info().misses, len(launch._libraries))
-jax.clear_caches(), gc.collect(), je.relu(np.ones(9000, np.float32))
+jax.clear_caches(), gc.collect(), je.relu(np.ones(900_000, np.float32))
 print(len(launch._loaded), len(launch._libraries))
 """)
         self.assertEqual(printed, f"{count} 1 1\n1 1\n")

@@ -36,6 +36,8 @@ _XLA_EXCESS = {
 }
 # The same for one of our formulas, which XLA compiles with its cold paths and without unrolling.
 _FORMULA_EXCESS = 0.15
+# A fusion of no more operations than this is bound by memory.
+_PLAIN_OPERATIONS = 6
 _SCALAR_COPY = 1.0
 
 # Under this size, XLA's fusion with the neighbours, or of a whole loop, gains more than a kernel.
@@ -45,6 +47,10 @@ _XLA_INLINE_OPERATIONS = 1000
 # From this size on, even a copy gains from huge pages and prefetching.
 _LARGE_BYTES = 8 << 20
 _CACHE_BYTES = 24 << 20
+# Under this size, a plain program is as fast on XLA, which overlaps it with the caller.
+_PLAIN_BYTES = 512 << 10
+
+_NO_GAIN = Verdict(False, "a kernel would save too little")
 
 
 def screen(nbytes: int, site: Site) -> str | None:
@@ -64,25 +70,50 @@ def screen(nbytes: int, site: Site) -> str | None:
 def verdict(kernel: spec.Kernel, site: Site) -> Verdict:
     if site.demanded or site.kind == "fused":
         return Verdict(True, "a kernel was asked for" * site.demanded)
-    points = sum(section.size for section in kernel.sections)
     if site.outline is None:
-        inline = _xla_operations(kernel) < _XLA_INLINE_OPERATIONS
-        return Verdict(not inline, "it is so small that the call would dominate" * inline)
-    excess = _excess(site.outline)
+        return _eager_verdict(kernel)
+    excess, points = _excess(site.outline), _points(kernel)
     if excess < 2 * _SCALAR_COPY and _copies_scalars(kernel):
         return Verdict(False, "its accesses do not line up as vectors")
     if points * excess >= _LEAST_SAVING:
         return Verdict(True, "XLA computes one of its functions slowly")
-    if site.ops:
-        narrow = any(x.itemsize < 4 for x in kernel.dtypes & dtypes.FLOATS)
-        is_formula = narrow or any(len(x.hot_path(DIALECT).steps) > 8 for x in kernel.programs)
-        if is_formula and points * _FORMULA_EXCESS >= _LEAST_SAVING:
-            return Verdict(True, "our formula takes fewer instructions in a kernel")
-        if spec.traffic(kernel) >= _LARGE_BYTES:
-            return Verdict(True, "our kernel writes a large result faster")
-        if is_formula and site.alone and points * site.outline.length >= _XLA_INLINE_OPERATIONS:
-            return Verdict(True, "XLA would hand it to another thread")
-    return Verdict(False, "a kernel would save too little")
+    if not site.ops:
+        return _NO_GAIN
+    plain = _is_plain(kernel, site.outline.length)
+    if not plain and points * _FORMULA_EXCESS >= _LEAST_SAVING:
+        return Verdict(True, "our formula takes fewer instructions in a kernel")
+    if spec.traffic(kernel) >= _LARGE_BYTES:
+        return Verdict(True, "our kernel writes a large result faster")
+    if site.alone and _gains_alone(kernel, site.outline.length * points, plain):
+        return Verdict(True, "XLA would hand the program to another thread")
+    return _NO_GAIN
+
+
+def _eager_verdict(kernel: spec.Kernel) -> Verdict:
+    steps = max((len(x.listing().steps) for x in kernel.programs), default=0)
+    hot = max((len(x.hot_path(DIALECT).steps) for x in kernel.programs), default=0)
+    # In XLA's count, a step may gain two conversions or a barrier.
+    operations, plain = 3 * steps * _points(kernel), _is_plain(kernel, max(steps, hot))
+    gains = _gains_alone(kernel, operations, plain) or spec.traffic(kernel) >= _PLAIN_BYTES
+    return Verdict(True, "") if gains else _NO_GAIN
+
+
+def _gains_alone(kernel: spec.Kernel, operations: int, plain: bool) -> bool:
+    """Whether a program of one kernel gains by running at once, on the thread that calls it."""
+    as_jax = plain and _points(kernel) >= _XLA_INLINE_OPERATIONS
+    return operations >= _XLA_INLINE_OPERATIONS and (
+        not as_jax or spec.traffic(kernel) >= _PLAIN_BYTES
+    )
+
+
+def _is_plain(kernel: spec.Kernel, operations: int) -> bool:
+    """Whether XLA's code for it is as good as ours, in the cache."""
+    narrow = any(x.itemsize < 4 for x in kernel.dtypes & dtypes.FLOATS)
+    return operations <= _PLAIN_OPERATIONS and not narrow
+
+
+def _points(kernel: spec.Kernel) -> int:
+    return sum(section.size for section in kernel.sections)
 
 
 def regrouping_pays(new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> bool:
@@ -115,13 +146,6 @@ def _excess(outline: Outline) -> float:
         _XLA_EXCESS[opcode][dtype.itemsize == 8]
         for opcode, dtype in outline.operations
         if opcode in _XLA_EXCESS and dtype in dtypes.FLOATS
-    )
-
-
-def _xla_operations(kernel: spec.Kernel) -> int:
-    """At most what XLA counts: a step may gain two conversions or a barrier."""
-    return sum(
-        3 * section.size * len(section.program.listing().steps) for section in kernel.sections
     )
 
 

@@ -15,8 +15,8 @@ from jax_elemwise.ir.listing import Dialect, Step
 class Outline:
     """One of XLA's fusions, as seen without translating it.
 
-    `operations` pairs each HLO opcode in it with its result's dtype, and `length` counts its
-    instructions. `tiled` says that XLA computes it tile by tile, and not in a plain loop.
+    `operations` pairs each HLO opcode in it with its result's dtype, and `length` counts the
+    instructions that compute. `tiled` says that XLA computes it tile by tile.
     """
 
     operations: frozenset[tuple[str, np.dtype]]

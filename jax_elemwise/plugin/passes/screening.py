@@ -8,6 +8,7 @@ from jax_elemwise.plugin import hlo
 
 # A custom call makes XLA launch a loop's fusions one by one. Each costs about this much traffic.
 _BYTES_A_LAUNCH = 2 << 10
+_IDLE = ("bitcast", "broadcast", "constant", "parameter", "tuple")
 
 
 def special(fusion: hlo.Fusion) -> str | None:
@@ -35,7 +36,7 @@ def site(fusion: hlo.Fusion) -> Site:
     body = fusion.body.instructions
     outline = Outline(
         frozenset((x.opcode, hlo.element_dtype(x.shape)) for x in body),
-        length=len(body),
+        length=sum(x.opcode not in _IDLE for x in body),
         results=tuple(
             spec.Buffer(math.prod(x.dimensions), hlo.element_dtype(x)) for _, x in fusion.results
         ),
