@@ -68,6 +68,19 @@ class SimplifierTest(parameterized.TestCase):
     def test_a_formula_is_not_merged_with_its_surroundings(self, want, function, *args):
         np.testing.assert_allclose(jax.jit(function)(*args), want, rtol=4 * 2.0**-23)
 
+    @parameterized.parameters("mish", "softplus")
+    def test_the_gradient_of_a_chain_grows_linearly(self, name):
+        def instructions(steps):
+            def chain(a):
+                for _ in range(steps):
+                    a = getattr(je, name)(a) * 1.01 + 0.1
+                return a.sum()
+
+            with je.backend("xla"):
+                return jax.jit(jax.grad(chain)).lower(jnp.ones(64)).compile().as_text().count(" = ")
+
+        self.assertLess(instructions(12), 2.25 * instructions(6))
+
     @parameterized.named_parameters(_sweep())
     def test_random_surroundings(self, row, kind, dtype):
         if not operands.accepted(row, dtype):

@@ -38,7 +38,7 @@ _KEY_BASE = 1 << 29
 _REMEMBERED = 4096
 
 _target: contextvars.ContextVar[Dialect | None] = contextvars.ContextVar("target", default=None)
-_programs: collections.OrderedDict[Key, Program] = collections.OrderedDict()
+_programs: collections.OrderedDict[Key, tuple[Program, Dialect]] = collections.OrderedDict()
 _lock = threading.Lock()
 
 
@@ -54,7 +54,8 @@ def enabled(dialect: Dialect) -> Iterator[None]:
 
 def lookup(key: Key) -> Program | None:
     """The program of one result, if this process has lately lowered one with that key."""
-    return _programs.get(key)
+    found = _programs.get(key)
+    return None if found is None else found[0].flattened(found[1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,11 +91,12 @@ def plan(program: Program, portable: Listing) -> Plan:
 
 def register(program: Program, features: frozenset[Feature]) -> Key:
     """The key of a program with one result. It is the same in every process."""
-    digest = hashlib.sha256(repr(program.listing(_dialect(features))).encode()).digest()
+    dialect = _dialect(features)
+    digest = hashlib.sha256(repr(program.listing(dialect)).encode()).digest()
     first, second = (_KEY_BASE + int(x) % _KEY_BASE for x in np.frombuffer(digest[:8], "<u4"))
     with _lock:
         # A copy without `stock`, which would keep a user's function alive.
-        _programs.setdefault((first, second), Program(program.name, program.jaxpr))
+        _programs.setdefault((first, second), (Program(program.name, program.jaxpr), dialect))
         _programs.move_to_end((first, second))
         if len(_programs) > _REMEMBERED:
             _programs.popitem(last=False)

@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend import core
 
 from jax_elemwise._jax import compat, transforms
-from jax_elemwise.ir.listing import Dialect, Listing, flatten, hot_path
+from jax_elemwise.ir.listing import Constant, Dialect, Listing, Operand, flatten, hot_path
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,6 +48,27 @@ class Program:
 
     def hot_path(self, dialect: Dialect) -> Listing:
         return self._memo(("hot", dialect), lambda: hot_path(self.listing(dialect)))
+
+    def flattened(self, dialect: Dialect) -> "Program":
+        """Only the steps of its listing, which are quicker to inline, without derivatives."""
+
+        def replay(*scalars: Any) -> list[Any]:
+            code = self.listing(dialect)
+            values: dict[Operand, Any] = dict(zip(code.inputs, scalars, strict=True))
+
+            def read(x: Operand) -> Any:
+                return x.value if isinstance(x, Constant) else values[x]
+
+            for step in code.steps:
+                operands = map(read, step.operands)
+                values[step.result] = step.primitive.bind(*operands, **dict(step.params))
+            return list(map(read, code.outputs))
+
+        def make() -> Program:
+            with jax.enable_x64(True):
+                return trace(self.name, replay, [x.update(weak_type=False) for x in self.inputs])
+
+        return self._memo(("flattened", dialect), make)
 
     def _memo(self, key: Any, make: Callable[[], Any]) -> Any:
         # JAX's caches compare programs by identity, so a derived program must be made only once.
