@@ -52,6 +52,9 @@ class Slot:
     dtype: np.dtype
     index: int
 
+    def __hash__(self) -> int:  # every walk over a listing looks slots up
+        return self.index
+
 
 Operand = Slot | Constant
 
