@@ -62,7 +62,8 @@ class _Worker:
 
     def _receive(self) -> Any:
         try:
-            if self._connection.poll(PATIENCE_SECONDS):
+            # In steps, so that time for which the whole check is suspended does not count.
+            if any(self._connection.poll(1) for _ in range(PATIENCE_SECONDS)):
                 return self._connection.recv()
         except (EOFError, OSError):
             self._process.join(PATIENCE_SECONDS)
