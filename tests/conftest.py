@@ -3,6 +3,8 @@
 import importlib
 import os
 
+import pytest
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the exhaustive sweeps")
@@ -15,3 +17,15 @@ def pytest_configure(config):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # The harness reads the variables above, and must precede any test module's first computation.
     importlib.import_module("harness")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A run that asks for the CPU's kernels skips the tests that find no GPU compiler."""
+    report = yield
+    error = call.excinfo and call.excinfo.value
+    lacks_compiler = isinstance(error, ImportError) and "`simulate` extra" in str(error)
+    if lacks_compiler and os.environ.get("JAX_ELEMWISE_TEST_KERNELS") == "cpu":
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), item.location[1], "needs the `simulate` extra")
+    return report

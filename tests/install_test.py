@@ -125,13 +125,13 @@ class NamesTest(parameterized.TestCase):
 @swapping.needs_pass
 class ProgramTest(parameterized.TestCase):
     @parameterized.parameters(
-        (linen_model, "flax"), (nnx_model, "flax"), (equinox_model, "equinox")
+        (linen_model, "flax"), (nnx_model, "flax.nnx"), (equinox_model, "equinox")
     )
     def test_an_unmodified_model_uses_our_kernels_until_uninstall(self, make, library):
         try:
             __import__(library)
-        except ImportError:
-            self.skipTest(f"{library} is not installed")
+        except ImportError as error:
+            self.skipTest(f"{library} does not import with this JAX: {error}")
         with installed():
             apply, weights = make()
             result = swapping.compiled(apply, weights, X)

@@ -56,15 +56,7 @@ def sized(case: Case) -> Case:
 def _functions(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     if name == "swiglu":
         return catalogue.fused(catalogue.swiglu), functools.partial(catalogue.swiglu, jax.nn)
-    return getattr(je, name, None) or _special(name), stock.function(name)
-
-
-def _special(name: str) -> Callable[..., Any]:
-    try:
-        from jax_elemwise.scipy import special
-    except ImportError:
-        return jax.jit(stock.function(name))
-    return getattr(special, name)
+    return getattr(je, name), stock.function(name)
 
 
 def _case(group: str, variant: str, dtype: str, *shapes: tuple[int, ...]) -> Case:
