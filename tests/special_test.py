@@ -128,6 +128,10 @@ class ValuesTest(parameterized.TestCase):
         ours = reference.worst_on("xla")
         self.assertLessEqual(ours.error, theirs[np.isfinite(theirs)].max(), ours.where)
 
+    def test_log_ndtr_where_its_logarithm_magnifies_errors(self):
+        x = np.linspace(0.25, 1.5, 2**22 if harness.FULL else 2**16, dtype=FLOAT32)
+        self.assert_accurate("log_ndtr", x, backends=["cpu", "xla"])
+
     def test_the_curvature_of_log_ndtr_does_not_cancel_far_to_the_left(self):
         x = np.float32([-1e2, -1e4, -1e20, -np.inf])
         got = jax.vmap(jax.grad(jax.grad(special.log_ndtr)))(x)

@@ -71,6 +71,13 @@ class HardInputsTest(Checks):
         near = (larger.view(np.int16) + steps).view(dtype)
         self.assert_accurate(name, near.ravel(), np.tile(smaller.astype(dtype), steps.size))
 
+    def test_slope_of_erfcinv_where_its_value_is_furthest_off(self):
+        row, x = ROWS["erfcinv"], np.linspace(2.0**-9, 2.0**-7, 2**19, dtype=FLOAT32)
+        for backend in ("cpu", "xla"):
+            with self.subTest(backend), operands.backend(backend):
+                got = jax.vmap(jax.grad(row.ours))(x)
+                self.assertLessEqual(ulps.errors(got, row.partials[0](ulps.widen(x))).max(), 4)
+
     def test_arccosh_just_above_one(self):
         self.assert_accurate("arccosh", np.float32([1.0858999, *np.linspace(1, 1.25, 2**16)]))
 

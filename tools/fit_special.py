@@ -184,6 +184,14 @@ TABLES = [
         lambda a: a / inverse_erfcx_slope(a),
         pole=-3,
     ),
+    table(
+        "NDTR_NEAR",
+        "(ndtr(x) - 1/2) / x - 3/8 in x², for |x| up to 1.15",
+        of_root(lambda x: (mp.ncdf(x) - 0.5) / x - 0.375),
+        (0, 1.15**2),
+        {4: 6, 8: 11},
+        lambda z: 8 * mp.sqrt(z),
+    ),
     bessel_near("I0E_NEAR", "i0e(a)", i0e, (1, 1), {4: 7, 8: 13}),
     bessel_near("I1E_NEAR", "i1e(a) / a", lambda a: i1e(a) / a, (2, 2, 0.75), {4: 7, 8: 14}),
     bessel_near(

@@ -124,8 +124,14 @@ def _log_and_root(x: Array) -> tuple[Array, Array]:
 
 
 def _inverse_slope(y: Array, tail: Array, dtype: np.dtype) -> Array:
-    """1 / erf'(y), given erfc(|y|). Computing exp(y²) would magnify the error of y."""
-    return _erfcx(y, dtype, 1 / _SLOPE_AT_ZERO) / tail
+    """1 / erf'(y), given erfc(|y|). Computing exp(y²) alone would magnify the error of y."""
+    scaled = _erfcx(y, dtype, 1 / _SLOPE_AT_ZERO)
+    slope = scaled / tail
+    if is_short(dtype):
+        return slope
+    # That error moves the two forms in opposite directions, and cancels in their blend.
+    change = mad(-slope, _erf_slope(y, dtype=dtype), 1) * mad(abs(y), -2 * scaled, 1)
+    return jnp.where(tail > 2.0**-100, mad(slope, change, slope), slope)
 
 
 @with_derivatives(lambda x, dtype: 2 * erfinv(x, dtype=dtype) * _erfinv_slope(x, dtype=dtype) ** 2)

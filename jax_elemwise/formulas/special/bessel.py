@@ -14,7 +14,7 @@ from jax_elemwise.formulas.special import fits
 from jax_elemwise.ir.intrinsics import mad
 
 _SPLIT = {4: 8, 8: 12}
-_I1E_PEAK = 1.5451272579925426862
+_I1E_PEAK_OFFSET = 0.0451272579925426862  # i1e is largest this far past 3/2
 
 
 def _in_two_ranges(
@@ -24,15 +24,22 @@ def _in_two_ranges(
     divisor: fits.Polynomial,
     *,
     factor: Array | None = None,
+    offset: float = 0,
     steep: bool = False,
 ) -> Array:
-    """`factor (1 + near(a)) / divisor(a)`, or else `far(1 / a) / √a`, over a again if `steep`."""
+    """For a small a, `(factor + offset) (1 + near(a)) / divisor(a)`, with an exact `factor`.
+
+    For a large one, `far(1 / a) / √a`, and that over a if `steep`.
+    """
     size = a.dtype.itemsize
     # Each range sees only its own operands, so that the derivative of the other is not NaN.
     close = a < _SPLIT[size]
     low, high = jnp.where(close, a, 0), jnp.where(close, _SPLIT[size], a)
     q, root = ratio(low, near[size]), lax.sqrt(high)
-    above = 1 + q if factor is None else mad(factor, q, factor)
+    if factor is None:
+        above = 1 + q
+    else:
+        above = factor + mad(factor + offset, q, offset) if offset else mad(factor, q, factor)
     series = horner(rough_quotient(1, high), far[size])
     below = jnp.where(close, horner(low, divisor), root * high if steep else root)
     return jnp.where(close, above, series) / below
@@ -50,8 +57,8 @@ def i0e(x: Array, dtype: np.dtype) -> Array:
 
 def _i1e_slope(x: Array, dtype: np.dtype) -> Array:
     a, fit = abs(x), (fits.I1E_SLOPE_NEAR, fits.I1E_SLOPE_FAR)
-    factor = _I1E_PEAK - jnp.minimum(a, 16)
-    return _in_two_ranges(a, *fit, (3, 3.5, 3, 1.25), factor=factor, steep=True)
+    factor, offset = 1.5 - jnp.minimum(a, 16), _I1E_PEAK_OFFSET
+    return _in_two_ranges(a, *fit, (3, 3.5, 3, 1.25), factor=factor, offset=offset, steep=True)
 
 
 @with_derivatives(_i1e_slope)

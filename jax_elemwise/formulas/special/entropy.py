@@ -6,9 +6,12 @@ from jax import Array, lax
 
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.lifted_exponentials import LN2
-from jax_elemwise.formulas.logarithms import log, precise_log1p
+from jax_elemwise.formulas.logarithms import log, log1p, precise_log1p
 from jax_elemwise.formulas.polynomials import rough_quotient
+from jax_elemwise.formulas.precision import is_short
 from jax_elemwise.formulas.significands import copysign
+from jax_elemwise.ir.features import Feature, if_feature
+from jax_elemwise.ir.intrinsics import rare
 
 
 @with_derivatives(lambda x, y, dtype: precise_log1p(y), lambda x, y, dtype: x / (1 + y))
@@ -48,5 +51,12 @@ def _if_positive(x: Array, y: Array, slope: Array) -> Array:
 )
 def rel_entr(x: Array, y: Array, dtype: np.dtype) -> Array:
     outside = jnp.where((x == 0) & (y >= 0), jnp.zeros_like(x), np.inf)
-    usual = ((x > 0) & (y > 0)) | jnp.isnan(x) | jnp.isnan(y)
-    return jnp.where(usual, x * _log_ratio(x, y), outside)
+    inside = ((x > 0) & (y > 0)) | jnp.isnan(x) | jnp.isnan(y)
+    general = jnp.where(inside, x * _log_ratio(x, y), outside)
+
+    # Zeros are common in a distribution, so the usual path takes them too.
+    gap, smaller = abs(x - y), jnp.where(x == 0, 1, jnp.where(x < y, x, y))
+    t = rough_quotient(gap, smaller) if is_short(dtype) else gap / smaller
+    hot = jnp.where(x == 0, 0, x * copysign(log1p(t, dtype=dtype), x - y))
+    usual = (smaller > 2.0**-60) & (x + y < 2.0**60) & (y >= 0)
+    return if_feature(Feature.STRICT, then=rare(~usual, cold=general, hot=hot), otherwise=general)

@@ -12,7 +12,7 @@ from jax_elemwise.formulas.error_functions import scaled_inverse
 from jax_elemwise.formulas.exponentials import exp_of_square, gaussian_times
 from jax_elemwise.formulas.lifted_exponentials import limited
 from jax_elemwise.formulas.pairs import split_constant
-from jax_elemwise.formulas.polynomials import ratio
+from jax_elemwise.formulas.polynomials import horner, ratio, rough_quotient
 from jax_elemwise.formulas.precision import digits
 from jax_elemwise.formulas.special import fits
 from jax_elemwise.ir.intrinsics import mad
@@ -98,19 +98,27 @@ def _log_ndtr_slope(x: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(_log_ndtr_slope)
 def log_ndtr(x: Array, dtype: np.dtype) -> Array:
-    """One logarithm serves both sides. On the right, what rounding 1 - tail lost is added back."""
-    tail = _tail(x, dtype)
-    rest = 1 - tail
-    log, lost = lax.log(jnp.where(x < 0, _tail_divisor(x), rest)), tail - (1 - rest)
-    return jnp.where(x < 0, mad(x, x * -0.5, -log), -(mad(lost, tail, lost) - log))
+    """One logarithm serves both sides. On the right, what rounding ndtr(x) lost is added back."""
+    # Near zero the logarithm would magnify the tail's error, so a series takes over.
+    near = x < 1.15
+    series = mad(x, 0.375, x * horner(x * x, fits.NDTR_NEAR[x.dtype.itemsize]))
+    base, part = jnp.where(near, 0.5, jnp.ones_like(x)), jnp.where(near, series, -_tail(x, dtype))
+    total = base + part
+    log, lost = lax.log(jnp.where(x < 0, _tail_divisor(x), total)), (total - base) - part
+    return jnp.where(x < 0, mad(x, x * -0.5, -log), -abs(mad(lost, total - 2, log)))
 
 
 @with_derivatives(lambda p, dtype: ndtri(p, dtype=dtype) * _ndtri_slope(p, dtype=dtype) ** 2)
 def _ndtri_slope(p: Array, dtype: np.dtype) -> Array:
-    """1 / density(y), without exp(y²/2), which would magnify the error of y."""
-    y, tail = ndtri(p, dtype=dtype), jnp.minimum(p, 1 - p)
-    hazard = _inverse_erfcx(abs(y), 1 / _ROOT_TWO, times=_ROOT_TWO / _ROOT_PI)
-    return 1 / jnp.where(tail == 0, 0, hazard * tail)
+    """1 / density(y). The density is also the tail times its hazard rate.
+
+    The error of y moves these two forms in opposite directions, and cancels in their blend.
+    """
+    a, tail = abs(ndtri(p, dtype=dtype)), jnp.minimum(p, 1 - p)
+    hazard = _inverse_erfcx(a, 1 / _ROOT_TWO, times=_ROOT_TWO / _ROOT_PI)
+    gap = mad(-hazard, tail, _density(a, dtype=dtype))
+    density = mad(hazard, tail, gap * (1 - rough_quotient(a, hazard)))
+    return 1 / jnp.where(tail == 0, 0, density)
 
 
 @with_derivatives(_ndtri_slope)
