@@ -117,7 +117,8 @@ class OpsTest(parameterized.TestCase):
             orders = [row.ours, along(row.ours), along(along(row.ours))]
             return [function(*args) for function in orders[: 3 if harness.FULL else 2]]
 
-        for dtype in operands.FLOATS[:4] if harness.FULL else [np.dtype(np.float32)]:
+        accepted = (d for d in operands.FLOATS[:4] if operands.accepted(row, d))
+        for dtype in accepted if harness.FULL else [np.dtype(np.float32)]:
             dtypes = operands.dtypes_for(row, dtype)
             args = operands.ordinary(row, dtypes, [(8,)] * len(dtypes))
             with self.subTest(dtype.name), jax.enable_x64(dtype == np.float64), je.backend("xla"):

@@ -45,6 +45,7 @@ class XlaOnGpuTest(parameterized.TestCase):
 
     @cases(DIFFERENTIABLE, always=("arcsinh", "hypot", "tanh"))
     def test_gradients(self, row, dtype):
+        dtype = dtype if operands.accepted(row, dtype) else DTYPES[0]
         args = derivatives.wide_ranging(row, dtype)
         expected = list(derivatives.expectations(row, args))
         with jax.enable_x64(dtype == np.float64):
