@@ -62,7 +62,7 @@ def serve(connection: Connection, catalogue: Catalogue) -> None:
     cases, obstacle = catalogue(backend), ""
     try:
         with je.backend(backend):
-            je.relu.lower(np.ones(8, np.float32))
+            jax.jit(je.relu).lower(np.ones(8, np.float32))
     except (NotImplementedError, ImportError, ValueError) as error:
         obstacle = str(error)
     connection.send(Device(name, backend, [case.id for case in cases], obstacle))
