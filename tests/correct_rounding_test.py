@@ -60,7 +60,7 @@ def joined(*groups):
 
 class CorrectRoundingTest(parameterized.TestCase):
     def assert_bits(self, function, args, *wanted, within=0, signs=({},)):
-        for backend, errors in [("xla", {}), *((harness.KERNEL, s) for s in signs)]:
+        for backend, errors in [("xla", {}), ("cpu", {}), *((harness.KERNEL, s) for s in signs)]:
             with (
                 jax.enable_x64(),
                 operands.backend(backend),
@@ -70,7 +70,7 @@ class CorrectRoundingTest(parameterized.TestCase):
             for got, want in zip(found, wanted, strict=True):
                 self.assertEqual(got.dtype, want.dtype)
                 wrong = ulps.errors(got, want) > within
-                if backend == "xla":
+                if backend in ("xla", "cpu"):
                     # A CPU flushes subnormals, also one that would round up to a normal number.
                     wrong &= ~ulps.subnormal(ulps.widen(want) * (1 - 2.0**-52), want.dtype)
                     for x in args:
@@ -204,7 +204,8 @@ class CorrectRoundingTest(parameterized.TestCase):
         want = rounded_once(lambda v: v, lambda v: v, target, x)
         with jax.enable_x64(), operands.backend(harness.KERNEL):
             got = je.astype(x, target)
-        self.assertEqual(ulps.errors(got, want).max(), 0)
+        flushed = ulps.subnormal(want, target) & operands.flushes(harness.KERNEL)
+        self.assertEqual(ulps.errors(got, want)[~flushed].max(), 0)
 
     @parameterized.parameters(
         [(s, t) for s in operands.KERNEL_DTYPES for t in (*operands.INTEGERS, bool) if s != t]

@@ -56,6 +56,8 @@ class NarrowTest(parameterized.TestCase):
             wrong = (got.view(f"u{got.itemsize}") != want.view(f"u{got.itemsize}")) & ~(
                 np.isnan(got) & np.isnan(want)
             )
+            if operands.flushes(harness.KERNEL):
+                wrong &= ~np.any([ulps.subnormal(x, x.dtype) for x in (*args, want)], axis=0)
             self.assertFalse(wrong.any(), [x[wrong][:4] for x in (*args, got, want)])
 
     @parameterized.parameters(NARROW if harness.FULL else NARROW[:3])

@@ -70,6 +70,11 @@ def backend(name):
     assert launches, "no kernel ran"
 
 
+def flushes(backend):
+    """Whether subnormals count as zero there, as they do on a CPU."""
+    return backend == "cpu" or (backend == "xla" and not harness.ON_GPU)
+
+
 @contextlib.contextmanager
 def cpu_kernel_runs():
     before = launch.executions.value

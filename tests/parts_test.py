@@ -21,7 +21,7 @@ class PartsTest(parameterized.TestCase):
         sampled = np.append(ulps.special(dtype), ulps.spread(dtype, 9999))
         for backend in operands.BACKENDS:
             x = ulps.every(dtype) if dtype.itemsize <= 2 else sampled
-            x = x if backend == harness.KERNEL else x[~ulps.subnormal(x, dtype)]
+            x = x if backend in ("simulate", "pallas") else x[~ulps.subnormal(x, dtype)]
             with jax.enable_x64(dtype == np.float64), operands.backend(backend):
                 results = getattr(je, name)(x)
             with np.errstate(invalid="ignore"):

@@ -14,7 +14,7 @@ from jax_elemwise import offline, simulator
 from jax_elemwise.core import lowering
 from records import TABLE
 
-BACKENDS = (harness.KERNEL, "xla")
+BACKENDS = tuple(dict.fromkeys((harness.KERNEL, "cpu", "xla")))
 STORAGE = (np.int8, np.uint8)
 FLOAT_OPS = [r for r in TABLE if set(r.operands) <= set("fna") and not r.kwargs]
 EVERYDAY = {"add", "subtract", "multiply", "divide", "maximum", "less", "sigmoid", "sqrt"}
@@ -104,7 +104,7 @@ class QuantizeTest(parameterized.TestCase):
         with je.backend(backend), np.errstate(all="ignore"):
             got = np.asarray(je.quantize(x, scale, 77, np.uint8).values)
             want = stored(wide / np.float32(scale), 77, np.uint8)
-            flushed = (backend == "xla") & (np.abs(wide) < 2.0**-126)
+            flushed = (backend in ("xla", "cpu")) & (np.abs(wide) < 2.0**-126)
         np.testing.assert_array_equal(got[~flushed], want[~flushed])
 
     @parameterized.parameters(*BACKENDS)

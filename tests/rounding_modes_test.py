@@ -60,7 +60,7 @@ class RoundingModesTest(parameterized.TestCase):
         for backend in operands.BACKENDS:
             with jax.enable_x64(), operands.backend(backend):
                 got = je.sqrt(x, rounding_mode=mode)
-            checked = ~ulps.subnormal(x, x.dtype) | (backend != "xla")
+            checked = ~ulps.subnormal(x, x.dtype) | (not operands.flushes(backend))
             self.assertEqual(ulps.errors(got, want)[checked].max(), 0, backend)
 
     @parameterized.parameters(list(MODES) if harness.FULL else ["rn"])
@@ -74,6 +74,7 @@ class RoundingModesTest(parameterized.TestCase):
 
     def test_approximate_sqrt_is_within_its_documented_error(self):
         x = inputs("float32")
+        x = x[~(ulps.subnormal(x, x.dtype) & operands.flushes(harness.KERNEL))]
         for sign in (1, -1):
             with operands.backend(harness.KERNEL), simulator.approximation_errors({"sqrt": sign}):
                 got = je.sqrt(x, rounding_mode=je.RoundingMode.APPROX)

@@ -110,7 +110,13 @@ def nearly(y: Array, scale: Array, zero_point: Array, dtype: np.dtype, may_be_na
     number = narrowing.without_nan(y) if may_be_nan else y
     tiny = _reciprocal(scale * (1 / _HUGE)) * (1 / _HUGE)
     reciprocal = intrinsics.rare(scale > _HUGE, cold=tiny, hot=_reciprocal(scale))
-    shifted = intrinsics.mad(number, reciprocal, ROUNDER)
+    # The reciprocal of a huge scale is subnormal.
+    divided = intrinsics.rare(
+        scale > _HUGE, cold=number / scale + ROUNDER, hot=intrinsics.mad(number, 1 / scale, ROUNDER)
+    )
+    shifted = if_feature(
+        Feature.SUBNORMALS, then=intrinsics.mad(number, reciprocal, ROUNDER), otherwise=divided
+    )
     return if_feature(
         Feature.STRICT,
         then=narrowing.lowered(shifted, zero_point, dtype),
