@@ -16,6 +16,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import cpu_kernels
+import cpu_rows_test
 import cpu_schedule_test
 import harness
 import jax_elemwise as je
@@ -78,6 +79,9 @@ def cases():
 
     kernels += cpu_kernels.described(others, np.zeros((70, 43), np.float32))
     kernels += cpu_kernels.described(je.mish, np.zeros(2**18 + 5, jnp.bfloat16))  # a table
+    for function in (cpu_rows_test.layer_norm, cpu_rows_test.with_statistics):
+        passes = cpu_rows_test.both_passes(je.fuse(lambda *xs: function(*xs)))
+        kernels += cpu_kernels.described(passes, *cpu_rows_test.arguments((35, 70), "bfloat16"))
     with jax.enable_x64():
         kernels += [cpu_schedule_test.random_case(i)[0] for i in range(40 if harness.FULL else 6)]
     rng = np.random.default_rng(0)
@@ -113,10 +117,11 @@ class CodeTest(parameterized.TestCase):
             rb"\0((?:__\w+|(?:a?(?:sin|cos|tan)h?|fm\w+|round\w*|trunc|floor|ceil|sqrt)f?))(?=\0)"
         )
         for kernel, _ in cases()[:: 1 if harness.FULL else 3]:
-            for loop in (x.loop for x in schedule.nests(kernel, isa.BY_NAME[name])):
+            for nest in schedule.nests(kernel, isa.BY_NAME[name]):
+                loop = nest.loop
                 self.assertNoCommonElements([x.name for x in loop.hot.steps], library)
                 cold = [library[x.name] for x in loop.code.steps if x.name in library]
-                self.assertContainsSubset(re.findall(known, compiler.compiled(loop)), cold)
+                self.assertContainsSubset(re.findall(known, compiler.compiled(nest.routine)), cold)
 
     @parameterized.parameters(*isa.BY_NAME)
     def test_the_handler_compiles(self, name):

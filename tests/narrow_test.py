@@ -45,7 +45,8 @@ def hard_quotients(dtype):
 class NarrowTest(parameterized.TestCase):
     def assert_rounded_once(self, function, exact, *args):
         with np.errstate(all="ignore"):
-            want = ulps.rounded(exact(*map(ulps.widen, args)), args[0].dtype)
+            unrounded = exact(*map(ulps.widen, args))
+            want = ulps.rounded(unrounded, args[0].dtype)
         with operands.backend(harness.KERNEL):
             with simulator.recording() as launches:
                 found = [np.asarray(function(*args))]
@@ -57,7 +58,9 @@ class NarrowTest(parameterized.TestCase):
                 np.isnan(got) & np.isnan(want)
             )
             if operands.flushes(harness.KERNEL):
-                wrong &= ~np.any([ulps.subnormal(x, x.dtype) for x in (*args, want)], axis=0)
+                wrong &= ~np.any(
+                    [ulps.subnormal(x, want.dtype) for x in (*args, unrounded)], axis=0
+                )
             self.assertFalse(wrong.any(), [x[wrong][:4] for x in (*args, got, want)])
 
     @parameterized.parameters(NARROW if harness.FULL else NARROW[:3])

@@ -18,12 +18,15 @@ from jax_elemwise.ir import program, spec
 Aliases = Sequence[tuple[int, int]]
 
 
-def describe(name: str, closed: core.ClosedJaxpr, *, aliases: Aliases = ()) -> spec.Kernel:
+def describe(
+    name: str, closed: core.ClosedJaxpr, *, aliases: Aliases = (), together: int | None = None
+) -> spec.Kernel:
     """The kernel whose operands and results are the jaxpr's, in order, flat and row-major.
 
     The jaxpr holds elementwise operations, views (see `jaxprs`) and calls, and its roundings are
     kept. A result may also be a `sums.partial_sum`, or a float32 sum along one short axis. For each
-    `(operand, result)` in `aliases`, only the elements that change are written.
+    `(operand, result)` in `aliases`, only the elements that change are written. Results that
+    are made from `together` elements share their sections, even if they share no array.
 
     Raises:
       NotImplementedError: with the reason why there is no such kernel. It is an
@@ -38,7 +41,9 @@ def describe(name: str, closed: core.ClosedJaxpr, *, aliases: Aliases = ()) -> s
     overwritten = {result: operand for operand, result in aliases}
     nodes = graph.build(closed)
     roots = [_root(i, x, results[i].size, overwritten.get(i)) for i, x in enumerate(nodes)]
-    parts = [part for group in _related([r for r in roots if r.size]) for part in _parts(group)]
+    groups = _related([r for r in roots if r.size not in (0, together)])
+    groups += filter(None, [[r for r in roots if r.size == together]])
+    parts = [part for group in groups for part in _parts(group)]
     changed = [kept for part in parts if (kept := _without_copies(part, overwritten))]
     writer = _Writer(name)
     sections = tuple(writer.section(part) for part in pieces.merged(changed))

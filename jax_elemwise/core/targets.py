@@ -87,6 +87,13 @@ def host() -> Target | str:
     return found if isinstance(found, str) else Cpu(found)
 
 
+def reduces_rows(backend: Backend) -> bool:
+    """Whether a kernel traced now may hold reductions. Elsewhere than expected, XLA takes it."""
+    if backend != "auto":
+        return backend == "cpu"
+    return jax.default_backend() == "cpu" and not compat.forced_architecture()
+
+
 def _host_for_pass() -> Target | None:
     if isinstance(found := host(), str):
         return None

@@ -376,6 +376,26 @@ class Function:
         self.statement(f"br {following < stop}, label %{body}, label %{end}")
         self._start(end)
 
+    def fold(
+        self, stop: Value, step: int, initial: Value, update: Callable[[Value, Value], Value]
+    ) -> Value:
+        """`x = update(x, i)` over `range(0, stop, step)`, at least once. It may not branch."""
+        body, end, before = self._label(), self._label(), self._block
+        self.statement(f"br label %{body}")
+        self._start(body)
+        index = self.emit(f"phi i64 [0, %{before}], [%{body}.next, %{body}]", I64)
+        held = initial.derive(
+            f"phi {initial.type} [{initial.name}, %{before}], [%{body}.held, %{body}]"
+        )
+        result = update(held, index)
+        self.statement(f"%{body}.held = freeze {result}")
+        self.statement(f"%{body}.next = add {index}, {step}")
+        self.statement(
+            f"br {Value(self, I64, 0, f'%{body}.next') < stop}, label %{body}, label %{end}"
+        )
+        self._start(end)
+        return result
+
     @contextlib.contextmanager
     def repeat(self) -> Iterator[Callable[[Value], None]]:
         """An endless loop. What it yields ends the loop if its condition holds."""

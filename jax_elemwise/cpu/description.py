@@ -25,6 +25,8 @@ def lines(kernel: spec.Kernel, isa: InstructionSet) -> tuple[str, ...]:
             f"{math.prod(nest.tile_counts)} tiles of {rows} x {math.prod(nest.tile[: nest.width])}"
         )
         found.append(f"{tiling}, {how} {len(loop.hot.steps)} operations")
+        if nest.reducing:
+            found.append(f"  each row is reduced in the cache: {', '.join(nest.reducing.kinds)}")
         found += [f"  {_access(kernel, nest, x)}" for x in nest.accesses]
     return tuple(found)
 

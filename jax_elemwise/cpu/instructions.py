@@ -20,6 +20,7 @@ from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.dtypes import BF16, BOOL, F32, F64, FLOATS
 from jax_elemwise.ir.listing import Step, by_squaring
+from jax_elemwise.ir.spec import Reduction
 
 Rule = Callable[..., Value]
 
@@ -49,6 +50,11 @@ def emit(step: Step, operands: Sequence[Value], isa: InstructionSet) -> Value:
     if dtype == BF16 and name in _ONE_INSTRUCTION:
         return conversions.rounded_bfloat16(result)
     return narrowed(result, dtype, exact=name in _EXACT)
+
+
+def combine(kind: Reduction, isa: InstructionSet, x: Value, y: Value) -> Value:
+    """One step of a reduction of float32 or float64 values."""
+    return x + y if kind == "add" else _EXTREMA[kind](isa, x, y)
 
 
 def _rules(dtype: np.dtype) -> dict[str, Rule]:

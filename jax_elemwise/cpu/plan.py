@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from jax_elemwise.cpu import lookup, schedule, staging
+from jax_elemwise.cpu import schedule, staging
 from jax_elemwise.cpu.builder import CACHE_LINE
 from jax_elemwise.cpu.compiler import Routine
 from jax_elemwise.cpu.isa import InstructionSet
@@ -110,9 +110,9 @@ class _Packer:
             Nest(
                 first_tile=first_tile,
                 end_tile=self._tiles,
-                routine=self._number(lookup.Lookup(nest.loop) if nest.looks_up else nest.loop),
+                routine=self._number(nest.routine),
                 streams=streams,
-                block=nest.loop.block,
+                block=1 if nest.reducing else nest.block,
                 axes=self._append(list(map(Axis, nest.extents, nest.tile, counts))),
                 rank=len(counts),
                 width=nest.width,
@@ -146,7 +146,7 @@ class _Packer:
 
     def _access(self, nest: schedule.Nest, x: schedule.Access, scratch: int) -> tuple[Access, int]:
         """Its record, and the scratch memory that it takes from `scratch` on."""
-        view, itemsize, block = x.view, x.dtype.itemsize, nest.loop.block
+        view, itemsize, block = x.view, x.dtype.itemsize, nest.block
         unit = 1 if view.buffer is None else itemsize
         if view.shifts:
             self._shifted.append((len(self._accesses), view.shifts, unit))

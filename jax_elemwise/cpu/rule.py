@@ -39,6 +39,7 @@ _FORMULA_EXCESS = 0.15
 # A fusion of no more operations than this is bound by memory.
 _PLAIN_OPERATIONS = 6
 _SCALAR_COPY = 1.0
+_SHORTEST_REDUCED = 32
 
 # Under this size, XLA's fusion with the neighbours, or of a whole loop, gains more than a kernel.
 MIN_BYTES = 4 << 10
@@ -68,6 +69,8 @@ def screen(nbytes: int, site: Site) -> str | None:
 
 
 def verdict(kernel: spec.Kernel, site: Site) -> Verdict:
+    if any(x.reductions and x.shape[-1] < _SHORTEST_REDUCED for x in kernel.sections):
+        return Verdict(False, f"it reduces rows of under {_SHORTEST_REDUCED} elements")
     if site.demanded or site.kind == "fused":
         return Verdict(True, "a kernel was asked for" * site.demanded)
     if site.outline is None:

@@ -14,7 +14,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_elemwise.cpu import lookup, loops
+from jax_elemwise.cpu import lookup, loops, rows
+from jax_elemwise.cpu.compiler import Routine
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir import axes, spec
 
@@ -26,6 +27,9 @@ _STAGED_BYTES = 32 << 10
 _LONG_ROW = 512
 # How much of a transposed operand is read in one run, in elements.
 _TRANSPOSED_RUN = 64
+
+# Each axis of a nest: its extent, and the section's axis that gives its strides.
+Order = list[tuple[int, int | None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +53,16 @@ class Nest:
     tile: tuple[int, ...]
     width: int
     accesses: tuple[Access, ...]
+    reducing: rows.Rows | None = None
+
+    @property
+    def routine(self) -> Routine:
+        return self.reducing or (lookup.Lookup(self.loop) if self.looks_up else self.loop)
+
+    @property
+    def block(self) -> int:
+        """The elements that the routine takes at a time."""
+        return (self.reducing or self.loop).block
 
     @property
     def size(self) -> int:
@@ -56,7 +70,7 @@ class Nest:
 
     @property
     def looks_up(self) -> bool:
-        return lookup.pays(self.loop, self.size)
+        return not self.reducing and lookup.pays(self.loop, self.size)
 
     @property
     def tile_counts(self) -> list[int]:
@@ -66,7 +80,7 @@ class Nest:
     def has_tails(self) -> bool:
         """Whether a row of some tile ends inside a block of the compute loop."""
         lengths = (math.prod(x[: self.width]) for x in (self.tile, self.extents))
-        return any(n % self.loop.block for n in lengths)
+        return not self.reducing and any(n % self.loop.block for n in lengths)
 
 
 def nests(kernel: spec.Kernel, isa: InstructionSet) -> list[Nest]:
@@ -76,11 +90,13 @@ def nests(kernel: spec.Kernel, isa: InstructionSet) -> list[Nest]:
 def _nest(kernel: spec.Kernel, section: spec.Section, isa: InstructionSet) -> Nest:
     stored = tuple(kernel.results[view.buffer or 0].dtype for view in section.writes)
     loop = loops.Loop.of(section.program, stored, section.summed, isa)
-    reads = [(section.reads[slot.index], slot.dtype, False) for slot in loop.inputs]
+    used = (slot for slot in loop.inputs if slot.index < len(section.reads))
+    reads = [(section.reads[slot.index], slot.dtype, False) for slot in used]
     uses = reads + [(view, dtype, True) for view, dtype in zip(section.writes, stored, strict=True)]
+    if section.reductions:
+        return _reducing_nest(section, loop, uses)
 
-    # Each is an extent, and the section's axis that gives its strides.
-    order: list[tuple[int, int | None]] = [*axes.merged(section)[::-1]] or [(1, None)]
+    order: Order = [*axes.merged(section)[::-1]] or [(1, None)]
     width = _row_width([n for n, _ in order], loop.block)
     transposed = _transposed_axis(order, width, [view for view, _, _ in uses])
     if section.summed:
@@ -91,26 +107,51 @@ def _nest(kernel: spec.Kernel, section: spec.Section, isa: InstructionSet) -> Ne
         order.append((1, None))
     extents = tuple(n for n, _ in order)
 
-    def access(view: spec.View, dtype: np.dtype, written: bool) -> Access:
-        strides = tuple(0 if i is None else view.strides[i] for _, i in order)
-        per_row = not written and not any(strides[:width])
-        in_line = all(strides[i] == math.prod(extents[:i]) or extents[i] == 1 for i in range(width))
-        staged = view.buffer is None or not (per_row or in_line)
-        return Access(view, dtype, written, strides, per_row, staged)
-
-    accesses = tuple(access(*use) for use in uses)
+    accesses = tuple(_access(*use, order, width) for use in uses)
     staged_bytes = sum(x.dtype.itemsize for x in accesses if x.staged and not x.per_row)
     points = min(_TILE_POINTS, _STAGED_BYTES // max(staged_bytes, 1))
     if section.summed:
-        rows = extents[width]
-        points = max(points, rows * _LONG_ROW * (not staged_bytes))
+        height = extents[width]
+        points = max(points, height * _LONG_ROW * (not staged_bytes))
     else:
-        rows = 1 if transposed is None else min(extents[width], _TRANSPOSED_RUN)
-    row = _row_tile(extents[:width], points // rows, loop.block)
-    rows = min(extents[width], max(rows, points // math.prod(row)))
-    tile = (*row, rows, *[1] * (len(extents) - width - 1))
+        height = 1 if transposed is None else min(extents[width], _TRANSPOSED_RUN)
+    row = _row_tile(extents[:width], points // height, loop.block)
+    height = min(extents[width], max(height, points // math.prod(row)))
+    tile = (*row, height, *[1] * (len(extents) - width - 1))
     per_row = tuple(x.per_row for x in accesses[: len(reads)])
     return Nest(dataclasses.replace(loop, per_row=per_row), extents, tile, width, accesses)
+
+
+def _reducing_nest(
+    section: spec.Section, loop: loops.Loop, uses: Sequence[tuple[spec.View, np.dtype, bool]]
+) -> Nest:
+    """A tile holds whole rows of the section."""
+    *outer, length = section.shape
+    others = axes.merged(dataclasses.replace(section, shape=(*outer, 1)))[::-1]
+    order: Order = [(length, len(outer)), *[(section.shape[0], 0)] * bool(section.summed), *others]
+    order += [(1, None)] * (len(order) < 2)
+    accesses = [_access(*use, order, 1) for use in uses]
+    reads, writes = accesses[: -len(loop.stored)], accesses[-len(loop.stored) :]
+    loop = dataclasses.replace(loop, per_row=tuple(x.per_row for x in reads))
+    row_results = frozenset(j for j, x in enumerate(writes) if x.per_row)
+    reducing = rows.Rows(loop, section.reductions, row_results)
+    if length < reducing.block:
+        accesses = [dataclasses.replace(x, staged=x.staged or not x.per_row) for x in accesses]
+    extents = tuple(n for n, _ in order)
+    staged_bytes = sum(x.dtype.itemsize for x in accesses if x.staged)
+    fitting = _STAGED_BYTES // ((length + reducing.block) * staged_bytes or 1)
+    height = max(1, min(extents[1], _TILE_POINTS // length, fitting))
+    tile = (length, extents[1] if section.summed else height, *[1] * (len(extents) - 2))
+    return Nest(loop, extents, tile, 1, tuple(accesses), reducing)
+
+
+def _access(view: spec.View, dtype: np.dtype, written: bool, order: Order, width: int) -> Access:
+    extents = [n for n, _ in order]
+    strides = tuple(0 if i is None else view.strides[i] for _, i in order)
+    per_row = not any(strides[:width]) and not (written and math.prod(extents[:width]) == 1)
+    in_line = all(strides[i] == math.prod(extents[:i]) or extents[i] == 1 for i in range(width))
+    staged = view.buffer is None or not (per_row or in_line)
+    return Access(view, dtype, written, strides, per_row, staged)
 
 
 def _row_width(extents: Sequence[int], block: int) -> int:
@@ -122,9 +163,7 @@ def _row_width(extents: Sequence[int], block: int) -> int:
     return len(extents)
 
 
-def _transposed_axis(
-    order: Sequence[tuple[int, int | None]], width: int, views: Sequence[spec.View]
-) -> int | None:
+def _transposed_axis(order: Order, width: int, views: Sequence[spec.View]) -> int | None:
     """An outer axis along which a view is contiguous, though it strides along the row."""
     for view in views:
         strides = [0 if i is None else abs(view.strides[i]) for _, i in order]

@@ -107,8 +107,20 @@ def float_remainder(x: Array, y: Array) -> Array:
     lifted = (lax.abs(y) * 2.0**info.nmant - size.astype(x.dtype) * info.tiny) * 2.0**-info.nmant
     faint = (size < 1 << info.nmant) & (lax.abs(y) < 1)
     general = jnp.where(wraps, jnp.where(faint, lifted, truncated + y), truncated)
-    kernel = intrinsics.rare(unusual, cold=general, hot=rest)
+    cold = if_feature(Feature.SUBNORMALS, then=general, otherwise=_scaled_remainder(x, y))
+    kernel = intrinsics.rare(unusual, cold=cold, hot=rest)
     return copysign(if_feature(Feature.FMA, then=kernel, otherwise=general), y)
+
+
+def _scaled_remainder(x: Array, y: Array) -> Array:
+    """`float_remainder` up to its sign, through no subnormal number.
+
+    A small divisor is scaled up. What that leaves of x is then small enough to be scaled too.
+    """
+    up = 2.0 ** (jnp.finfo(x.dtype).nmant + 2)
+    scale = jnp.where(lax.abs(y) < 1, lax.full_like(y, up), lax.full_like(y, 1))
+    rest = lax.rem(lax.rem(x, y * scale) * scale, y * scale)
+    return jnp.where((rest != 0) & ((x < 0) != (y < 0)), rest + y * scale, rest) / scale
 
 
 def float_fmod(x: Array, y: Array) -> Array:
@@ -135,6 +147,9 @@ def _small_quotient(x: Array, y: Array) -> tuple[Array, Array, Array]:
     floor = jnp.where(intrinsics.mad(-nearest, divisor, numerator) < 0, nearest - 1, nearest)
     # Above the second bound the reciprocal is flushed to zero. A NaN fails either test.
     usual = (lax.abs(estimate) < 2.0 ** (info.nmant - 3)) & (divisor < 2.0 ** (info.maxexp - 3))
+    # Under this bound, a residual may be subnormal.
+    normal = usual & (divisor > 2.0 ** (info.minexp + info.nmant + 1))
+    usual = if_feature(Feature.SUBNORMALS, then=usual, otherwise=normal)
     return ~usual, copysign(floor, estimate), intrinsics.mad(-floor, divisor, numerator)
 
 

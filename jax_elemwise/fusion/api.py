@@ -13,7 +13,7 @@ from jax.extend import core
 
 from jax_elemwise._jax import compat
 from jax_elemwise.analysis import jaxprs
-from jax_elemwise.core import backends, lowering
+from jax_elemwise.core import backends, lowering, targets
 from jax_elemwise.fusion import inlining, refusals, regions
 from jax_elemwise.fusion.call import Aliases, Kind, fused_p
 
@@ -176,7 +176,7 @@ def _bind(
     flat, backend = inlining.flattened(closed), backends.current()
     aliases = _aliases(donated, operands, flat.out_avals)
     call = functools.partial(fused_p.bind, name=name, backend=backend)
-    if not (others := regions.outsiders(flat.jaxpr)):
+    if not (others := regions.outsiders(flat.jaxpr, targets.reduces_rows(backend))):
         return call(*operands, jaxpr=flat, aliases=aliases, kind=kind)
     if backend in backends.DEMANDING_KERNELS:
         raise refusals.error(name, others[0], backend)
@@ -192,18 +192,18 @@ def _bind_regions(
     jaxpr = flat.jaxpr
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*flat.consts, *operands), strict=True))
     overwritten = {id(jaxpr.outvars[j]): jaxpr.invars[i] for i, j in aliases}
-    steps = list(regions.divide(jaxpr))
+    steps = list(regions.divide(jaxpr, targets.reduces_rows(backends.current())))
     for step in steps:
         if not isinstance(step, regions.Region):
             jaxprs.run([step], values)
             continue
         # Only in the last step is an operand sure to be dead.
         dead = {x: i for i, x in enumerate(step.operands)} if step is steps[-1] else {}
-        targets = enumerate(overwritten.get(id(y)) for y in step.results)
+        written = enumerate(overwritten.get(id(y)) for y in step.results)
         results = call(
             *(values[x] for x in step.operands),
             jaxpr=step.jaxpr(),
-            aliases=tuple((dead[x], j) for j, x in targets if x in dead),
+            aliases=tuple((dead[x], j) for j, x in written if x in dead),
             kind="deferred" if step.deferred else "function",
         )
         values.update(zip(step.results, results, strict=True))

@@ -169,9 +169,9 @@ def _with_ops(*operands: Array, jaxpr: core.ClosedJaxpr, **_: Any) -> list[Array
 
 
 @compat.weak_cache
-def _stages(jaxpr: core.ClosedJaxpr, name: str, aliases: Aliases) -> stages.Stages:
+def _stages(jaxpr: core.ClosedJaxpr, name: str, aliases: Aliases, with_rows: bool) -> stages.Stages:
     widened = jax.make_jaxpr(functools.partial(_with_ops, jaxpr=jaxpr))(*jaxpr.in_avals)
-    return stages.divide(name, shards.localized(inlining.for_kernel(widened)), aliases)
+    return stages.divide(name, shards.localized(inlining.for_kernel(widened)), aliases, with_rows)
 
 
 def _lower_in_context(
@@ -207,7 +207,10 @@ def _lower(
     backend: Backend,
     site: Site,
 ) -> Any:
-    staged: Callable[[], stages.Stages] = functools.cache(lambda: _stages(jaxpr, name, aliases))
+    on_cpu = compat.lowering_platforms(ctx) == ("cpu",) and backend != "simulate"
+    staged: Callable[[], stages.Stages] = functools.cache(
+        lambda: _stages(jaxpr, name, aliases, on_cpu)
+    )
     computation: lowering.Computation = lowering.Computation(
         name,
         inline=lambda *operands: precision.evaluate(jaxpr, operands, for_xla=True),

@@ -20,6 +20,7 @@ from jax_elemwise.ir.program import Program
 _WIDE = np.dtype(np.float32)
 # These round nothing, so they run in the narrow dtype until an operand is an intermediate.
 _EXACT = {*jaxprs.VIEWS, *jaxprs.IDENTITIES, "gather", "select_n", "choice", "rare", "neg", "abs"}
+_EXACT |= {"reduce_max", "reduce_min"}
 _ARITHMETIC = {*jaxprs.ELEMENTWISE, "reduce_sum", "psum", "psum_invariant"} - {
     *("bitcast_convert_type", "intrinsic", "nextafter"),  # their meaning depends on the format
 }

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jax_elemwise.analysis import jaxprs
+from jax_elemwise.analysis import jaxprs, rows
 from jax_elemwise.analysis.jaxprs import needed, variables
 from jax_elemwise.fusion import inlining
 
@@ -48,16 +48,19 @@ class Region:
         return jax.make_jaxpr(body)(*(x.aval for x in self.operands))
 
 
-def outsiders(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
+def outsiders(jaxpr: core.Jaxpr, with_rows: bool) -> list[core.JaxprEqn]:
     """The equations that no kernel can hold.
 
-    It can hold a sum of floats if only elementwise steps on no more elements follow.
+    It can hold a sum of floats if only elementwise steps on no more elements follow. A kernel
+    `with_rows` also holds the reductions of rows.
     """
     reach: dict[Any, float] = collections.defaultdict(int)  # the largest array computed from each
-    found = []
+    found, held = [], set(map(id, rows.reductions(jaxpr) if with_rows else ()))
     for eqn in reversed(jaxpr.eqns):
         size = max((reach[y] for y in eqn.outvars), default=0)
-        if _is_float_sum(eqn) and size <= _size(eqn.outvars[0]) < math.inf:
+        if id(eqn) in held:
+            size = math.inf  # no closing sum may come before it
+        elif _is_float_sum(eqn) and size <= _size(eqn.outvars[0]) < math.inf:
             size = _size(eqn.outvars[0])
         elif inlining.is_fusible(eqn):
             size = max(size, *map(_size, eqn.outvars))
@@ -79,9 +82,9 @@ def _size(atom: Any) -> float:
     return math.inf if jax.export.is_symbolic_dim(size) else size
 
 
-def divide(jaxpr: core.Jaxpr) -> Iterator[Region | core.JaxprEqn]:
+def divide(jaxpr: core.Jaxpr, with_rows: bool) -> Iterator[Region | core.JaxprEqn]:
     """Regions and bare equations in an order that computes the jaxpr."""
-    others, known = outsiders(jaxpr), {*jaxpr.invars, *jaxpr.constvars}
+    others, known = outsiders(jaxpr, with_rows), {*jaxpr.invars, *jaxpr.constvars}
     makers = {y: eqn for eqn in others for y in eqn.outvars}
     readers = collections.defaultdict(list)
     for eqn in jaxpr.eqns:

@@ -5,6 +5,7 @@ broadcast operands their gradients, and whatever follows from those.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax import Array
 from jax.extend import core
 
 from jax_elemwise._jax import compat
-from jax_elemwise.analysis import aliasing, jaxprs, sections, sums
+from jax_elemwise.analysis import aliasing, jaxprs, rows, sections, sums
 from jax_elemwise.analysis.jaxprs import needed, shape_of, variables
 from jax_elemwise.core import primitive
 from jax_elemwise.fusion import precision
@@ -51,12 +52,16 @@ class Stages:
         return _evaluate(jaxpr, values, jaxpr.outvars, _on_xla)
 
 
-def divide(name: str, closed: core.ClosedJaxpr, aliases: Sequence[tuple[int, int]]) -> Stages:
+def divide(
+    name: str, closed: core.ClosedJaxpr, aliases: Sequence[tuple[int, int]], with_rows: bool
+) -> Stages:
     """The stages of a jaxpr without calls. An alias that would not be safe is left out."""
-    wanted, partial_sums = list(aliases), True
+    # The end of a ragged row is computed twice, and so a kernel that reduces overwrites nothing.
+    reducing = rows.reductions(closed.jaxpr) if with_rows else []
+    wanted, partial_sums = [] if reducing else list(aliases), True
     while True:
         try:
-            return _divide(name, closed, wanted, partial_sums)
+            return _divide(name, closed, wanted, partial_sums, reducing)
         except _UnsafeAliasesError as error:
             wanted = [pair for pair in wanted if pair not in error.args]
         except NotImplementedError:
@@ -70,7 +75,11 @@ class _UnsafeAliasesError(Exception):
 
 
 def _divide(
-    name: str, closed: core.ClosedJaxpr, aliases: Sequence[tuple[int, int]], partial_sums: bool
+    name: str,
+    closed: core.ClosedJaxpr,
+    aliases: Sequence[tuple[int, int]],
+    partial_sums: bool,
+    reducing: Sequence[core.JaxprEqn],
 ) -> Stages:
     jaxpr = closed.jaxpr
     # Variables that differ only in shape are one buffer, which goes by its first name.
@@ -91,10 +100,13 @@ def _divide(
     given += [y for eqn in jaxpr.eqns if _comes_before(eqn) for y in eqn.outvars]
     late: set[Any] = set()
     summed, handed_over = [], []
+    shape = rows.common_shape(reducing)
     for eqn in needed(jaxpr, given, jaxpr.outvars):
         if not late.isdisjoint(variables(eqn.invars)):
             late.update(eqn.outvars)
-        elif _is_sum(eqn) and partial_sums:
+        elif any(eqn is x for x in reducing):
+            continue
+        elif _is_sum(eqn) and partial_sums and not (shape and _size(eqn) == shape[0]):
             late.update(eqn.outvars)
             summed.append(eqn)
         elif _comes_after(eqn) and not overwrites_its_operand(eqn):
@@ -121,7 +133,10 @@ def _divide(
         if y in in_place
     }
     try:
-        kernel = sections.describe(name, traced, aliases=list(pairs))
+        if shape:
+            kernel = rows.describe(name, traced, shape)
+        else:
+            kernel = sections.describe(name, traced, aliases=list(pairs))
     except aliasing.UnsafeAliasError as error:
         raise _UnsafeAliasesError(*(pairs[pair] for pair in error.aliases)) from None
     return Stages(closed, kernel, operands, results, summed, [y.shape for y in traced.out_avals])
@@ -129,6 +144,10 @@ def _divide(
 
 def _is_sum(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name == "reduce_sum" and not jaxprs.is_reshape(eqn)
+
+
+def _size(eqn: core.JaxprEqn) -> int:
+    return math.prod(shape_of(eqn.invars[0]))
 
 
 def _comes_before(eqn: core.JaxprEqn) -> bool:

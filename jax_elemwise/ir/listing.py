@@ -158,6 +158,22 @@ def hot_path(code: Listing) -> Listing:
     return builder.finish(code.inputs, [*outputs, builder.any_behind(outputs, conditions)])
 
 
+def part(
+    code: Listing, known: Sequence[Slot], outputs: Sequence[Operand]
+) -> tuple[Listing, tuple[Slot, ...]]:
+    """The steps that lead from known values to `outputs`, and the values that they read."""
+    have, missing, steps = set(known), set(outputs), []
+    for step in reversed(code.steps):
+        if step.result in missing and step.result not in have:
+            missing.update(step.operands)
+            steps.append(step)
+    read = tuple(x for x in known if x in missing)
+    inputs = tuple(Slot(x.dtype, i) for i, x in enumerate(read))
+    builder = _Builder(len(inputs))
+    cut = Listing(read, tuple(reversed(steps)), tuple(outputs))
+    return builder.finish(inputs, _replay(cut, inputs, builder.copy)), read
+
+
 def by_squaring(x: T, exponent: int, multiply: Callable[[T, T], T], one: T) -> T:
     """A power by the same products as `lax.integer_pow`, for a code generator."""
     result = None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Literal
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from jax_elemwise.ir.program import Program
 
 # Kernel parameters are limited to 4 KiB, and Mosaic's compile time grows faster than their number.
 MAX_BUFFERS = 256
+
+Reduction = Literal["add", "max", "min"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +62,9 @@ class Section:
     0 on that axis, and are float32 or float64 until rounded to their buffer's dtype. One thread
     walks the axis in order, so the sum is deterministic and the axis should be short: tens of
     points, leaving partial sums.
+
+    Each of `reductions` runs along the last axis. For each, the program has one more output, the
+    terms, and one more input, their row's total. A write may then have stride 0 on that axis.
     """
 
     shape: tuple[int, ...]
@@ -66,6 +72,7 @@ class Section:
     reads: tuple[View, ...]
     writes: tuple[View, ...]
     summed: frozenset[int] = frozenset()
+    reductions: tuple[Reduction, ...] = ()
 
     @property
     def size(self) -> int:

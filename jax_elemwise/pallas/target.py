@@ -31,6 +31,8 @@ class Gpu:
     def unsupported_reason(self, kernel: spec.Kernel) -> str | None:
         from jax_elemwise.pallas import scalar
 
+        if any(section.reductions for section in kernel.sections):
+            return "a GPU kernel holds no reduction whose result is used again"
         if self.capability < compat.OLDEST_CAPABILITY:
             return self._too_old("kernels", compat.OLDEST_CAPABILITY)
         if kernel.dtypes & dtypes.FLOAT8 and self.capability < FLOAT8_CAPABILITY:
