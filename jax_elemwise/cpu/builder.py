@@ -239,8 +239,8 @@ def joined(parts: Sequence[Value]) -> Value:
 class Function:
     """It takes 64-bit integers, and returns one."""
 
-    def __init__(self, module: "Module", name: str, arity: int) -> None:
-        self._module, self.name = module, name
+    def __init__(self, module: "Module", name: str, arity: int, internal: bool) -> None:
+        self._module, self.name, self._linkage = module, name, "internal " * internal
         self.arguments = [Value(self, I64, 0, f"%a{i}") for i in range(arity)]
         self.false = self.constant(0, BOOL)
         self._numbers = itertools.count()
@@ -251,7 +251,8 @@ class Function:
     def __str__(self) -> str:
         # Without these widths LLVM would split the vectors of AVX-512 in two.
         attributes = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
-        head = f"define i64 @{self.name}({', '.join(map(str, self.arguments))}) {attributes} {{"
+        arguments = ", ".join(map(str, self.arguments))
+        head = f"define {self._linkage}i64 @{self.name}({arguments}) {attributes} {{"
         return "\n".join([head, "entry:", *self._frame, *self._lines, "ret i64 0", "}"])
 
     def emit(self, instruction: str, dtype: np.dtype, lanes: int = 0) -> Value:
@@ -425,8 +426,8 @@ class Module:
         self.declarations: dict[str, str] = {}
         self._functions: list[Function] = []
 
-    def function(self, name: str, arity: int) -> Function:
-        self._functions.append(Function(self, name, arity))
+    def function(self, name: str, arity: int, *, internal: bool = False) -> Function:
+        self._functions.append(Function(self, name, arity, internal))
         return self._functions[-1]
 
     def __str__(self) -> str:

@@ -89,7 +89,7 @@ class Loop:
         return module
 
     def define(self, module: Module, name: str) -> Function:
-        function = module.function(name, 4)
+        function = module.function(name, 4, internal=name != ROUTINE)
         _Generator(self, function).run()
         return function
 
