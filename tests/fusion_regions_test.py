@@ -120,6 +120,16 @@ class InsideTest(fusion_test.FusedTestCase):
         tolerance = 1e-5 if dtype == jnp.float32 else 0
         self.assert_close(self.run_on(backend, je.fuse(draw), key), draw(key), tolerance)
 
+    @parameterized.parameters(3, 7)
+    def test_a_stencil_reads_the_old_values(self, end):
+        def shifted(x):
+            squares = x * x
+            return squares.at[:, 1:end].set(1 - squares[:, : end - 1])[None]
+
+        for backend in ("auto", *QUICK):
+            with je.backend(backend):
+                self.assert_close(je.fuse(shifted)(normal(4, 8)), shifted(normal(4, 8)))
+
     def test_dropout_saves_its_key_and_not_its_mask(self):
         _, pullback = jax.vjp(lambda x: je.fuse(dropout)(x, jax.random.key(0)), normal(64))
         self.assertEqual([x.size for x in jax.tree.leaves(pullback)], [1])

@@ -75,6 +75,9 @@ def weak_cache(function: Callable[..., Any]) -> Any:
     return util.weakref_lru_cache(function) if util else function
 
 
+# `fusion/updates.py` describes the fault.
+MISCOMPILES_UPDATES = JAX_VERSION < (0, 12, 2)
+
 DceRule = Callable[[list[bool], core.JaxprEqn], tuple[list[bool], core.JaxprEqn | None]]
 
 

@@ -13,7 +13,7 @@ from jax.extend import core, source_info_util
 from jax_elemwise._jax import compat
 from jax_elemwise.analysis import jaxprs
 from jax_elemwise.core import primitive
-from jax_elemwise.fusion import precision, refusals, rewrites
+from jax_elemwise.fusion import folding, precision, refusals, rewrites
 from jax_elemwise.fusion.rewrites import Operand, Rule
 from jax_elemwise.ir import intrinsics, program
 
@@ -127,8 +127,10 @@ class _Inliner:
                 results = self._bind(cited, [x.array for x in operands])
             if caller and jaxprs.is_elementwise(eqn) and refusals.calls_jax(caller, "random"):
                 results = [*map(_rounded, results)]
-        if len(results) == 1 and all(x.known for x in operands) and refusals.is_pure(eqn):
-            return [Operand(results[0], functools.cache(lambda: _folded(eqn, operands)))]
+        sources = [x.known for x in operands if x.known]
+        if name in folding.RULES and len(sources) == len(operands):
+            known = functools.cache(lambda: folding.folded(eqn, *(value() for value in sources)))
+            return [Operand(results[0], known)]
         return [*map(Operand, results)]
 
     def _bind(self, eqn: core.JaxprEqn, arrays: list[Any]) -> list[Any]:
@@ -147,13 +149,6 @@ class _Inliner:
 
 def _constant(value: Any, aval: Any) -> Operand:
     return Operand(value, None if isinstance(value, jax.core.Tracer) else lambda: value)
-
-
-def _folded(eqn: core.JaxprEqn, operands: Sequence[Any]) -> Any:
-    values = [x.known() for x in operands]
-    with jax.ensure_compile_time_eval(), eqn.ctx.manager, compat.single_device():
-        changes = {"sharding": None} if "sharding" in eqn.params else {}
-        return jaxprs.bind(eqn, values, **changes)[0]
 
 
 def _is_transparent(eqn: core.JaxprEqn) -> bool:

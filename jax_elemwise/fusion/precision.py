@@ -14,6 +14,7 @@ from jax_elemwise._jax import compat
 from jax_elemwise.analysis import jaxprs
 from jax_elemwise.analysis.jaxprs import dtype_of
 from jax_elemwise.core import primitive
+from jax_elemwise.fusion import updates
 from jax_elemwise.ir import barriers, casts, intrinsics, program
 from jax_elemwise.ir.program import Program
 
@@ -96,6 +97,8 @@ def _apply(eqn: core.JaxprEqn, operands: Sequence[_Value], for_xla: bool) -> lis
         arrays = [x.wide() for x in operands]
     else:
         arrays = [x.rounded() for x in operands]
+    if for_xla and name == "dynamic_update_slice" and compat.MISCOMPILES_UPDATES:
+        return [_Value(updates.updated(*arrays), dtypes[0])]
     pairs = zip(jaxprs.bind(eqn, arrays), dtypes, strict=True)
     return [_Value(y, dtype, is_sum=name == "reduce_sum") for y, dtype in pairs]
 

@@ -37,15 +37,12 @@ class NotFusibleError(TypeError, NotImplementedError):
     """A fault of the function's, and also the refusal of a backend that demands a kernel."""
 
 
-def is_pure(eqn: core.JaxprEqn) -> bool:
-    """Whether it only maps or moves elements."""
-    name = eqn.primitive.name
-    fits = jaxprs.is_elementwise(eqn) or jaxprs.is_reshape(eqn) or name in jaxprs.VIEWS
-    return fits and name not in _ABOUT_STORAGE
-
-
 def is_allowed(eqn: core.JaxprEqn) -> bool:
-    return is_pure(eqn) or eqn.primitive.name in (*_KEY_STEPS, "axis_index")
+    name = eqn.primitive.name
+    if name in _ABOUT_STORAGE:
+        return False
+    listed = name in (*jaxprs.VIEWS, *_KEY_STEPS, "axis_index")
+    return listed or jaxprs.is_elementwise(eqn) or jaxprs.is_reshape(eqn)
 
 
 def calls_jax(call: core.JaxprEqn, part: str = "") -> bool:

@@ -1,0 +1,27 @@
+"""`dynamic_update_slice` for the XLA route, in forms that XLA cannot run wrongly in place.
+
+Before JAX 0.12.2, XLA on a CPU overwrites the operand of an update that a reshape follows, even while it
+computes the new values from that operand's other elements. A stencil then reads its own results.
+"""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+def updated(x: Array, update: Array, *starts: Array | np.ndarray) -> Array:
+    """A small update is stored first. A large one at a known place is selected, in one pass."""
+    known = all(isinstance(n, int | np.ndarray) for n in (*starts, *x.shape, *update.shape))
+    if not known or 2 * update.size < x.size:
+        stored = lax.optimization_barrier(update)
+        return lax.dynamic_update_slice(x, stored, starts, allow_negative_indices=False)
+    room = np.subtract(x.shape, update.shape)
+    gaps = [(int(a), int(n - a), 0) for a, n in zip(np.clip(starts, 0, room), room, strict=True)]
+    tests = []
+    for axis in np.flatnonzero(room):
+        place = lax.expand_dims(lax.iota(np.int32, x.shape[axis]), np.delete(range(x.ndim), axis))
+        tests += [place >= gaps[axis][0], place < x.shape[axis] - gaps[axis][1]]
+    inside = functools.reduce(jnp.logical_and, tests, np.True_)
+    return jnp.where(inside, lax.pad(update, np.zeros((), x.dtype), gaps), x)
