@@ -1,6 +1,7 @@
 """Seeded programs of draws, updates, sums and what XLA keeps, against `jit` in float64."""
 
 import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -33,8 +34,11 @@ INSIDE = (
     lambda a, b, key: jnp.einsum("bi,bj->bij", a[:, :2], b[:, 4:]).reshape(4, 8),
     lambda a, b, key: quantised(a) - b,
 )
-# JAX itself refuses this one on sharded arrays.
-UNSHARDED = (lambda a, b, key: jnp.piecewise(a, [a < -0.5, b > 0], [jnp.cos, jnp.negative, 0.25]),)
+# JAX itself refuses these on sharded arrays.
+UNSHARDED = (
+    lambda a, b, key: jnp.polyval(jnp.array([0.5, -1, 0.25]), jnp.sin(a)),
+    lambda a, b, key: jnp.piecewise(a, [a < -0.5, b > 0], [jnp.cos, jnp.negative, 0.25]),
+)
 BETWEEN = (
     lambda a, b, key: jax.nn.softmax(a) + b,
     lambda a, b, key: a * lax.rsqrt((b * b).mean(-1, keepdims=True) + 1),
@@ -51,10 +55,10 @@ def random_function(rng, choices):
     steps = [(choices[rng.integers(len(choices))], rng.integers(n + 2)) for n in range(4)]
     ending = ENDINGS[rng.integers(len(ENDINGS))]
 
-    def function(x, y, key):
+    def function(x, y, key, hold=lambda value: value):
         values = [x, y]
         for i, (step, other) in enumerate(steps):
-            values.append(step(values[-1], values[other], jax.random.fold_in(key, i)))
+            values.append(hold(step(values[-1], values[other], jax.random.fold_in(key, i))))
         return values[-2], ending(values[-1])
 
     return function
@@ -94,7 +98,9 @@ class MixedProgramsTest(parameterized.TestCase):
             elif style != "plain":
                 x, y = jax.device_put((x, y), NamedSharding(mesh, rows))
                 stack.enter_context(jax.set_mesh(mesh))
-            want = jax.jit(transform(function))(x, y, key)
+            # XLA miscompiles some updates that a reshape follows, so a product comes between them.
+            reference = functools.partial(function, hold=lambda v: v * (1 + 2.0**-52))
+            want = jax.jit(transform(reference))(x, y, key)
             if is_whole and style not in ("automatic", "explicit"):
                 stack.enter_context(operands.backend("cpu"))
             got = jax.jit(transform(je.fuse(function)))(x, y, key)

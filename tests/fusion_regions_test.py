@@ -60,7 +60,7 @@ INSIDE = {
 BETWEEN = [
     ("reduce_sum", 0, lambda x: x * lax.rsqrt((x * x).mean(-1, keepdims=True))),
     ("reduce_sum", 1, lambda x: x / (x * x).sum()),
-    ("reduce_max", 0, lambda x: jax.nn.softmax(2 * x)),
+    ("reduce_max", 0, lambda x: jnp.exp(2 * x - (2 * x).max(-1, keepdims=True))),
     ("dot_general", 2, lambda x: je.gelu(je.silu(x) @ x.T) * jnp.tanh(x[:, :4])),
     ("dot_general", 0, lambda x: jax.nn.relu(x @ x.T + x[0, :4])),
     ("gather", 0, lambda x: x[jnp.array([1, 0])] ** 2),
@@ -69,7 +69,7 @@ BETWEEN = [
     ("sort", 2, lambda x: (lambda y: jax.jit(lambda z: jnp.sort(z))(y) * y.T.T)(x * x)),
     ("cond", 1, lambda x: lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, x) * x),
     ("scan", 1, lambda x: lax.scan(lambda c, row: (c * row, c), x[0], x)[1] ** 2),
-    ("custom_vjp", 1, lambda x: normalised_gradient(x) * x),
+    ("custom_vjp", 0, lambda x: normalised_gradient(x) * x),
     ("checkpoint_name", 0, lambda x: checkpoint_name(x * 2, "twice")),
     ("remat", 0, lambda x: jax.checkpoint(jnp.cumsum)(x)),
     ("random draw", 1, lambda x: x * jax.random.uniform(jax.random.key(0, impl="rbg"), x.shape)),
@@ -169,7 +169,7 @@ class BetweenTest(fusion_test.FusedTestCase):
         with je.backend(harness.KERNEL), self.assertRaisesRegex(TypeError, f"lambda: .*{place}"):
             je.fuse(function)(normal(4, 6))
 
-    @parameterized.parameters(jax.nn.softmax, jnp.cumsum)
+    @parameterized.parameters(jnp.max, jnp.cumsum)
     def test_a_function_of_jax_is_refused_at_the_line_that_calls_it(self, f):
         place = rf": \w+ at \S*fusion_regions_test.py:{inspect.currentframe().f_lineno + 2}\b"
         with je.backend(harness.KERNEL), self.assertRaisesRegex(TypeError, place):

@@ -25,6 +25,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "iota": lambda *, shape, dimension, **_: np.indices(shape, sparse=True)[dimension],
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *arrays, dimension: np.concatenate(arrays, dimension),
+    "rev": lambda x, *, dimensions: np.flip(x, dimensions),
     "stack": lambda *arrays, axis: np.stack(arrays, axis),
 }
 

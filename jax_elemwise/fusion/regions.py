@@ -19,7 +19,9 @@ from jax_elemwise.analysis.jaxprs import needed, variables
 from jax_elemwise.fusion import inlining
 
 # XLA computes the operands of these inside their own loops, where a kernel would store them first.
+_ABSORBING: tuple[str, ...]
 _ABSORBING = ("reduce", "arg", "gather", "name", "sharding_constraint", "dim_as_value")
+_ABSORBING += tuple(name for name in jaxprs.CALLS if name != "fused")  # which XLA inlines
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 # XLA folds these into a matrix product.
 _EPILOGUE = {"add", "sub", "subtract", "mul", "multiply", "div", "max", "maximum", "relu"}

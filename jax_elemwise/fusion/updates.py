@@ -1,7 +1,7 @@
-"""`dynamic_update_slice` for the XLA route, in forms that XLA cannot run wrongly in place.
+"""`dynamic_update_slice` for the XLA route, in a form that XLA cannot run wrongly in place.
 
-Before JAX 0.12.2, XLA on a CPU overwrites the operand of an update that a reshape follows, even while it
-computes the new values from that operand's other elements. A stencil then reads its own results.
+Before JAX 0.12.2, XLA on a CPU overwrites the operand of an update that a reshape follows, even
+while it computes the new values from that operand. A stencil then reads its own results.
 """
 
 import functools
@@ -12,11 +12,9 @@ from jax import Array, lax
 
 
 def updated(x: Array, update: Array, *starts: Array | np.ndarray) -> Array:
-    """A small update is stored first. A large one at a known place is selected, in one pass."""
-    known = all(isinstance(n, int | np.ndarray) for n in (*starts, *x.shape, *update.shape))
-    if not known or 2 * update.size < x.size:
-        stored = lax.optimization_barrier(update)
-        return lax.dynamic_update_slice(x, stored, starts, allow_negative_indices=False)
+    """An update at a known place becomes a selection, which XLA fuses with its neighbours."""
+    if not all(isinstance(n, int | np.ndarray) for n in (*starts, *x.shape, *update.shape)):
+        return lax.dynamic_update_slice(x, update, starts, allow_negative_indices=False)
     room = np.subtract(x.shape, update.shape)
     gaps = [(int(a), int(n - a), 0) for a, n in zip(np.clip(starts, 0, room), room, strict=True)]
     tests = []
