@@ -45,6 +45,12 @@ KNOWN = {
 }
 
 ROWS = [row for row in (*TABLE, *PARAMETRIC) if row.operands.lstrip("b")[0] in "fna"]
+# Each is at most one operation of XLA's, which rewrites it as it does `jnp`'s.
+_SUMS_AND_PRODUCTS = ("positive", "negative", "add", "subtract", "multiply")
+PLAIN = {
+    "value": (*_SUMS_AND_PRODUCTS, "square", "divide", "reciprocal", "sqrt"),
+    "gradient": _SUMS_AND_PRODUCTS,
+}
 KINDS = {"value": surroundings.value_of, "gradient": surroundings.gradient_of}
 # float32 and float64 formulas are the longest, and scale by the largest constants.
 ROTATION = (*map(np.dtype, ("f4", "f4", "f8")), *operands.FLOATS)
@@ -60,7 +66,8 @@ def _sweep():
             skip, turn = divmod(turn, len(ROTATION))
             chosen = [] if row.exact or skip % 3 else [(kinds[kind], ROTATION[turn])]
         for kind, dtype in chosen:
-            yield f"{row.id}_{kind}_{dtype}", row, KINDS[kind], dtype
+            if row.id not in PLAIN[kind]:
+                yield f"{row.id}_{kind}_{dtype}", row, KINDS[kind], dtype
 
 
 class SimplifierTest(parameterized.TestCase):

@@ -95,11 +95,11 @@ def fuse(
         return jax.tree.unflatten(structure, _bind(name, closed, arrays, donated, "function"))
 
     fused.__name__ = name
-    compiled = jax.jit(fused, inline=True, **options)
+    compiled = jax.jit(fused, inline=compat.INLINE_WHEN_TRACED, **options)
     if donate_argnums is None and not options["donate_argnames"]:
         return compiled
     static = {key: value for key, value in options.items() if key.startswith("static")}
-    return _Donating(compiled, jax.jit(fused, inline=True, **static))
+    return _Donating(compiled, jax.jit(fused, inline=compat.INLINE_WHEN_TRACED, **static))
 
 
 class _Donating:

@@ -14,10 +14,10 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jax_elemwise._jax import compat, interop, transforms
+from jax_elemwise._jax import callers, compat, interop, transforms
 from jax_elemwise.core import caching, lowering, primitive
 from jax_elemwise.core.backends import Backend
-from jax_elemwise.fusion import inlining, packing, precision, shards, stages
+from jax_elemwise.fusion import inlining, neighbours, packing, precision, shards, stages
 from jax_elemwise.ir.target import Site
 
 Aliases = tuple[tuple[int, int], ...]
@@ -178,6 +178,8 @@ def _lower_in_context(
     ctx: mlir.LoweringRuleContext, *values: Any, kind: Kind, **params: Any
 ) -> Any:
     site = Site("eager" if lowering.is_eager(ctx) else "fused" if kind == "function" else "op")
+    if site.kind == "fused" and (found := callers.lowered_equation(fused_p)):
+        site = Site("fused", has_neighbour=neighbours.could_share_a_pass(*found))
     return mlir.lower_fun(functools.partial(_bind_in_parts, site=site, **params))(ctx, *values)
 
 

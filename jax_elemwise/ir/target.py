@@ -30,7 +30,8 @@ class Site:
     """Where a kernel would run.
 
     An "eager" one is a program of its own. Inside `jit`, a "fused" one is a function that the user
-    fused, and an "op" is one that XLA could fuse with its neighbours.
+    fused, and an "op" is one that XLA could fuse with its neighbours. `has_neighbour` says that it
+    could fuse that function with some too.
 
     A "fusion" is one that XLA has finished. `ops` names the ops of ours that it holds, `reduces`
     says if it holds a reduction, `alone` if it is all that the program launches, and `demanded` if
@@ -43,6 +44,7 @@ class Site:
     alone: bool = False
     demanded: bool = False
     outline: Outline | None = None
+    has_neighbour: bool = False
 
 
 class Verdict(NamedTuple):

@@ -50,6 +50,8 @@ class Gpu:
     def verdict(self, kernel: spec.Kernel, site: Site) -> Verdict:
         if site.kind == "fusion":
             return rule.verdict(kernel, site.ops, site.reduces)
+        if site.has_neighbour:
+            return Verdict(False, "inside jit, XLA fuses it with its neighbours")
         return Verdict(True, "")
 
     def regrouping_pays(self, new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> bool:

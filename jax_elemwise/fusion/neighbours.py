@@ -1,0 +1,84 @@
+"""Tells whether XLA could fuse a call of a fused function with the code around it.
+
+A kernel is opaque to XLA. In `y + h * f(y)`, a kernel for `f` would store its result for another to
+read, where `jit` of a plain `f` makes one pass.
+"""
+
+import collections
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend import core
+
+from jax_elemwise._jax import compat
+from jax_elemwise.analysis import jaxprs
+from jax_elemwise.analysis.jaxprs import variables
+
+# An array with at most this share of the largest one's elements costs little to store.
+_SMALL_SHARE = 1 / 8
+_REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod")
+
+
+def could_share_a_pass(jaxpr: core.Jaxpr, call: core.JaxprEqn) -> bool:
+    """Whether elementwise code makes a large operand, or reads a large result or operand too."""
+    links = _links(jaxpr)
+    arrays = [*variables(call.invars), *call.outvars]
+    least = _SMALL_SHARE * max(map(_size, arrays))
+    operands = [links.source(x) for x in variables(call.invars) if _size(x) > least]
+    results = [y for y in call.outvars if _size(y) > least]
+    makers = (links.makers[x] for x in operands if x in links.makers)
+    if any(map(_is_fusible, makers)):
+        return True
+    readers = (eqn for y in results for eqn in links.readers(y))
+    if any(_is_fusible(eqn) or eqn.primitive.name in _REDUCTIONS for eqn in readers):
+        return True
+    siblings = (eqn for x in operands for eqn in links.readers(x) if eqn is not call)
+    return any(_is_fusible(eqn) and _are_independent(jaxpr, eqn, call) for eqn in siblings)
+
+
+class _Links:
+    """What makes and reads each variable, through reshapes."""
+
+    def __init__(self, jaxpr: core.Jaxpr) -> None:
+        self.makers = {y: eqn for eqn in jaxpr.eqns for y in eqn.outvars}
+        self._readers = collections.defaultdict(list)
+        for eqn in jaxpr.eqns:
+            for x in variables(eqn.invars):
+                self._readers[x].append(eqn)
+
+    def source(self, x: Any) -> Any:
+        while x in self.makers and jaxprs.is_reshape(maker := self.makers[x]):
+            if not variables(maker.invars[:1]):
+                break
+            x = maker.invars[0]
+        return x
+
+    def readers(self, x: Any) -> Iterator[core.JaxprEqn]:
+        for eqn in self._readers[x]:
+            yield from self.readers(eqn.outvars[0]) if jaxprs.is_reshape(eqn) else [eqn]
+
+
+_links = compat.weak_cache(_Links)
+
+
+def _size(x: Any) -> int:
+    """An array with a symbolic shape has no kernel, so any size will do."""
+    return math.prod(n for n in getattr(x.aval, "shape", ()) if isinstance(n, int))
+
+
+def _is_fusible(eqn: core.JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if name in jaxprs.CALLS:
+        body = eqn.params[jaxprs.CALLS[name]]
+        return name == "fused" or all(map(_is_fusible, body.eqns))
+    return name in jaxprs.ELEMENTWISE or name in jaxprs.VIEWS or jaxprs.is_reshape(eqn)
+
+
+def _are_independent(jaxpr: core.Jaxpr, a: core.JaxprEqn, b: core.JaxprEqn) -> bool:
+    """Whether neither needs the other, as a layer's backward pass needs its forward one."""
+    return not any(
+        eqn is first
+        for first, second in ((a, b), (b, a))
+        for eqn in jaxprs.needed(jaxpr, (), second.invars)
+    )
