@@ -195,7 +195,9 @@ def _bind_regions(
     steps = list(regions.divide(jaxpr, targets.reduces_rows(backends.current())))
     for step in steps:
         if not isinstance(step, regions.Region):
-            jaxprs.run([step], values)
+            is_nested = step.primitive is fused_p
+            kept = step.replace(params={**step.params, "kind": "kernel"}) if is_nested else step
+            jaxprs.run([kept], values)
             continue
         # Only in the last step is an operand sure to be dead.
         dead = {x: i for i, x in enumerate(step.operands)} if step is steps[-1] else {}

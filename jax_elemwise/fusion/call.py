@@ -22,8 +22,9 @@ from jax_elemwise.ir.target import Site
 
 Aliases = tuple[tuple[int, int], ...]
 # Inside `jit`, one of the library's own ops is left to fuse with its neighbours, as the others are.
-# So is a deferred region of a user's function.
-Kind = Literal["function", "deferred", "op"]
+# So is a deferred region of a user's function, and perhaps a whole function. One that is nested in
+# a divided function stays a kernel.
+Kind = Literal["function", "kernel", "deferred", "op"]
 
 # `aliases` pairs operands with the results that may overwrite them.
 fused_p = core.Primitive("fused")
@@ -177,9 +178,12 @@ def _stages(jaxpr: core.ClosedJaxpr, name: str, aliases: Aliases, with_rows: boo
 def _lower_in_context(
     ctx: mlir.LoweringRuleContext, *values: Any, kind: Kind, **params: Any
 ) -> Any:
-    site = Site("eager" if lowering.is_eager(ctx) else "fused" if kind == "function" else "op")
-    if site.kind == "fused" and (found := callers.lowered_equation(fused_p)):
+    if lowering.is_eager(ctx):
+        site = Site("eager")
+    elif kind == "function" and (found := callers.lowered_equation(fused_p)):
         site = Site("fused", has_neighbour=neighbours.could_share_a_pass(*found))
+    else:
+        site = Site("fused" if kind in ("function", "kernel") else "op")
     return mlir.lower_fun(functools.partial(_bind_in_parts, site=site, **params))(ctx, *values)
 
 

@@ -109,7 +109,7 @@ class _Inliner:
         self, eqn: core.JaxprEqn, operands: list[Operand], caller: core.JaxprEqn | None
     ) -> Sequence[Operand]:
         name = eqn.primitive.name
-        if name == "fused" and self._keep_fused and eqn.params["kind"] == "function":
+        if name == "fused" and self._keep_fused and eqn.params["kind"] in ("function", "kernel"):
             with eqn.ctx.manager:
                 return [*map(Operand, jaxprs.bind(eqn, [x.array for x in operands]))]
         if name in jaxprs.PLAIN_CALLS and (_is_transparent(eqn) or _has_fusible_body(eqn)):

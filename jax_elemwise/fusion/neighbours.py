@@ -14,6 +14,7 @@ from jax.extend import core
 from jax_elemwise._jax import compat
 from jax_elemwise.analysis import jaxprs
 from jax_elemwise.analysis.jaxprs import variables
+from jax_elemwise.fusion import precision
 
 # An array with at most this share of the largest one's elements costs little to store.
 _SMALL_SHARE = 1 / 8
@@ -22,6 +23,8 @@ _REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod")
 
 def could_share_a_pass(jaxpr: core.Jaxpr, call: core.JaxprEqn) -> bool:
     """Whether elementwise code makes a large operand, or reads a large result or operand too."""
+    if _sums_narrow_floats(call):  # XLA may store the terms in float32, at twice their size
+        return False
     links = _links(jaxpr)
     arrays = [*variables(call.invars), *call.outvars]
     least = _SMALL_SHARE * max(map(_size, arrays))
@@ -37,13 +40,21 @@ def could_share_a_pass(jaxpr: core.Jaxpr, call: core.JaxprEqn) -> bool:
     return any(_is_fusible(eqn) and _are_independent(jaxpr, eqn, call) for eqn in siblings)
 
 
+def _sums_narrow_floats(call: core.JaxprEqn) -> bool:
+    def sums(eqn: core.JaxprEqn) -> bool:
+        is_sum = eqn.primitive.name == "reduce_sum" and not jaxprs.is_reshape(eqn)
+        return is_sum or any(any(map(sums, x.eqns)) for x in core.jaxprs_in_params(eqn.params))
+
+    return any(precision.is_narrow(x.aval.dtype) for x in variables(call.invars)) and sums(call)
+
+
 class _Links:
-    """What makes and reads each variable, through reshapes."""
+    """What makes and reads each variable, through reshapes and without dead code."""
 
     def __init__(self, jaxpr: core.Jaxpr) -> None:
         self.makers = {y: eqn for eqn in jaxpr.eqns for y in eqn.outvars}
         self._readers = collections.defaultdict(list)
-        for eqn in jaxpr.eqns:
+        for eqn in jaxprs.needed(jaxpr, (), jaxpr.outvars):
             for x in variables(eqn.invars):
                 self._readers[x].append(eqn)
 
