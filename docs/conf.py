@@ -17,7 +17,7 @@ autodoc_typehints = "none"
 
 def _append_public_names(app, page, source):
     """`automodule` would leave out the ops that are `ufunc` objects."""
-    for name in jax_elemwise.__all__ if page == "docs/functions" else ():
+    for name in jax_elemwise.__all__ if page == "docs/reference/functions" else ():
         value = getattr(jax_elemwise, name)
         if inspect.isclass(value):
             source[0] += f"\n.. autoclass:: jax_elemwise.{name}\n   :members:\n"

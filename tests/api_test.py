@@ -13,7 +13,7 @@ import harness  # noqa: F401
 import jax_elemwise as je
 
 PINNED = pathlib.Path(__file__).with_name("public_api.txt")
-MANUAL = PINNED.parent.parent / "docs" / "api.md"
+MANUAL = PINNED.parent.parent / "docs" / "reference" / "api.md"
 
 
 def signature(function):

@@ -258,7 +258,7 @@ def sector_use(dtypes, shape, layouts):
 
 
 def coalescing_cases():
-    """Each row of the table in docs/quantization.md, with its least share for 4, 2 and 1 bytes."""
+    """Each row of the table in docs/performance.md, with its least share for 4, 2 and 1 bytes."""
     table = {
         (4, 64, 16, 16): (1, 1, 1),
         (16, 64, 7, 7): (1, 1, 1),

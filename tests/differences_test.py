@@ -12,7 +12,7 @@ import harness
 import jax_elemwise as je
 import operands
 
-PAGE = pathlib.Path(__file__).parents[1] / "docs" / "differences.md"
+PAGE = pathlib.Path(__file__).parents[1] / "docs" / "reference" / "differences.md"
 ROWS = re.findall(r"^\|[^|]+\| `(.+)` \| `(.+)` \| `(.+)` \|$", PAGE.read_text(), re.M)
 NAMES = ("full", "int8", "uint8", "int32", "uint32", "bfloat16", "float16", "float32")
 SCOPE = {"grad": jax.grad, "inf": np.inf, **{name: getattr(jnp, name) for name in NAMES}}

@@ -1,4 +1,4 @@
-"""docs/reference.md is current. If this fails, run `python tools/reference.py <row>`.
+"""docs/reference/ops.md is current. If this fails, run `python tools/reference.py <row>`.
 
 Measuring is slow, so the default run measures a few rows again, and `--full` measures them all.
 """

@@ -1,4 +1,4 @@
-"""Measures the ops and rewrites docs/reference.md.
+"""Measures the ops and rewrites docs/reference/ops.md.
 
     python tools/reference.py            # every op, which takes some minutes
     python tools/reference.py sin gelu   # these rows of the op table, and any that the page lacks
@@ -25,7 +25,7 @@ from jax_elemwise import offline  # noqa: E402
 from records import activations, exact, special, transcendental  # noqa: E402
 from records.record import Record  # noqa: E402
 
-PAGE = ROOT / "docs/reference.md"
+PAGE = ROOT / "docs/reference/ops.md"
 MEASURED = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 SAMPLES = 16384
 # These have no row in the op table, because no float64 function gives their values.
@@ -77,7 +77,7 @@ Some figures of ours exceed JAX's. In 16 bits a short formula gives up some of t
 The tests hold every op under 1 ULP in 16-bit and float8 types, and within 4 ULP in float32 and
 float64 apart from the notes below the tables. `astype` converts between all the dtypes above, and
 rounds correctly. `glu`, `silu_and_mul`, `gelu_and_mul`, `gelu_tanh_and_mul`, `alibi` and
-`sinusoidal` are described under [fusion](fusion.md).
+`sinusoidal` are described under [fusion](../guides/fusion.md).
 """
 
 

@@ -1,4 +1,4 @@
-"""The file that holds a prepared operator. `docs/quantization.md` specifies the format."""
+"""The file that holds a prepared operator. `docs/reference/recordings.md` specifies the format."""
 
 import contextlib
 import dataclasses
