@@ -8,7 +8,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, Union
+from typing import Any, ClassVar, Protocol, Union
 
 import numpy as np
 
@@ -103,8 +103,8 @@ class Value:
     __le__: Callable[["Value", Operand], "Value"] = _comparison("le")
     __gt__: Callable[["Value", Operand], "Value"] = _comparison("gt")
     __ge__: Callable[["Value", Operand], "Value"] = _comparison("ge")
-    eq: Callable[["Value", Operand], "Value"] = _comparison("eq")
-    ne: Callable[["Value", Operand], "Value"] = _comparison("ne")
+    eq: ClassVar[Callable[["Value", Operand], "Value"]] = _comparison("eq")
+    ne: ClassVar[Callable[["Value", Operand], "Value"]] = _comparison("ne")
 
     def __neg__(self) -> "Value":
         return self.derive(f"fneg {self}") if self.dtype.kind == "f" else self.like(0) - self

@@ -5,6 +5,8 @@ any tile, so it reads an index before the kernel can overwrite that.
 """
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 
 from jax_elemwise.cpu import loops
@@ -32,7 +34,8 @@ class Offsets:
         return module
 
     def _total(self, function: Function, shifts: Sequence[spec.Shift]) -> Value:
-        return sum((self._offset(function, shift) for shift in shifts), function.constant(0))
+        offsets = (self._offset(function, shift) for shift in shifts)
+        return functools.reduce(operator.add, offsets, function.constant(0))
 
     def _offset(self, function: Function, shift: spec.Shift) -> Value:
         code, values = shift.program.listing(DIALECT), loops.Values()

@@ -128,7 +128,7 @@ class _Walker:
     def _each_access(self) -> Iterator[tuple[Value, Value, Value, Value]]:
         with self.function.loop(0, self._count) as i:
             arrays = (self._accesses, Access), (self._cursors, Cursor), (self._windows, _Window)
-            access, cursor, window = (element(*array, i) for array in arrays)
+            access, cursor, window = (element(array, record, i) for array, record in arrays)
             yield i, access, cursor, window
 
     def _tile(self, number: Value) -> None:
