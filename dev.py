@@ -202,12 +202,12 @@ def main() -> None:
     extras, steps = COMMANDS[options.command]
     cuda = None if options.jax in CPU_ONLY else cuda_extra()
     variables = {} if cuda else {"JAX_PLATFORMS": "cpu"}
+    # The checkout comes before any installed copy, also in the processes that tests start.
+    paths = filter(None, (str(ROOT), os.environ.get("PYTHONPATH")))
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     missing = []
     if options.here:
         python = pathlib.Path(sys.executable)
-        # The checkout comes before any installed copy, also in the processes that tests start.
-        paths = filter(None, (str(ROOT), os.environ.get("PYTHONPATH")))
-        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
         if missing := missing_packages([] if options.command == "python" else extras):
             print(f"{python} lacks {', '.join(missing)}: what needs them will fail.", flush=True)
     else:

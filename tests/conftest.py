@@ -16,7 +16,7 @@ def pytest_configure(config):
     # Several workers may share one GPU, and JAX would give most of its memory to the first.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # The harness reads the variables above, and must precede any test module's first computation.
-    importlib.import_module("harness")
+    importlib.import_module("tests.support.harness")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -10,16 +10,16 @@ import pathlib
 import statistics
 import sys
 
-sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(pathlib.Path(__file__).parents[1]))
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-import operands
 from jax_elemwise.diagnostics import measuring
-from records import TABLE
-from records.record import Record
+from tests.support import operands
+from tests.support.records import TABLE
+from tests.support.records.record import Record
 
 DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32)))
 ELEMENTS = 1 << 20

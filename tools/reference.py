@@ -11,19 +11,17 @@ import pathlib
 import sys
 
 ROOT = pathlib.Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT))
 
 import jax  # noqa: E402
 import jax.numpy as jnp  # noqa: E402
 import numpy as np  # noqa: E402
 
-import accuracy  # noqa: E402
 import jax_elemwise as je  # noqa: E402
-import operands  # noqa: E402
-import ulps  # noqa: E402
 from jax_elemwise import offline  # noqa: E402
-from records import activations, exact, special, transcendental  # noqa: E402
-from records.record import Record  # noqa: E402
+from tests.support import accuracy, operands, ulps  # noqa: E402
+from tests.support.records import activations, exact, special, transcendental  # noqa: E402
+from tests.support.records.record import Record  # noqa: E402
 
 PAGE = ROOT / "docs/reference/ops.md"
 MEASURED = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))

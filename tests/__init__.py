@@ -1,0 +1,1 @@
+"""One folder for each of the package's, and `support` for what they share."""

@@ -1,0 +1,1 @@
+"""Backends, the primitive and its lowering."""

@@ -1,0 +1,126 @@
+"""Reductions along rows inside a CPU kernel, against the same function in float64 on XLA."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jax_elemwise as je
+from tests.cpu.runtime_test import CpuTest
+from tests.support import cpu_kernels, harness, operands, ulps
+
+
+def rms_norm(x, weight):
+    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * weight
+
+
+def layer_norm(x, weight):
+    centred = x - x.mean(-1, keepdims=True)
+    return centred / jnp.sqrt(jnp.var(x, -1, keepdims=True) + 1e-5) * weight + weight
+
+
+def softmax(x, weight):
+    return jax.nn.softmax(x + weight)
+
+
+def cross_entropy(x, weight):
+    labels = jax.nn.one_hot(jnp.arange(x.shape[-2]) % x.shape[-1], x.shape[-1], dtype=x.dtype)
+    return -(jax.nn.log_softmax(x * weight) * labels).sum(-1).mean()
+
+
+def with_statistics(x, weight):
+    low, high = x.min(-1, keepdims=True), x.max(-1, keepdims=True)
+    return (x - low) * weight / (high - low + 1), high[..., 0], jax.nn.logsumexp(x, -1)
+
+
+FUNCTIONS = (rms_norm, layer_norm, softmax, cross_entropy, with_statistics)
+SHAPES = ((70, 96), (3, 11, 333), (40, 5), (1, 4100))
+
+
+def both_passes(function):
+    def run(x, weight):
+        results, backward = jax.vjp(function, x, weight)
+        weights = jax.tree.map(
+            lambda y: (jnp.arange(y.size) % 7 - 2).reshape(y.shape).astype(y.dtype), results
+        )
+        return jax.tree.leaves((results, backward(weights)))
+
+    return jax.jit(run)
+
+
+def arguments(shape, dtype):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(x).astype(jnp.dtype(dtype)) for x in (shape, shape[-1:])]
+
+
+def cases():
+    dtypes = ("float32", "bfloat16", "float64")
+    for i, function in enumerate(FUNCTIONS):
+        for j, shape in enumerate(SHAPES):
+            for k, dtype in enumerate(dtypes):
+                if harness.FULL or (k == (i + j) % 3 and (i + j) % 2):
+                    yield f"{function.__name__}_{shape}_{dtype}", function, shape, dtype
+
+
+class RowsTest(CpuTest):
+    @parameterized.named_parameters(cases())
+    def test_values_and_gradients(self, function, shape, dtype):
+        args = arguments(shape, dtype)
+        with jax.enable_x64():
+            wanted = both_passes(function)(*map(ulps.widen, args))
+            with operands.backend("cpu"):
+                found = jax.device_get(both_passes(je.fuse(function))(*args))
+        unit = float(jnp.finfo(dtype).eps) * (1 if dtype == "bfloat16" else 16)
+        for got, want in zip(found, wanted, strict=True):
+            self.assertEqual(got.dtype, args[0].dtype)
+            np.testing.assert_allclose(ulps.widen(got), want, unit, unit * np.abs(want).max())
+
+    @parameterized.parameters(*FUNCTIONS[:4])
+    def test_each_pass_is_one_kernel_that_reads_its_rows_once(self, function):
+        x, weight = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((1024, 4096), (4096,)))
+        report = je.explain(both_passes(je.fuse(function)), x, weight)
+        self.assertEqual(report.cpu_kernels, 2)
+        moved = sum(entry.nbytes for entry in report.entries if entry.status == "kernel")
+        self.assertLess(moved, 5.3 * 2 * x.size)
+
+    @parameterized.parameters(2, 31, 33, 64, 2051)
+    def test_rows_stay_inside_their_buffers_with_the_same_bits_at_any_width(self, length):
+        args = arguments((37, length), "float32")
+        for kernel in cpu_kernels.described(
+            both_passes(je.fuse(lambda *xs: with_statistics(*xs))), *args
+        ):
+            given = [np.resize(args[0], x.size).astype(x.dtype) for x in kernel.operands]
+            wanted = cpu_kernels.run(kernel, given)
+            found = cpu_kernels.run(kernel, given, cpu_kernels.WIDE, at_end=False)
+            for got, want in zip(found, wanted, strict=True):
+                np.testing.assert_array_equal(got, want)
+
+    def test_nan_and_infinity_stay_in_their_rows(self):
+        x, weight = arguments((5, 77), "float32")
+        x[0, 76], x[1, 3], x[2, 5], x[3] = np.nan, np.inf, -np.inf, -np.inf
+        with operands.backend("cpu"):
+            got = je.fuse(softmax)(x, weight)
+        np.testing.assert_allclose(got, softmax(x, weight), 1e-6)
+
+    def test_under_vmap_and_between_products(self):
+        x, weight = arguments((4, 64, 64), "float32")
+        attend = lambda x, weight: softmax(x @ x, weight) @ x
+        for function in (rms_norm, attend):
+            mapped = jax.vmap(je.fuse(function), (0, None))
+            self.assertIn("reduced in the cache", str(je.explain(mapped, x, weight)))
+            np.testing.assert_allclose(mapped(x, weight), function(x, weight), 1e-4, 1e-4)
+
+    @parameterized.parameters(
+        (lambda x: x - x.sum(-1), "another row"),
+        (lambda x: (x / x.sum(-1, keepdims=True))[:, :40], "does not cover"),
+        (lambda x: x / x.sum(0), "not elementwise"),
+    )
+    def test_what_does_not_keep_to_its_rows_is_left_to_xla(self, function, reason):
+        x = np.abs(arguments((64, 64), "float32")[0])
+        np.testing.assert_allclose(je.fuse(function)(x), function(x), 1e-5)
+        with je.backend("cpu"), self.assertRaisesRegex(NotImplementedError, reason):
+            je.fuse(function)(x)
+
+
+if __name__ == "__main__":
+    absltest.main()

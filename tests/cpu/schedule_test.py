@@ -1,0 +1,163 @@
+"""CPU kernels on hand-made descriptions against NumPy indexing, with a guard page at each end."""
+
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+from jax_elemwise.cpu import plan, schedule
+from jax_elemwise.cpu.staging import Pattern
+from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir.spec import Buffer, Kernel, Section, Shift, View
+from tests.pallas.kernel_test import (
+    BF16,
+    F32,
+    I8,
+    I16,
+    I32,
+    dense,
+    kernel_of,
+    numbers,
+    traced,
+    view_of,
+)
+from tests.support import cpu_kernels, harness
+
+I64, E4M3 = np.dtype(np.int64), np.dtype(jnp.float8_e4m3fn)
+EXTENTS = (1, 2, 3, 4, 7, 16, 17, 32, 40, 129, 600, 2051, 9001)
+
+
+def random_selection(rng, shape, written):
+    """A buffer's size, and a strided, reversed, permuted or broadcast part that spans it."""
+    order = rng.permutation(len(shape)) if rng.random() < 0.4 else np.arange(len(shape))
+    steps = rng.choice([1, 1, 1, 1, 2, 3, -1] + [0, 0] * (not written), len(shape))
+    margins = rng.choice([0, 0, 0, 1, 8], len(shape))
+    stored = [max(1, shape[i] * abs(steps[i])) + margins[i] for i in order]
+    whole = np.arange(math.prod(stored)).reshape(stored).transpose(np.argsort(order))
+    part = whole[tuple(slice(m, None) for m in margins)]
+    part = np.broadcast_to(part[tuple(slice(None, None, step or 1) for step in steps)], shape)
+    view = view_of(0, part)
+    return int(np.ptp(part)) + 1, view.strides, view.offset - int(part.min()), part - part.min()
+
+
+def random_case(seed):
+    """A kernel, its operands, where it writes, and what."""
+    rng, shape = np.random.default_rng(seed), (10**6,)
+    while math.prod(shape) > 60_000:
+        shape = tuple(map(int, rng.choice(EXTENTS, rng.integers(1, 5))))
+    dtypes = [(I8, I16, I32, I64)[i] for i in rng.integers(0, 4, 3)]
+    sizes, strides, offsets, places = zip(*(random_selection(rng, shape, i == 2) for i in range(3)))
+    x, y, result = map(View, (0, 1, 0), strides, offsets)
+    iota = View(None, tuple(map(int, rng.integers(-2, 3, len(shape)))), 5)
+    operands = [numbers(n, d, seed) for n, d in zip(sizes[:2], dtypes)]
+
+    def mix(x, y, i):
+        return (x.astype(I32) + 3 * y.astype(I32) - i).astype(dtypes[2])
+
+    section = Section(shape, traced(mix, *dtypes[:2], I32), (x, y, iota), (result,))
+    indices = 5 + np.tensordot(iota.strides, np.indices(shape), 1)
+    want = mix(operands[0][places[0]], operands[1][places[1]], indices.astype(I32))
+    return kernel_of(operands, [(sizes[2], dtypes[2])], section), operands, places[2], want
+
+
+class ScheduleTest(parameterized.TestCase):
+    SEEDS = range(400 if harness.FULL else 40)
+
+    def setUp(self):
+        super().setUp()
+        self.enter_context(jax.enable_x64())
+
+    def assert_gives(self, kernel, operands, *wanted):
+        for wide, at_end in itertools.product((False, True), repeat=2):
+            chosen = cpu_kernels.WIDE if wide else cpu_kernels.HOST
+            results = cpu_kernels.run(kernel, operands, chosen, at_end=at_end, streams=not at_end)
+            for got, want in zip(results, wanted, strict=True):
+                np.testing.assert_array_equal(got, np.ravel(want))
+
+    @parameterized.parameters(SEEDS)
+    def test_random_views_match_numpy_and_touch_nothing_else(self, seed):
+        kernel, operands, places, values = random_case(seed)
+        want = np.zeros(kernel.results[0].size, values.dtype)
+        want[places] = values
+        self.assert_gives(kernel, operands, want)
+
+    def test_the_random_views_reach_every_way_of_staging(self):
+        nests = (x for i in self.SEEDS for x in schedule.nests(random_case(i)[0], cpu_kernels.HOST))
+        found = {plan.pattern_of(nest, x) for nest in nests for x in nest.accesses if x.staged}
+        self.assertEqual(found, set(Pattern))
+
+    @parameterized.parameters(I8, BF16, F32)
+    def test_every_short_length_stays_inside_its_buffers(self, dtype):
+        negate, line = traced(jnp.negative, dtype), (View(0, (1,)),)
+        for size in (*range(1, 70), 255, 257, 8191, 8193):
+            x = numbers(size, dtype)
+            kernel = kernel_of([x], [(size, dtype)], Section((size,), negate, line, line))
+            self.assert_gives(kernel, [x], -x)
+
+    @parameterized.parameters((-3, 0), (3, 2), (99, 4))
+    def test_a_run_time_offset_is_clamped_and_updates_in_place(self, given, used):
+        table, row, index = numbers((5, 300), F32), numbers(300, F32, 1), np.int32([given])
+        shift = Shift(traced(lambda i: i - 1, I32), (View(2, ()),), limit=4, stride=300)
+        place = View(0, (1,), shifts=(shift,))
+        update = Section((300,), traced(jnp.add, F32, F32), (place, View(1, (1,))), (place,))
+        kernel = kernel_of([table, row, index], [(table.size, F32)], update, aliases=((0, 0),))
+        want = table.copy()
+        want[used] += row
+        self.assert_gives(kernel, [table, row, index], want)
+
+    @parameterized.parameters((8, 64), (3, 21), (37, 216), (131, 3), (64, 2051))
+    def test_summed_writes_hold_the_sum_over_the_first_axis(self, rows, width):
+        x, whole = numbers((5, rows, width), BF16), View(0, (width, rows * width, 1))
+        function = traced(lambda v: (-v, v.astype(F32)), BF16)
+        writes = (whole, View(1, (0, width, 1)))
+        section = Section((rows, 5, width), function, (whole,), writes, frozenset({1}))
+        kernel = kernel_of([x], [(x.size, BF16), (5 * width, F32)], section)
+        self.assert_gives(kernel, [x], -x, x.astype(F32).sum(1))
+
+    def test_rare_elements_and_their_neighbours_are_right_in_place(self):
+        formula = traced(lambda x: intrinsics.rare(x > 1000, cold=jnp.sqrt(x), hot=x + 1), F32)
+        x, line = numbers(4099, F32), (View(0, (1,)),)
+        x[[0, 515, 2000, 4095, 4098]] = 4096
+        section = Section(x.shape, formula, line, line)
+        kernel = kernel_of([x], [(x.size, F32)], section, aliases=((0, 0),))
+        self.assert_gives(kernel, [x], np.where(x > 1000, 64, x + 1))
+
+    @parameterized.parameters((BF16, BF16), (BF16, I8), (I8, BF16), (E4M3, E4M3))
+    def test_a_table_gives_the_bits_of_its_formula(self, key, result):
+        def long(x):
+            return jnp.sin(jnp.exp(jnp.sin(x.astype(F32))) * 9).astype(F32) * 100
+
+        every = np.arange(256**key.itemsize, dtype=f"u{key.itemsize}").view(key)
+        found, line = [], (View(0, (1,)),)
+        for x in (every, np.resize(every, 5 * every.size + 3)):
+            section = Section(x.shape, traced(lambda v: long(v).astype(result), key), line, line)
+            kernel = kernel_of([x], [(x.size, result)], section)
+            self.assertEqual(schedule.nests(kernel, cpu_kernels.HOST)[0].looks_up, x is not every)
+            found.append(cpu_kernels.run(kernel, [x])[0].view(f"u{result.itemsize}"))
+        np.testing.assert_array_equal(found[1], np.resize(found[0], found[1].size))
+
+    def test_offsets_past_2_to_the_32(self):
+        """Only the pages that are touched take memory."""
+        stride, start, shape = 2**31 + 5, 2**31 + 3, (3, 77)
+        size, far = start + 2 * stride + 77, (View(0, (stride, 1), start),)
+        source, target = (cpu_kernels.guarded(size, I8, at_end=True) for _ in range(2))
+        places = start + stride * np.arange(3)[:, None] + np.arange(77)
+        source[places] = x = numbers(shape, I8)
+        function = traced(lambda v, i: (-v, i), I8, I64)
+        section = Section(
+            shape, function, (*far, View(None, (stride, 1), start)), (*far, dense(1, shape))
+        )
+        kernel = Kernel(
+            "far", (Buffer(size, I8),), (Buffer(size, I8), Buffer(x.size, I64)), (section,)
+        )
+        indices = np.zeros(shape, I64)
+        cpu_kernels.run_in(kernel, [source, target, indices])
+        np.testing.assert_array_equal(target[places], -x)
+        np.testing.assert_array_equal(indices, places)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,1 @@
+"""Formulas that only some targets use."""

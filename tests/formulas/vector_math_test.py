@@ -1,0 +1,114 @@
+"""The functions that a CPU kernel computes where XLA would call the C library."""
+
+import itertools
+import math
+import pathlib
+import runpy
+import sys
+from unittest import mock
+
+import jax
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import lax
+
+import jax_elemwise as je
+from jax_elemwise.formulas.vector import fits
+from tests.support import accuracy, harness, ulps
+from tests.support.paths import ROOT
+from tests.support.records import transcendental
+
+ROWS = {row.id: row for row in transcendental.ROWS}
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+BOUND = {FLOAT32: 2, FLOAT64: 1}
+TOOLS = ROOT / "tools"
+# The rows for which XLA calls the library, with the `lax` function that `fuse` and the pass meet.
+FROM_LIBM = {
+    "sin": lax.sin,
+    "cos": lax.cos,
+    "tan": lax.tan,
+    "arcsin": lax.asin,
+    "arccos": lax.acos,
+    "arctan": lax.atan,
+    "arctan2": lax.atan2,
+    "power": lax.pow,
+    "cbrt": lax.cbrt,
+    "log": lax.log,
+    "log2": je.log2,
+    "log10": je.log10,
+    "log1p": lax.log1p,
+    "arcsinh": lax.asinh,
+    "arccosh": lax.acosh,
+    "arctanh": lax.atanh,
+    "erf": lax.erf,
+}
+OTHERS = {
+    "exp": lax.exp,
+    "exp2": lax.exp2,
+    "expm1": lax.expm1,
+    "sinh": lax.sinh,
+    "cosh": lax.cosh,
+    "tanh": lax.tanh,
+    "rsqrt": lax.rsqrt,
+    "erfc": lax.erfc,
+    "erfinv": lax.erf_inv,
+}
+
+
+class FitsTest(absltest.TestCase):
+    def test_the_coefficients_are_those_of_the_script(self):
+        with mock.patch.object(sys, "path", [str(TOOLS), *sys.path]):
+            script = runpy.run_path(str(TOOLS / "fit_vector.py"))
+        stored = pathlib.Path(fits.__file__).read_text()
+        self.assertIn(script["two_over_pi_text"](), stored)
+        for table in script["TABLES"][:: 1 if harness.FULL else 6]:
+            self.assertIn(sys.modules["fitting"].table_text(table), stored)
+
+
+@absltest.skipIf(harness.ON_GPU, "the arrays are on a GPU")
+class BoundsTest(parameterized.TestCase):
+    def assert_within(self, bound, reference, *functions):
+        for function in functions:
+            with jax.enable_x64(reference.dtype == FLOAT64):
+                worst = reference.worst_on("cpu", function)
+            self.assertLessEqual(worst.error, bound, worst.where)
+
+    def assert_as_the_library(self, name, *args):
+        dtype = args[0].dtype
+        self.assert_within(BOUND[dtype], accuracy.Reference(ROWS[name], dtype, args), None)
+
+    @parameterized.parameters(
+        list(itertools.product(FROM_LIBM, BOUND))[:: 1 if harness.FULL else 3]
+    )
+    def test_over_the_whole_range(self, name, dtype):
+        reference = accuracy.reference(ROWS[name], dtype, 2**17 if harness.FULL else 2**11)
+        ours = [ROWS[name].ours] * harness.FULL
+        self.assert_within(BOUND[dtype], reference, je.fuse(FROM_LIBM[name]), *ours)
+
+    @parameterized.parameters(list(itertools.product(OTHERS, BOUND))[:: 1 if harness.FULL else 5])
+    def test_the_other_lax_functions_meet_the_ops_bound(self, name, dtype):
+        reference = accuracy.reference(ROWS[name], dtype, 2**15 if harness.FULL else 2**10)
+        self.assert_within(4, reference, je.fuse(OTHERS[name]))
+
+    @parameterized.product(name=["sin", "cos", "tan"], dtype=[FLOAT32, FLOAT64])
+    def test_angles_beside_multiples_of_a_quarter_turn(self, name, dtype):
+        """From small ones, across the end of the vector reduction, to the largest."""
+        rng, count = np.random.default_rng(0), 2**13 if harness.FULL else 2**8
+        turns = np.rint(2 ** rng.uniform(0, 30, count))
+        # Of all floats, these are the closest to such a multiple.
+        closest = 6381956970095103 * 2.0**797 if dtype == FLOAT64 else 16367173 * 2.0**72
+        x = np.array([*(turns * math.pi / 2), closest, np.finfo(dtype).max], dtype)
+        self.assert_as_the_library(name, np.concatenate([x, -np.nextafter(x, 0)]))
+
+    @parameterized.parameters(FLOAT32, FLOAT64)
+    def test_powers_up_to_the_ends_of_the_range(self, dtype):
+        rng, count = np.random.default_rng(0), 2**16 if harness.FULL else 2**9
+        x = np.exp(rng.normal(size=count) * 2 ** rng.uniform(-14, 1, count)).astype(dtype)
+        reach = 1.01 * math.log(np.finfo(dtype).max)
+        with np.errstate(divide="ignore"):
+            y = rng.uniform(-reach, reach, count) / np.log(ulps.widen(x))
+        self.assert_as_the_library("power", x, y.astype(dtype))
+
+
+if __name__ == "__main__":
+    absltest.main()

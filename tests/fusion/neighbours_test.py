@@ -1,0 +1,87 @@
+"""Inside `jit` on a GPU, a fused function takes no more kernels or memory than the plain one."""
+
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from absl.testing import absltest, parameterized
+from jax.scipy.special import erf
+
+import jax_elemwise as je
+from jax_elemwise import offline
+from jax_elemwise._jax import callers
+from tests.support import swapping
+from tests.support.swapping import shaped
+
+VECTOR, STATE = shaped(1 << 22, dtype=jnp.float32), shaped(2, 1 << 22, dtype=jnp.float32)
+X, W = shaped(4096, 1024), shaped(1024, 1024)
+
+
+def price(spot, strike, volatility):
+    d = jnp.log(spot / strike) / volatility + volatility / 2
+    return (spot * (1 + erf(d / 2**0.5)) - strike * (1 + erf((d - volatility) / 2**0.5))) / 2
+
+
+def with_greeks(function, *args):
+    value, backward = jax.vjp(function, *args)
+    return value, backward(jnp.ones_like(value))
+
+
+def with_pullback(function, cotangent, *args):
+    value, backward = jax.vjp(function, *args)
+    return value, backward(cotangent)
+
+
+def pendulum(y):
+    return jnp.stack([y[1], -jnp.sin(y[0])])
+
+
+def runge_kutta(slope, y, h=0.01):
+    k1 = slope(y)
+    k2 = slope(y + h / 2 * k1)
+    k3 = slope(y + h / 2 * k2)
+    return y + h / 6 * (k1 + 2 * k2 + 2 * k3 + slope(y + h * k3))
+
+
+def in_a_loop(slope, y):
+    return jax.lax.fori_loop(0, 9, lambda _, y: runge_kutta(slope, y), y)
+
+
+def build(program, function, *args):
+    return offline.build(lambda *xs: program(function, *xs), *args, compiler_options=swapping.QUICK)
+
+
+class NeighboursTest(parameterized.TestCase):
+    @parameterized.named_parameters(
+        ("greeks", with_greeks, price, *[VECTOR] * 3),
+        ("shared_operands", with_pullback, price, *[VECTOR] * 4),
+        ("runge_kutta", in_a_loop, pendulum, STATE),
+        ("reduction", lambda f, x: f(x).max(1), jnp.sin, X),
+    )
+    def test_it_is_no_worse_than_jit(self, program, function, *args):
+        plain, fused = (build(program, f, *args) for f in (function, je.fuse(function)))
+        self.assertLessEqual(fused.pallas_kernels + fused.xla_kernels, plain.xla_kernels)
+        sizes = (x.compiled.memory_analysis().temp_size_in_bytes for x in (fused, plain))
+        self.assertLessEqual(*sizes)
+
+    def test_between_products_it_is_a_kernel_in_both_passes(self):
+        def gradient(function, x, w):
+            y, backward = jax.vjp(lambda w: function(x @ w) @ w, w)
+            return backward(y)
+
+        # The pass would not swap this function.
+        self.assertEqual(build(gradient, je.fuse(jnp.sin), X, W).pallas_kernels, 2)
+
+    def test_a_backend_that_demands_a_kernel_gets_it(self):
+        with je.backend("pallas"):
+            built = build(lambda f, x: f(x * x) + x, je.fuse(jnp.sin), X)
+        self.assertEqual(built.pallas_kernels, 1)
+
+    def test_it_is_a_kernel_if_its_surroundings_are_unknown(self):
+        with mock.patch.object(callers, "lowered_equation", return_value=None):
+            built = build(lambda f, x: f(x * x) + x, je.fuse(jnp.sin), X)
+        self.assertEqual((built.pallas_kernels, built.xla_kernels), (1, 2))
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,1 @@
+"""What keeps a scalar program intact on its way through XLA."""

@@ -1,0 +1,1 @@
+"""Compiling for an absent GPU."""

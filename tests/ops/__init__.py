@@ -1,0 +1,1 @@
+"""The public functions, most of them through the op table in `support/records`."""

@@ -1,0 +1,1 @@
+"""The GPU's kernels, in the simulator and as machine code."""

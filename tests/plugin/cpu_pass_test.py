@@ -1,0 +1,111 @@
+"""What the pass swaps on a CPU, and that a program then computes what it did before."""
+
+import contextlib
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import lax
+
+import jax_elemwise as je
+from jax_elemwise.cpu import rule
+from jax_elemwise.plugin.hlo import buffers
+from tests.cpu.runtime_test import CpuTest, X, has_kernel
+from tests.support import harness, operands, swapping
+from tests.support.random_programs import random_program
+
+
+def statuses(function, *args):
+    entries = je.explain(function, *args).entries
+    return [x.status for x in entries if x.status != "xla" for _ in range(x.count)]
+
+
+class AutoTest(CpuTest):
+    def test_an_op_and_its_neighbours_become_one_kernel(self):
+        self.assertEqual(statuses(lambda x: je.gelu(x * 2 + x[0]) + x, X), ["swapped"])
+
+    @parameterized.product(name=("gelu", "mish", "sin", "log1p"), dtype=("bfloat16", "float32"))
+    def test_jit_gives_the_bits_of_an_eager_call(self, name, dtype):
+        op, x = getattr(je, name), jnp.asarray(X, dtype)
+        with operands.cpu_kernel_runs():
+            jitted = np.asarray(jax.jit(lambda x: op(x))(x), np.float32)
+        np.testing.assert_array_equal(jitted, np.asarray(op(x), np.float32))
+
+    def test_a_formula_that_xla_splits_is_joined_again(self):
+        function = lambda x, g: jax.vjp(je.mish, x)[1](g)
+        self.assertEqual(statuses(function, X, X), ["swapped"])
+
+    def test_small_arrays_and_other_fusions_stay_with_xla(self):
+        self.assertFalse(has_kernel(lambda x: (je.gelu(x) @ x.T) + 1, X[:4, :4]))
+        self.assertFalse(has_kernel(jnp.sin, X))
+        self.assertEqual(statuses(je.add, 1.0, 2.0), ["kept"])
+
+    def test_the_xla_backend_has_no_kernels_even_when_installed(self):
+        with swapping.installed(), je.backend("xla"):
+            self.assertFalse(has_kernel(lambda x: je.mish(jnp.sin(x)), X))
+
+
+class InstallTest(CpuTest):
+    @parameterized.parameters(
+        (jnp.sin, "float32"),
+        (jnp.log, "float64"),
+        (lambda x: jnp.power(x, x), "float32"),
+        (lax.erf, "float64"),
+    )
+    def test_xlas_slow_functions_are_replaced(self, function, dtype):
+        with jax.enable_x64():
+            x = jnp.asarray(abs(X), dtype)
+            before = function(x)
+            with swapping.installed(), operands.cpu_kernel_runs():
+                after = function(x)
+        np.testing.assert_allclose(after, before, 4 * np.finfo(dtype).eps)
+
+    def test_plain_arithmetic_is_left_alone(self):
+        with swapping.installed():
+            self.assertFalse(has_kernel(lambda x: x * x + 1, X))
+
+    def test_a_scan_updates_its_carry_and_its_stack(self):
+        def solve(x):
+            return lax.scan(lambda c, _: (c + 0.1 * jnp.sin(c), jnp.cos(c)), x, length=4)
+
+        before = jax.jit(solve)(X)
+        with swapping.installed():
+            self.assertEqual(statuses(solve, X).count("swapped"), 2)
+            after = jax.jit(solve)(X)
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-6), after, before)
+
+
+@contextlib.contextmanager
+def every_swap():
+    with (
+        mock.patch.object(rule, "screen", lambda _, site: site.kind == "op" and "forced"),
+        mock.patch.object(rule, "verdict", lambda *_: rule.Verdict(True, "forced")),
+        mock.patch.object(buffers.Buffers, "crowds_output", lambda *_: False),
+        swapping.installed(names=False),
+    ):
+        yield
+
+
+class RandomProgramTest(CpuTest):
+    @parameterized.parameters(range(150 if harness.FULL else 8))
+    def test_swapping_everything_in_place_changes_no_value(self, seed):
+        """Integers make XLA's own results an exact reference."""
+        rng = np.random.default_rng(seed)
+        program = random_program(rng)
+        xs = list(rng.integers(-9, 9, (3, 16, 32), np.int32))
+        w, donated = rng.integers(-2, 2, (32, 32), np.int32), (0,) * (seed % 2)
+
+        def run():
+            function = jax.jit(lambda *args: program(*args)[-3:], donate_argnums=donated)
+            return jax.device_get(function(list(map(jnp.array, xs)), w, seed % 4))
+
+        with je.backend("xla"):
+            wanted = run()
+        with every_swap(), operands.cpu_kernel_runs(), self.assertNoLogs("jax_elemwise", "WARNING"):
+            np.testing.assert_array_equal(run(), wanted)
+
+
+if __name__ == "__main__":
+    absltest.main()

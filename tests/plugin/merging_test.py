@@ -1,0 +1,184 @@
+"""The pass merges fusions and recomputes saved arrays, and no value or buffer suffers by it."""
+
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax import lax
+
+import jax_elemwise as je
+from benchmarks.models import figures
+from jax_elemwise.pallas import launch, rule
+from jax_elemwise.plugin.hlo import buffers
+from jax_elemwise.plugin.passes import joining, memo, merging
+from tests.support import harness, swapping
+from tests.support.random_programs import random_program
+from tests.support.swapping import shaped
+
+X, SQUARE = shaped(16, 32), shaped(32, 32)
+LARGE, WEIGHTS = shaped(16384, 1024), shaped(1024, 1024)
+# XLA would do most of the merging itself, so these leave the siblings, or every step, to the pass.
+APART = {"xla_disable_hlo_passes": "multi_output_fusion"}
+UNFUSED = {"xla_disable_hlo_passes": "multi_output_fusion,priority-fusion"}
+
+
+def _siblings(x, w):
+    y = x @ w
+    return je.silu(y), je.multiply(y, y)
+
+
+def _gated_layers(nn):
+    def loss(weights, x):
+        for up, down in weights:
+            gate, value = jnp.split(x @ up, 2, axis=-1)
+            x = x + (nn.silu(gate) * value) @ down
+        return jnp.mean(jnp.square(x.astype("f4")))
+
+    return jax.grad(loss)
+
+
+@swapping.needs_pass
+class RealSizeTest(parameterized.TestCase):
+    def test_an_activation_is_recomputed_rather_than_saved(self):
+        args = [(shaped(1024, 8192), shaped(4096, 1024))] * 4, shaped(8192, 1024)
+        stock, ours = (swapping.compiled(_gated_layers(nn), *args) for nn in (jax.nn, je.nn))
+        self.assertEqual(ours.reasons.count("recomputes"), 4)
+        self.assertLessEqual(
+            *(figures.of(x.build.compiled)["temporary_bytes"] for x in (ours, stock))
+        )
+        ours.check_structure()
+        ours.check_memory()
+
+    def test_a_saved_array_stays_if_its_source_would_live_longer(self):
+        def fn(x, w):
+            saved = je.mish(y := x @ w)
+            return ((saved * y) @ w) * saved
+
+        with mock.patch.object(rule, "regrouping_pays", lambda *_: True):
+            result = swapping.compiled(fn, LARGE, WEIGHTS)
+        self.assertEqual([len(d.kernel.results) for d in result.swapped], [2])
+
+    def test_a_gated_units_gradients_are_one_kernel_behind_triton_products(self):
+        def backward(x, g, up, gate):
+            return jax.vjp(lambda a, b: je.silu(a) * b, x @ gate, x @ up)[1](g @ up)
+
+        result = swapping.compiled(backward, LARGE, LARGE, WEIGHTS, WEIGHTS, triton=True)
+        (merged,) = result.swapped
+        self.assertEqual(result.merged, [merged])
+        self.assertEqual(merged.nbytes, 5 * 2 * LARGE.size)
+        self.assertEqual(result.build.xla_kernels, 2)
+        result.check_memory()
+
+    @parameterized.named_parameters(
+        ("none_of_our_ops", lambda x: (x * 3, x + 1)),
+        ("other_halves", lambda x: (je.silu(x[:8192]), je.mish(x[8192:]))),
+        ("a_transpose", lambda x: (je.silu(x), x.T * 3)),
+        ("a_row_sum", lambda x: (je.silu(x), x.sum(1))),
+    )
+    def test_what_would_not_gain_stays_apart(self, fn):
+        with swapping.installed(names=False):
+            self.assertEmpty(swapping.compiled(fn, LARGE, flags=APART).merged)
+
+    def test_a_merged_kernel_that_fails_leaves_its_parts(self):
+        def fail_on_two_results(kernel, operands, call=launch.call):
+            if len(kernel.results) == 2:
+                raise RuntimeError("injected")
+            return call(kernel, operands)
+
+        self.addCleanup(memo.forget)
+        memo.forget()
+        with (
+            mock.patch.object(launch, "call", fail_on_two_results),
+            self.assertLogs(level="WARNING"),
+        ):
+            result = swapping.compiled(_siblings, LARGE, WEIGHTS, triton=True)
+        self.assertCountEqual([d.ops for d in result.swapped], [("silu",), ("multiply",)])
+
+    def test_a_fault_while_merging_is_logged_and_leaves_the_swaps(self):
+        fault = mock.patch.object(joining, "applied", side_effect=RuntimeError("injected"))
+        with fault, self.assertLogs(level="WARNING") as logs:
+            result = swapping.compiled(_siblings, LARGE, WEIGHTS, triton=True)
+        self.assertIn("injected", logs.output[0])
+        self.assertLen(result.swapped, 2)
+
+
+def _read_before_an_update(a, w):
+    """The square cannot wait for the difference, because its operand is overwritten in between."""
+    square = je.multiply(a, a)
+    updated = lax.dynamic_update_slice(a, w[:2], (w[0, 0].astype(int), 0))
+    return updated, square - updated
+
+
+@swapping.needs_pass
+class EveryMergeTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(swapping.every_swap())
+        self.enter_context(mock.patch.object(rule, "regrouping_pays", lambda *_: True))
+        self.enter_context(mock.patch.object(merging, "_is_slight", lambda _: True))
+
+    def checked(self, fn, *args, seed=0, flags=APART, **options):
+        result = swapping.compiled(fn, *args, flags=flags, **options)
+        self.assertNotIn("failed", result.reasons)
+        result.check_values(seed)
+        result.check_memory()
+        return result
+
+    def test_three_siblings_in_two_shapes(self):
+        def fn(a):
+            return je.silu(a), je.multiply(a, 3).reshape(-1), a.reshape(8, 64) > jnp.arange(64)
+
+        (merged,) = self.checked(fn, X).swapped
+        self.assertEqual((len(merged.kernel.operands), len(merged.kernel.results)), (1, 3))
+
+    def test_a_result_that_only_the_second_reads_is_not_stored(self):
+        result = self.checked(lambda a, b: je.add(a, b) * a, X, X, flags=UNFUSED)
+        (merged,) = result.swapped
+        self.assertEqual(result.merged, [merged])
+        self.assertLen(merged.kernel.results, 1)
+
+    def test_a_read_does_not_move_past_a_write(self):
+        def run():
+            self.checked(_read_before_an_update, X, SQUARE, donate_argnums=0, flags=UNFUSED)
+
+        run()
+        with mock.patch.object(buffers.Buffers, "may_read_at", lambda *_: True):
+            self.assertRaisesRegex(AssertionError, "after it was overwritten", run)
+
+    def test_a_write_does_not_move_before_a_read(self):
+        with mock.patch.object(buffers.Buffers, "may_write_at", lambda *_: True):
+            self.assertRaisesRegex(
+                AssertionError, "after it was overwritten", self.random_program, 1
+            )
+
+    def test_the_checks_notice_a_wrong_merge(self):
+        def first_result(instruction, joined, origin, point_at=joining._point_at):
+            point_at(instruction, joined, joined.origins[0])
+
+        with mock.patch.object(joining, "_point_at", first_result):
+            self.assertRaises(AssertionError, self.checked, _siblings, X, SQUARE)
+
+    def test_random_programs(self):
+        merges = 0
+        with self.assertNoLogs(level="WARNING"):
+            # In 9 and 85, a fusion waits for another that is merged in the same round.
+            for seed in range(100) if harness.FULL else (0, 1, 9, 85):
+                with self.subTest(seed=seed):
+                    merges += len(self.random_program(seed).merged)
+        self.assertGreater(merges, 0)
+
+    def random_program(self, seed):
+        program = random_program(np.random.default_rng(1000 + seed))
+        return self.checked(
+            lambda a, b, w, i: program([a, b], w, i)[-4:],
+            *(X, X, SQUARE, shaped(dtype=jnp.int32)),
+            seed=seed,
+            flags=(APART, UNFUSED)[seed % 2],
+            donate_argnums=tuple(range(seed % 3)),
+        )
+
+
+if __name__ == "__main__":
+    absltest.main()

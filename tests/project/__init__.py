@@ -1,0 +1,1 @@
+"""The manual, the examples, the public names and the set-up."""

@@ -1,0 +1,1 @@
+"""Quantized arrays and mixed dtypes."""

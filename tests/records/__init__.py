@@ -1,8 +1,0 @@
-"""The table that drives the op tests: one record per op."""
-
-import harness
-from records import activations, exact, special, transcendental
-
-# These have long formulas and slow references.
-_SPECIAL = [row for row in special.ROWS if harness.FULL or row.id == "gammaln"]
-TABLE = (*exact.ROWS, *transcendental.ROWS, *_SPECIAL, *activations.ROWS)

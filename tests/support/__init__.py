@@ -1,0 +1,1 @@
+"""Helpers and data that the tests share."""
