@@ -19,7 +19,7 @@ from jax_elemwise.diagnostics import measuring
 from jax_elemwise.offline import toolchain
 
 _SETS = ("smoke", "full")
-_CPU_SETS = ("core", "cache", "memory", "pipeline", "sweep", "workloads")
+_CPU_SETS = ("core", "cache", "memory", "pipeline", "sweep", "workloads", "fused")
 _COLUMN_GROUPS = {"all": measurement.COLUMNS, "jax": (*measurement.IN_JAX, "copy")}
 
 

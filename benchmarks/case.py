@@ -44,6 +44,8 @@ class Case:
     exact: Callable[..., Any] | None = None
     # A unary op that a second call applies to the result. The counts of bytes leave it out.
     consumer: str = ""
+    # Sums of many terms are checked in units of the ULP of each result's largest element.
+    normwise: bool = False
 
     @property
     def id(self) -> str:

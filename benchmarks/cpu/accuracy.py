@@ -25,8 +25,11 @@ class Reference:
         with jax.enable_x64():
             expected = jax.jit(lambda *xs: function(*measuring.widened(xs)))(*arrays)
         self._expected = jax.tree.leaves(expected)
+        self._floors = [
+            float(np.abs(y).max()) if case.normwise else case.floor for y in self._expected
+        ]
         if case.exact:
-            samples = (x.ravel()[:_EXACT_ELEMENTS].tolist() for x in arrays)
+            samples = (x.flat[:_EXACT_ELEMENTS].tolist() for x in np.broadcast_arrays(*arrays))
             with mpmath.workprec(100):
                 self._exact = list(map(case.exact, *samples))
 
@@ -34,7 +37,8 @@ class Reference:
         """The largest, in ULP. For float64 it is that of a sample, unless the rest is far off."""
         with jax.enable_x64():
             results = list(map(jnp.asarray, jax.tree.leaves(results)))
-        error = measuring.distance(results, self._expected, floor=self._floor)
+        triples = zip(results, self._expected, self._floors, strict=True)
+        error = max(measuring.distance(got, [want], floor=floor) for got, want, floor in triples)
         if self._exact is None or error > _GROSS_ERROR:
             return error
         pairs = zip(np.asarray(results[0]).ravel()[:_EXACT_ELEMENTS].tolist(), self._exact)

@@ -13,6 +13,7 @@ import mpmath
 import jax_elemwise as je
 from benchmarks import catalogue, stock
 from benchmarks.case import Case
+from benchmarks.cpu import fused
 from benchmarks.results import WORKLOAD_GROUPS
 from jax_elemwise.diagnostics.operands import Operand
 
@@ -44,6 +45,7 @@ def sets() -> dict[str, list[Case]]:
         "pipeline": list(_pipelines()),
         "sweep": list(_sweep()),
         "workloads": workloads,
+        "fused": list(fused.cases()),
     }
 
 

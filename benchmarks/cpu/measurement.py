@@ -20,7 +20,7 @@ from benchmarks.cpu import cases, workers
 from benchmarks.cpu.accuracy import Reference
 from benchmarks.modes import Figures, temporary_bytes
 from benchmarks.peers import clock
-from benchmarks.peers.call import chained
+from benchmarks.peers.call import BOTH_PASSES, chained
 
 # The eager call is first, so that its first call finds nothing compiled.
 IN_JAX = ("eager", "ours", "xla")
@@ -123,7 +123,8 @@ class Session:
         for column in columns:
             if column in IN_JAX:
                 # These would be traced on every eager call.
-                if column != "eager" or case.group not in ("gradient", "quantized"):
+                traced = case.group in ("gradient", "quantized") or case.name.endswith(BOTH_PASSES)
+                if column != "eager" or not traced:
                     found[column] = _in_jax(column, case, operands)
                 continue
             ask, slot = self._workers[workers.MODULES[column]].ask, f"{column} {role}"

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
+from benchmarks.cpu.targets import TARGETS
 from benchmarks.results import WORKLOAD_GROUPS, Row
 
 OURS = {"ours": "jit", "eager": "eager"}
@@ -15,6 +16,7 @@ _TITLES = {
     "pipeline": "A producer and then a consumer",
     "workloads": "The workloads",
     "sweep": "From 1 to 10^8 elements",
+    "fused": "Fused functions, 16 MB an operand",
 }
 _KINDS = {"16-bit": ("(bf16", "(f16"), "float32": ("(f32",), "float64": ("(f64",)}
 _WORST = 3
@@ -83,10 +85,31 @@ def lines(rows: Sequence[Row]) -> Iterator[str]:
             if found
         ]:
             yield f"{title}, share of the fastest copy's speed: {', '.join(cells)}"
+    yield from _targets(rows)
     yield from _growth(rows)
     yield from _first_calls(rows)
     if used := [row.figures["temporary bytes"] for row in rows if "temporary bytes" in row.figures]:
         yield f"Most memory used beyond the results: {max(used):.0f} bytes"
+
+
+def _targets(rows: Sequence[Row]) -> Iterator[str]:
+    for target in TARGETS:
+        if not (members := list(filter(target.covers, rows))):
+            continue
+        head = f"{target.subject}, against {target.opponent}"
+        if lacking := [
+            c for c in ("ours", *target.rivals) if any(c not in r.figures for r in members)
+        ]:
+            yield f"{head}: not judged without {', '.join(lacking)}"
+            continue
+        found = speedups(members, "ours", target.rivals).values()
+        mean, worst = statistics.geometric_mean(found), min(found)
+        met = (mean if target.in_the_mean else worst) >= target.least
+        yield (
+            f"{head}, {len(found)} cases: {mean:.2f} times (worst {worst:.2f}). The target of"
+            f" {target.least} {'in the mean' if target.in_the_mean else 'in each'}"
+            f" is {'met' if met else 'MISSED'}"
+        )
 
 
 def _growth(rows: Sequence[Row]) -> Iterator[str]:

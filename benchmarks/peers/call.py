@@ -10,6 +10,9 @@ import numpy as np
 QUANTIZED_OPERANDS = ((0.02, 3), (0.03, -5))
 QUANTIZED_RESULTS = {"add": (0.04, 1), "multiply": (0.06, 1), "sigmoid": (0.008, 1)}
 QUANTIZED_CONVERSION = (0.03, 1)
+NORM_EPSILON = 1e-5
+# Ends the name of a case whose last operand is a cotangent. It gives the gradients, then the value.
+BOTH_PASSES = "_and_vjp"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,6 +26,7 @@ _WRITTEN_OUT: dict[str, Callable[..., Any]] = {
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))),
     "erf": lambda x: special.erf(x).astype(x.dtype, copy=False),
     "gammaln": special.gammaln,
+    "digamma": special.digamma,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
 

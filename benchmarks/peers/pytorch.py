@@ -1,5 +1,6 @@
 """The cases in PyTorch, on a GPU where it has one and otherwise on the CPU."""
 
+import dataclasses
 import functools
 import importlib.metadata
 import itertools
@@ -59,7 +60,7 @@ def arrays(results: Any) -> list[np.ndarray]:
 
     def array(y: Any) -> np.ndarray:
         dtype = ml_dtypes.bfloat16 if y.dtype == torch.bfloat16 else str(y.dtype).split(".")[1]
-        return y.contiguous().view(torch.uint8).cpu().numpy().view(dtype)
+        return y.detach().flatten().view(torch.uint8).cpu().numpy().view(dtype).reshape(y.shape)
 
     return list(map(array, results if isinstance(results, tuple) else [results]))
 
@@ -74,6 +75,12 @@ def variant(column: str, call: Call) -> Callable[..., Any] | None:
     """The case as a function of tensors: eager for the column "torch", and else compiled."""
     import torch
 
+    if call.name.startswith("dropout_block"):  # Its random bits are not JAX's.
+        return None
+    if call.name.endswith(calls.BOTH_PASSES):
+        name = call.name.removesuffix(calls.BOTH_PASSES)
+        forward = variant(column, dataclasses.replace(call, name=name))
+        return forward and _both_passes(forward)
     stages = list(map(_eager, call.stages))
     if column == "torch":
         # Eager autograd would time the forward pass too, which the other columns leave out.
@@ -121,6 +128,19 @@ def _backward(function: Callable[..., Any]) -> Callable[..., Any]:
     return backward
 
 
+def _both_passes(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """As in training: autograd records `forward`, and a compiled one has a compiled backward pass."""
+    import torch
+
+    def run(*tensors: Any) -> Any:
+        *operands, cotangent = tensors
+        inputs = [x.requires_grad_() for x in operands if x.is_floating_point()]
+        value = forward(*operands)
+        return *torch.autograd.grad(value, inputs, cotangent), value
+
+    return run
+
+
 @functools.cache
 def _written_out() -> dict[str, Callable[..., Any]]:
     import torch
@@ -152,7 +172,16 @@ def _written_out() -> dict[str, Callable[..., Any]]:
         m, v = 0.9 * m + 0.1 * grad, 0.99 * v + 0.01 * grad * grad
         return weight - 1e-3 * (m / (v.sqrt() + 1e-8) + 0.01 * weight), m, v
 
+    def negative_binomial(log_mean: Any, size: Any, counts: Any) -> Any:
+        y, log_total = counts.double(), (size + log_mean.exp()).log()
+        ways = (y + size).lgamma() - size.lgamma() - (y + 1).lgamma()
+        return (ways + size * (size.log() - log_total) + y * (log_mean - log_total)).sum()
+
     return {
+        "rms_norm": lambda x, w: functional.rms_norm(x, w.shape, w, calls.NORM_EPSILON),
+        "layer_norm": lambda x, w, b: functional.layer_norm(x, w.shape, w, b, calls.NORM_EPSILON),
+        "softmax": lambda x: functional.softmax(x, -1),
+        "negative_binomial": negative_binomial,
         "gelu": gelu,
         # PyTorch's own starts with a `memcpy`, which CUPTI's kernel records would leave out.
         "masked_fill": lambda x, mask, value: torch.where(mask, value, x),

@@ -13,7 +13,7 @@ _SHORT_NAMES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """An array. Floats are uniform over `domain`, or drawn from `choices` if there are any.
+    """An array. It is drawn from `choices` if there are any. Floats are else uniform over `domain`.
 
     `normal` ones are standard normal instead, folded to above the domain's start if it has one.
     """
@@ -33,10 +33,10 @@ class Operand:
         values: np.ndarray
         if dtype.kind == "b":
             values = rng.integers(2, size=count)
-        elif dtype.kind in "iu":
-            values = np.frombuffer(rng.bytes(count * dtype.itemsize), dtype)
         elif self.choices:
             values = rng.choice(self.choices, count)
+        elif dtype.kind in "iu":
+            values = np.frombuffer(rng.bytes(count * dtype.itemsize), dtype)
         elif self.normal:
             values = rng.standard_normal(count)
             values = abs(values) + self.domain[0] if math.isfinite(self.domain[0]) else values
