@@ -66,6 +66,13 @@ class CasesTest(absltest.TestCase):
         got[-1, -1] *= 1.001
         self.assertGreater(reference.error(got), 1e9)
 
+    def test_a_sum_of_many_terms_is_judged_by_the_largest_element_of_its_own_result(self):
+        x = np.float32([1, 2**-20])
+        both = lambda x: (x, 1024 * x)
+        case = Case("fused", "pair", both, both, (Operand((2,), "float32"),), normwise=True)
+        off = x + np.float32([0, 2**-22])
+        self.assertEqual(Reference(case, [x]).error((off, 1024 * x)), 2)
+
 
 class SessionTest(parameterized.TestCase):
     def session(self, *columns, peers=OWN_ENVIRONMENT):
@@ -83,6 +90,12 @@ class SessionTest(parameterized.TestCase):
     def test_composite_cases_are_checked_and_timed(self, key):
         figures = self.session("ours").measure(case_of("smoke", re.escape(key)).reduced(1000))
         self.assertLessEqual(figures["error"], 1)
+        self.assertGreater(figures["ours"], 0)
+
+    @parameterized.parameters(r"rms_norm_and_vjp\(bf16", "digamma")
+    def test_fused_cases_are_checked_and_timed(self, pattern):
+        figures = self.session("ours").measure(case_of("fused", pattern).reduced(8192))
+        self.assertLessEqual(figures["error"], 2)
         self.assertGreater(figures["ours"], 0)
 
     @parameterized.parameters("ours", "eager")
@@ -108,7 +121,7 @@ class SessionTest(parameterized.TestCase):
 
     @absltest.skipUnless(harness.FULL and PEERS.exists(), "needs --full and `dev.py peers`")
     def test_the_peers_compute_the_same_functions(self):
-        chosen = runner.cpu_selection(["core", "pipeline", "workloads"], re.compile(""))
+        chosen = runner.cpu_selection(["core", "pipeline", "workloads", "fused"], re.compile(""))
         kinds = {
             (case.group, case.call.variant, case.results[0].dtype.itemsize): case for case in chosen
         }
@@ -158,6 +171,19 @@ class SummaryTest(absltest.TestCase):
         *_, growth, first_call = summary.lines(rows)
         self.assertEndsWith(growth, "over that at 10^7: jit 1.20, xla 1.00")
         self.assertEndsWith(first_call, "150 ms, and JAX's 100 ms: 1.50 times as long")
+
+    def test_sets_the_fused_figures_beside_their_targets(self):
+        rows = [
+            row("fused/softmax(f32[8])", ours=2, xla=1, torch=2, compile=9),
+            row("fused/rms_norm_and_vjp(f32[8])", ours=1, xla=8, torch=9, compile=4),
+            row("fused/digamma(f64[8])", ours=1, xla=8, numpy=5),
+        ]
+        pytorch, plain, special = (x for x in summary.lines(rows) if "against" in x)
+        self.assertEndsWith(
+            pytorch, "2.00 times (worst 1.00). The target of 1.2 in the mean is met"
+        )
+        self.assertEndsWith(plain, "2.00 times (worst 0.50). The target of 1 in each is MISSED")
+        self.assertEndsWith(special, "not judged without torch, compile")
 
     def test_the_chart_has_a_column_for_each_core_case(self):
         figures = dict(ours=2, xla=4, onednn=5, copy=1)
