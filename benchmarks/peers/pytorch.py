@@ -129,7 +129,7 @@ def _backward(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _both_passes(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """As in training: autograd records `forward`, and a compiled one has a compiled backward pass."""
+    """As in training. If `forward` is compiled, so is the backward pass that autograd runs."""
     import torch
 
     def run(*tensors: Any) -> Any:
