@@ -183,7 +183,7 @@ def _bind(
     for eqn in others if lowering.is_reporting() else ():
         what = f"{name}, {refusals.operation(eqn)}"
         lowering.record(lowering.Route(what, None, "it is not elementwise"))
-    return _bind_regions(call, inlining.flattened(closed, keep_fused=True), operands, aliases)
+    return _bind_regions(call, inlining.flattened(closed, for_regions=True), operands, aliases)
 
 
 def _bind_regions(
@@ -204,9 +204,9 @@ def _bind_regions(
         written = enumerate(overwritten.get(id(y)) for y in step.results)
         results = call(
             *(values[x] for x in step.operands),
-            jaxpr=step.jaxpr(),
+            jaxpr=inlining.flattened(step.jaxpr()),
             aliases=tuple((dead[x], j) for j, x in written if x in dead),
-            kind="deferred" if step.deferred else "function",
+            kind="function",
         )
         values.update(zip(step.results, results, strict=True))
     return [jaxprs.read(values, y) for y in jaxpr.outvars]

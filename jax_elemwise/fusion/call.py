@@ -21,10 +21,11 @@ from jax_elemwise.fusion import inlining, neighbours, packing, precision, shards
 from jax_elemwise.ir.target import Site
 
 Aliases = tuple[tuple[int, int], ...]
-# Inside `jit`, one of the library's own ops is left to fuse with its neighbours, as the others are.
-# So is a deferred region of a user's function, and perhaps a whole function. One that is nested in
-# a divided function stays a kernel.
-Kind = Literal["function", "kernel", "deferred", "op"]
+# What a call becomes inside `jit`:
+# - "op": one of the library's own ops, which XLA fuses with its neighbours like any other;
+# - "function": a user's function, which is a kernel unless XLA could fuse it with a neighbour;
+# - "kernel": a fused function called from a divided one, which is a kernel whatever is around it.
+Kind = Literal["op", "function", "kernel"]
 
 # `aliases` pairs operands with the results that may overwrite them.
 fused_p = core.Primitive("fused")
@@ -183,7 +184,7 @@ def _lower_in_context(
     elif kind == "function" and (found := callers.lowered_equation(fused_p)):
         site = Site("fused", has_neighbour=neighbours.could_share_a_pass(*found))
     else:
-        site = Site("fused" if kind in ("function", "kernel") else "op")
+        site = Site("op" if kind == "op" else "fused")
     return mlir.lower_fun(functools.partial(_bind_in_parts, site=site, **params))(ctx, *values)
 
 

@@ -21,17 +21,17 @@ from jax_elemwise.ir import intrinsics, program
 _TRANSPARENT = ("jit", "closed_call", "eval_jaxpr", "fused")
 
 
-def flattened(closed: core.ClosedJaxpr, *, keep_fused: bool = False) -> core.ClosedJaxpr:
+def flattened(closed: core.ClosedJaxpr, *, for_regions: bool = False) -> core.ClosedJaxpr:
     """The jaxpr with its constants as its first operands.
 
     The calls that remain have a derivative rule, or a meaning that XLA's share of it must keep.
-    With `keep_fused`, so do those of the user's fused functions.
+    `for_regions` also keeps the calls of fused functions, and the casts that XLA may get to see.
     """
     count = len(closed.consts)
 
     def body(*arrays: Array) -> list[Array]:
         opened = types.SimpleNamespace(jaxpr=closed.jaxpr, consts=arrays[:count])
-        return _Inliner(rewrites.EARLY, keep_fused).run(opened, arrays[count:])
+        return _Inliner(rewrites.EARLY, for_regions).run(opened, arrays[count:])
 
     return jax.make_jaxpr(body)(*(x.aval for x in closed.jaxpr.constvars), *closed.in_avals)
 
@@ -91,8 +91,8 @@ def _has_fusible_backward_pass(eqn: core.JaxprEqn) -> bool:
 
 
 class _Inliner:
-    def __init__(self, rules: Mapping[str, Rule], keep_fused: bool = False) -> None:
-        self._rules, self._keep_fused = rules, keep_fused
+    def __init__(self, rules: Mapping[str, Rule], for_regions: bool = False) -> None:
+        self._rules, self._for_regions = rules, for_regions
         self._casts: dict[int, Any] = {}
 
     def run(self, closed: Any, arrays: Sequence[Any]) -> list[Array]:
@@ -109,7 +109,7 @@ class _Inliner:
         self, eqn: core.JaxprEqn, operands: list[Operand], caller: core.JaxprEqn | None
     ) -> Sequence[Operand]:
         name = eqn.primitive.name
-        if name == "fused" and self._keep_fused and eqn.params["kind"] in ("function", "kernel"):
+        if name == "fused" and self._for_regions and eqn.params["kind"] != "op":
             with eqn.ctx.manager:
                 return [*map(Operand, jaxprs.bind(eqn, [x.array for x in operands]))]
         if name in jaxprs.PLAIN_CALLS and (_is_transparent(eqn) or _has_fusible_body(eqn)):
@@ -134,7 +134,7 @@ class _Inliner:
         return [*map(Operand, results)]
 
     def _bind(self, eqn: core.JaxprEqn, arrays: list[Any]) -> list[Any]:
-        if eqn.primitive is not core.primitives.convert_element_type_p:
+        if self._for_regions or eqn.primitive is not core.primitives.convert_element_type_p:
             return jaxprs.bind(eqn, arrays)
         if (
             self._rules is rewrites.EARLY

@@ -30,16 +30,11 @@ _EPILOGUE |= {"add_relu", "gelu_tanh"}
 
 @dataclasses.dataclass(frozen=True)
 class Region:
-    """The equations that compute `results` from `operands`.
-
-    XLA may fuse a `deferred` one with an operation beside it. It is then left to XLA, as an op
-    inside `jit` is, and the pass decides on the finished fusion.
-    """
+    """The equations that compute `results` from `operands`."""
 
     eqns: Sequence[core.JaxprEqn]
     operands: Sequence[Any]
     results: Sequence[Any]
-    deferred: bool
 
     def jaxpr(self) -> core.ClosedJaxpr:
         def body(*arrays: Any) -> list[Any]:
@@ -97,9 +92,12 @@ def divide(jaxpr: core.Jaxpr, with_rows: bool) -> Iterator[Region | core.JaxprEq
     for consumer in (*others, None):
         wanted = variables(consumer.invars if consumer else jaxpr.outvars)
         eqns = needed(jaxpr, known, wanted)
-        if all(map(_is_free, eqns)):
+        made = {y: eqn for eqn in eqns for y in eqn.outvars}
+        operands = [*dict.fromkeys(x for e in eqns for x in variables(e.invars) if x not in made)]
+        if _is_left_to_xla(eqns, [makers[x] for x in operands if x in makers], consumer):
             yield from eqns
-            known.update(y for eqn in eqns for y in eqn.outvars)
+            # A later kernel takes a view again, or XLA would have to store it.
+            known.update(y for y, eqn in made.items() if y in wanted or not _is_free(eqn))
         else:
             inside, later = set(map(id, eqns)), set()
             for eqn in reversed(eqns):
@@ -109,13 +107,9 @@ def divide(jaxpr: core.Jaxpr, with_rows: bool) -> Iterator[Region | core.JaxprEq
                 # A view is taken again where it is needed, and so its operand is kept instead.
                 if _is_free(eqn) and any(y in later and y not in wanted for y in eqn.outvars):
                     later.update(variables(eqn.invars))
-            made = {y: eqn for eqn in eqns for y in eqn.outvars}
             kept = (y for y, eqn in made.items() if y in later and not _is_free(eqn))
             results = [*dict.fromkeys([*(y for y in wanted if y in made), *kept])]
-            read = (x for eqn in eqns for x in variables(eqn.invars) if x not in made)
-            operands = [*dict.fromkeys(read)]
-            sources = [makers[x] for x in operands if x in makers]
-            yield Region(eqns, operands, results, _is_deferred(eqns, sources, consumer))
+            yield Region(eqns, operands, results)
             known.update(results)
         if consumer:
             yield consumer
@@ -131,13 +125,17 @@ def _name(eqn: core.JaxprEqn) -> str:
 
 def _is_free(eqn: core.JaxprEqn) -> bool:
     """Whether it does no arithmetic that would be worth a kernel."""
-    moves = _name(eqn) in (*jaxprs.VIEWS, "convert_element_type", "widen")
+    moves = _name(eqn) in (*jaxprs.VIEWS, "convert_element_type")
     return moves or jaxprs.is_reshape(eqn)
 
 
-def _is_deferred(
+def _is_left_to_xla(
     eqns: Sequence[core.JaxprEqn], sources: Sequence[core.JaxprEqn], consumer: core.JaxprEqn | None
 ) -> bool:
+    """Whether XLA may fuse the equations with what gives their operands or takes their results.
+
+    They are then bound as under `jit`, and the pass decides on the finished fusion.
+    """
     if consumer and consumer.primitive.name.startswith(_ABSORBING):
         return True
     # XLA keeps a row's reduction in one kernel with what follows it.

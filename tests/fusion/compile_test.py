@@ -143,6 +143,23 @@ class OneKernelTest(parameterized.TestCase):
         self.assertLess(seconds(1000), 2 * 4 * seconds(250))
 
 
+class AgainstJitTest(parameterized.TestCase):
+    def test_a_normalization_keeps_the_one_kernel_of_xla(self):
+        def rms_norm(x, weight):
+            return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight
+
+        build = offline.build(je.fuse(rms_norm), X, like(4096))
+        self.assertEqual((build.pallas_kernels, build.xla_kernels), (0, 1))
+
+    def test_dropout_is_one_kernel_that_reads_no_mask(self):
+        def block(x, bias, key):
+            return jnp.where(jax.random.bernoulli(key, 0.9, x.shape), je.gelu(x + bias) / 0.9, 0)
+
+        build = offline.build(je.fuse(block), X, like(4096), jax.random.key(0))
+        self.assertEqual((build.pallas_kernels, build.xla_kernels), (1, 0))
+        self.assertEqual(build.count("LDL|STL"), 0)
+
+
 class ExplainTest(parameterized.TestCase):
     def test_reports_the_kernel_its_bytes_and_its_accesses(self):
         for _ in range(2):  # the second time, JAX has the lowering in its cache

@@ -72,7 +72,7 @@ def with_gradients(function):
 
 
 class MixedProgramsTest(parameterized.TestCase):
-    @parameterized.parameters(range(72) if harness.FULL else (0, 3))
+    @parameterized.parameters(range(72) if harness.FULL else [0, 3])
     def test_values_and_gradients_are_those_of_jit(self, seed):
         rng, style, is_whole = np.random.default_rng(seed), STYLES[seed // 2 % 6], seed % 2
         choices = INSIDE + UNSHARDED * (style in STYLES[:4]) + BETWEEN * (not is_whole)

@@ -158,7 +158,7 @@ class BetweenTest(fusion_test.FusedTestCase):
             jax.jit(with_cotangent(fused))(x), jax.jit(with_cotangent(function))(x), 1e-5
         )
         calls = [eqn for eqn in fused.trace(x).jaxpr.eqns if eqn.primitive.name == "fused"]
-        self.assertLen([eqn for eqn in calls if eqn.params["kind"] == "function"], kernels)
+        self.assertLen(calls, kernels)
 
     @parameterized.parameters(BETWEEN)
     def test_the_operation_and_its_line_are_named(self, operation, kernels, function):
