@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from jax_elemwise.analysis import indexing
 from jax_elemwise.analysis.indexing import Index, Shape, Start
 from jax_elemwise.ir import spec
+from jax_elemwise.ir.errors import UnsupportedError
 
 
-class UnsafeAliasError(NotImplementedError):
+class UnsafeAliasError(UnsupportedError):
     """`aliases` would let one thread overwrite an element that another has yet to read."""
 
     def __init__(self, aliases: Sequence[tuple[int, int]]) -> None:
@@ -59,7 +60,7 @@ def _apart(a: spec.View, a_shape: Shape, b: spec.View, b_shape: Shape) -> bool:
     for row in {beyond, *map(abs, a.strides + b.strides)} - {0}:
         try:
             (low, high), (first, last) = (indexing.divide(i, row, s)[1].bounds(s) for i, s in sides)
-        except (indexing.Cut, indexing.Refine, NotImplementedError):
+        except (indexing.Cut, indexing.Refine, UnsupportedError):
             continue  # a view wraps around rows of this length, which proves nothing
         if high < first or last < low:
             return True

@@ -1,5 +1,6 @@
 """An array-level jaxpr as a graph of flat arrays, in which a reshape is no operation at all."""
 
+import abc
 import dataclasses
 import itertools
 import math
@@ -57,11 +58,12 @@ class Picked(Node):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Moved(Node):
+class Moved(Node, abc.ABC):
     """Each element is an element of one of the sources."""
 
+    @abc.abstractmethod
     def locate(self, index: Index, shape: Shape) -> tuple[Node, Index]:
-        raise NotImplementedError
+        """The source that holds the element `index` at every point of `shape`, and where."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -9,6 +9,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
+from jax_elemwise.ir.errors import UnsupportedError
+
 Shape = tuple[int, ...]
 
 
@@ -114,7 +116,7 @@ def is_below(index: Index, boundary: int, shape: Shape) -> bool:
 def _separate(index: Index, boundary: int, shape: Shape) -> NoReturn:
     """Cuts off the leading slab, along the steepest axis, that lies on one side of `boundary`."""
     if not any(index.strides):
-        raise NotImplementedError("a dynamic slice straddles the parts of a joined or tiled array")
+        raise UnsupportedError("a dynamic slice straddles the parts of a joined or tiled array")
     axis = max(range(len(shape)), key=lambda i: abs(index.strides[i]))
     stride = index.strides[axis]
     low, high = index.bounds((*shape[:axis], 1, *shape[axis + 1 :]))

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from jax_elemwise.analysis import graph
 from jax_elemwise.analysis.graph import Node
 from jax_elemwise.analysis.indexing import Cut, Index, Refine, Shape, row_major
+from jax_elemwise.ir.errors import UnsupportedError
 
 MAX_PIECES = 256
 # Shifted copies of shifted copies multiply the work: this stops a stencil of stencils early.
@@ -61,7 +62,7 @@ class Piece:
             axes = [i for i, stride in enumerate(store.target.strides) if not stride]
             found.update(axes)
             if math.prod(self.shape[i] for i in axes) != store.terms or len(found) > 1:
-                raise NotImplementedError("a sum runs across the parts of a joined or tiled array")
+                raise UnsupportedError("a sum runs across the parts of a joined or tiled array")
         return found.pop() if found else None
 
 
@@ -104,7 +105,7 @@ def divided(piece: Piece) -> list[Pulled]:
             pending.append(piece.split_axis(ask.axis, ask.at, (piece.shape[ask.axis] - ask.at,)))
             pending.append(piece.split_axis(ask.axis, 0, (ask.at,)))
         if len(done) + len(pending) > MAX_PIECES:
-            raise NotImplementedError(
+            raise UnsupportedError(
                 f"its slices, joins and reshapes cut a result into over {MAX_PIECES} strided parts"
             )
     return done
@@ -130,7 +131,7 @@ def pull(piece: Piece) -> Pulled:
             stack.append((element, operands))
             stack.extend((x, None) for x in reversed(operands))
         if len(reads) > MAX_READS or len(steps) > _MAX_STATES:
-            raise NotImplementedError(f"one element of a result needs over {MAX_READS} reads")
+            raise UnsupportedError(f"one element of a result needs over {MAX_READS} reads")
     return Pulled(piece, tuple(reads), steps, tuple(values), tuple(targets))
 
 
@@ -140,14 +141,14 @@ def _origin(node: Node, index: Index, shape: Shape) -> Element:
         node, index = node.locate(index, shape)
     match node:
         case graph.Unsupported(reason=reason):
-            raise NotImplementedError(reason)
+            raise UnsupportedError(reason)
         case graph.Updated():
-            raise NotImplementedError(
+            raise UnsupportedError(
                 "dynamic_update_slice at a run-time index must be a result that overwrites its"
                 " operand"
             )
         case graph.Summed():
-            raise NotImplementedError("a sum can only be a result, not an intermediate")
+            raise UnsupportedError("a sum can only be a result, not an intermediate")
     return node, index
 
 
@@ -220,6 +221,6 @@ def _joined(pieces: Sequence[Piece]) -> Piece | None:
     both = Piece(shape, tuple(stores))
     try:
         both.summed_axis()
-    except NotImplementedError:
+    except UnsupportedError:
         return None
     return both

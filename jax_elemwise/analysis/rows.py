@@ -18,6 +18,7 @@ from jax.extend import core
 from jax_elemwise.analysis import jaxprs, sections, sums
 from jax_elemwise.analysis.jaxprs import shape_of, variables
 from jax_elemwise.ir import program, spec
+from jax_elemwise.ir.errors import UnsupportedError
 
 # A row's terms should stay in the second-level cache.
 LONGEST_ROW = 1 << 18
@@ -44,7 +45,7 @@ def common_shape(eqns: Sequence[core.JaxprEqn]) -> tuple[int, int] | None:
     """The number and length of the rows of these `reductions`, if there are any."""
     first, *others = set(map(_rows_of, eqns)) or [None]
     if others:
-        raise NotImplementedError("it reduces rows of several lengths")
+        raise UnsupportedError("it reduces rows of several lengths")
     return first
 
 
@@ -132,11 +133,11 @@ class _Closing:
         if not (terms or any(is_total) or any(self.per_row[x.buffer or 0] for x in opened.writes)):
             return opened
         if len(terms) < len(self.kinds) or len(kept) + len(terms) < len(opened.writes):
-            raise NotImplementedError("a result needs the totals of rows that it does not cover")
+            raise UnsupportedError("a result needs the totals of rows that it does not cover")
         for view in (view for view, flag in zip(opened.reads, is_total, strict=True) if flag):
             own = self._of_rows(opened, opened.writes[terms[(view.buffer or 0) - first_total]])
             if dataclasses.replace(own, buffer=view.buffer) != view:
-                raise NotImplementedError("an element needs the total of another row")
+                raise UnsupportedError("an element needs the total of another row")
 
         def compute(*scalars: Array) -> list[Array]:
             given, totals = iter(scalars), scalars[-len(terms) :]
@@ -169,7 +170,7 @@ class _Closing:
         steps = [stride * (n > 1) for stride, n in zip(outer, section.shape, strict=False)]
         whole = inner == 1 and section.shape[-1] == self.length and not view.shifts
         if not whole or any(n % self.length for n in (view.offset, *steps)):
-            raise NotImplementedError("the rows that it reduces are cut or rearranged")
+            raise UnsupportedError("the rows that it reduces are cut or rearranged")
         return spec.View(
             view.buffer, (*(n // self.length for n in steps), 0), view.offset // self.length
         )

@@ -14,6 +14,7 @@ from jax_elemwise.analysis.graph import Node
 from jax_elemwise.analysis.indexing import Index, Start
 from jax_elemwise.analysis.pieces import Piece, Pulled, Store
 from jax_elemwise.ir import program, spec
+from jax_elemwise.ir.errors import UnsupportedError
 
 Aliases = Sequence[tuple[int, int]]
 
@@ -29,12 +30,12 @@ def describe(
     are made from `together` elements share their sections, even if they share no array.
 
     Raises:
-      NotImplementedError: with the reason why there is no such kernel. It is an
+      UnsupportedError: with the reason why there is no such kernel. It is an
         `aliasing.UnsafeAliasError` if there is one without some of the aliases.
     """
     operands, results = _buffers(closed.in_avals), _buffers(closed.out_avals)
     if (count := len(operands) + len(results)) > spec.MAX_BUFFERS:
-        raise NotImplementedError(
+        raise UnsupportedError(
             f"it has {count} operands and results, and a kernel takes at most {spec.MAX_BUFFERS}"
         )
     _validate(aliases, operands, results)
@@ -55,9 +56,9 @@ def describe(
 def _buffers(avals: Sequence[Any]) -> tuple[spec.Buffer, ...]:
     for aval in avals:
         if not all(isinstance(n, int | np.integer) for n in aval.shape):
-            raise NotImplementedError(f"the shape {aval.shape} is symbolic")
+            raise UnsupportedError(f"the shape {aval.shape} is symbolic")
         if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
-            raise NotImplementedError(f"kernels do not cover the dtype {aval.dtype}")
+            raise UnsupportedError(f"kernels do not cover the dtype {aval.dtype}")
     return tuple(spec.Buffer(int(math.prod(a.shape)), np.dtype(a.dtype)) for a in avals)
 
 
@@ -124,7 +125,7 @@ def _parts(group: Sequence[_Root]) -> list[Pulled]:
     batches += [[root for root in group if root.layout == layout] for layout in others]
     try:
         return [part for batch in batches for p in _covering(batch) for part in pieces.divided(p)]
-    except NotImplementedError:
+    except UnsupportedError:
         if len(group) == 1:
             raise
         return [part for root in group for part in _parts([root])]  # their reshapes may conflict

@@ -17,6 +17,7 @@ from jax_elemwise._jax import compat, passes
 from jax_elemwise.core import sharding, targets
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.ir import markers, portable, spec, tags
+from jax_elemwise.ir.errors import UnsupportedError
 from jax_elemwise.ir.target import Site, Target
 
 P = ParamSpec("P")
@@ -32,7 +33,7 @@ class Computation:
     """One computation in the form that each route needs.
 
     `inline` computes it from arrays with plain JAX operations. `describe` gives its kernel from
-    the operands' shapes and dtypes, or raises `NotImplementedError` with the reason there is none.
+    the operands' shapes and dtypes, or raises `UnsupportedError` with the reason there is none.
     `per_shard` serves explicit sharding. From the types of the operands and results, it gives the
     operands' partition specs and the computation that turns their shards into the results' shards.
     `around` is for a kernel that XLA must prepare or finish: it gets a function that launches the
@@ -204,6 +205,14 @@ def _nbytes(ctx: mlir.LoweringRuleContext) -> int:
     return sum(x.size * x.dtype.itemsize for x in avals if isinstance(x.size, int))
 
 
+def _failure(name: str, backend: Backend, step: str, error: Exception) -> str:
+    """The reason to use XLA after an unforeseen error. Only `auto` may go on, with a warning."""
+    if backend != "auto":
+        raise error
+    _log.warning("Leaving %s to XLA.", name, exc_info=error)
+    return f"{step} its kernel failed with {type(error).__name__}: {error}"
+
+
 def _kernel_rule(
     ctx: mlir.LoweringRuleContext, computation: Computation, backend: Backend, site: Site
 ) -> Callable[..., Any] | str:
@@ -236,8 +245,10 @@ def _kernel_rule(
 
     try:
         kernel = computation.describe(*operands)
-    except NotImplementedError as error:
+    except UnsupportedError as error:
         return str(error)
+    except Exception as error:
+        return _failure(computation.name, backend, "describing", error)
     if reason := target.unsupported_reason(kernel):
         return reason
     if backend == "auto" and not (verdict := target.verdict(kernel, site)).pays:
@@ -249,10 +260,7 @@ def _kernel_rule(
     try:
         built = target.build(kernel)
     except Exception as error:
-        if backend != "auto":
-            raise
-        _log.warning("Leaving %s to XLA.", computation.name, exc_info=error)
-        return f"building its kernel failed with {type(error).__name__}: {error}"
+        return _failure(computation.name, backend, "building", error)
 
     def launch(*arrays: Array) -> list[Array]:
         return built([x.reshape(-1) for x in arrays])

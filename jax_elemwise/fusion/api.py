@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend import core
 
 from jax_elemwise._jax import compat
-from jax_elemwise.analysis import jaxprs
+from jax_elemwise.analysis import jaxprs, rows
 from jax_elemwise.core import backends, lowering, targets
 from jax_elemwise.fusion import inlining, refusals, regions
 from jax_elemwise.fusion.call import Aliases, Kind, fused_p
@@ -160,10 +160,19 @@ def _traced(
     return closed, jax.tree.structure(shapes), arrays
 
 
-def apply(name: str, compute: Callable[[], T], *, single_op: bool = False) -> T:
-    """`compute()`, fused. Its operands are the arrays that it closes over."""
+def apply(
+    name: str, compute: Callable[[], T], *, single_op: bool = False, elementwise: bool = False
+) -> T:
+    """`compute()`, fused. Its operands are the arrays that it closes over.
+
+    `single_op` lets XLA fuse it with its neighbours inside `jit`. `elementwise` makes an operation
+    that is not elementwise a `TypeError` on every backend.
+    """
     compute.__name__ = name  # for JAX's own errors
     closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
+    for eqn in regions.outsiders(inlining.flattened(closed).jaxpr, False) if elementwise else ():
+        if eqn.primitive.name != "dim_as_value":
+            raise TypeError(f"{name}: {refusals.operation(eqn)} is not elementwise")
     results = _bind(name, closed, [], [], "op" if single_op else "function")
     return cast(T, jax.tree.unflatten(jax.tree.structure(shapes), results))
 
@@ -175,8 +184,13 @@ def _bind(
     operands = [*closed.consts, *itertools.compress(arrays, used)]
     flat, backend = inlining.flattened(closed), backends.current()
     aliases = _aliases(donated, operands, flat.out_avals)
-    call = functools.partial(fused_p.bind, name=name, backend=backend)
-    if not (others := regions.outsiders(flat.jaxpr, targets.reduces_rows(backend))):
+    with_rows = targets.reduces_rows(backend)
+
+    def call(*arrays: Any, jaxpr: core.ClosedJaxpr, **params: Any) -> list[Array]:
+        params["needs_rows"] = with_rows and bool(rows.reductions(jaxpr.jaxpr))
+        return fused_p.bind(*arrays, jaxpr=jaxpr, name=name, backend=backend, **params)
+
+    if not (others := regions.outsiders(flat.jaxpr, with_rows)):
         return call(*operands, jaxpr=flat, aliases=aliases, kind=kind)
     if backend in backends.DEMANDING_KERNELS:
         raise refusals.error(name, others[0], backend)

@@ -27,7 +27,8 @@ Aliases = tuple[tuple[int, int], ...]
 # - "kernel": a fused function called from a divided one, which is a kernel whatever is around it.
 Kind = Literal["op", "function", "kernel"]
 
-# `aliases` pairs operands with the results that may overwrite them.
+# `aliases` pairs operands with the results that may overwrite them. `needs_rows` says that the
+# function, or the one that this is a derivative of, reduces rows and uses the totals again.
 fused_p = core.Primitive("fused")
 fused_p.multiple_results = True
 # As for the ops: a twin whose lowering JAX may share between equal equations.
@@ -171,9 +172,12 @@ def _with_ops(*operands: Array, jaxpr: core.ClosedJaxpr, **_: Any) -> list[Array
 
 
 @compat.weak_cache
-def _stages(jaxpr: core.ClosedJaxpr, name: str, aliases: Aliases, with_rows: bool) -> stages.Stages:
+def _stages(
+    jaxpr: core.ClosedJaxpr, name: str, aliases: Aliases, with_rows: bool, needs_rows: bool
+) -> stages.Stages:
     widened = jax.make_jaxpr(functools.partial(_with_ops, jaxpr=jaxpr))(*jaxpr.in_avals)
-    return stages.divide(name, shards.localized(inlining.for_kernel(widened)), aliases, with_rows)
+    local = shards.localized(inlining.for_kernel(widened))
+    return stages.divide(name, local, aliases, with_rows=with_rows, needs_rows=needs_rows)
 
 
 def _lower_in_context(
@@ -212,11 +216,12 @@ def _lower(
     name: str,
     aliases: Aliases,
     backend: Backend,
+    needs_rows: bool,
     site: Site,
 ) -> Any:
     on_cpu = compat.lowering_platforms(ctx) == ("cpu",) and backend != "simulate"
     staged: Callable[[], stages.Stages] = functools.cache(
-        lambda: _stages(jaxpr, name, aliases, on_cpu)
+        lambda: _stages(jaxpr, name, aliases, on_cpu, needs_rows)
     )
     computation: lowering.Computation = lowering.Computation(
         name,

@@ -12,6 +12,7 @@ from jax.extend import core
 from jax_elemwise._jax import compat
 from jax_elemwise.analysis import jaxprs
 from jax_elemwise.analysis.jaxprs import shape_of
+from jax_elemwise.ir.errors import UnsupportedError
 
 
 def localized(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
@@ -19,7 +20,7 @@ def localized(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
 
     A sum over a sharded axis gains a `psum`. A replicated operand that meets a sharded one gains a
     dynamic slice, which the kernel reads in place, and so its gradient an `all_gather`. Anything
-    else that would need another device's elements raises `NotImplementedError`.
+    else that would need another device's elements raises `UnsupportedError`.
     """
     atoms: list[Any] = [*closed.jaxpr.invars, *(y for eqn in closed.eqns for y in eqn.outvars)]
     axes = dict(item for x in atoms for item in x.aval.sharding.mesh.shape.items())
@@ -64,7 +65,7 @@ def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Array]:
     shape, divisions = _local_shape(result), _divisions(result)
     changes: dict[str, Any] = {key: None for key in ("sharding", "out_sharding") if key in params}
     if result.sharding.spec.unreduced:
-        raise NotImplementedError(f"the result of {name} is unreduced")
+        raise UnsupportedError(f"the result of {name} is unreduced")
     if name == "psum_invariant":
         return [lax.psum(x, params["axes"]) for x in operands]
     if name in jaxprs.IDENTITIES or jaxprs.is_elementwise(eqn):
@@ -120,7 +121,7 @@ def _check_whole_axes(eqn: core.JaxprEqn, avals: Sequence[Any]) -> None:
 
 
 def _across_devices(eqn: core.JaxprEqn) -> Exception:
-    return NotImplementedError(f"its {eqn.primitive.name} moves elements between devices")
+    return UnsupportedError(f"its {eqn.primitive.name} moves elements between devices")
 
 
 def _replaced(shape: Sequence[int], axis: int, extent: int) -> tuple[int, ...]:

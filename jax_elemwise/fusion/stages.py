@@ -20,6 +20,7 @@ from jax_elemwise.analysis.jaxprs import needed, shape_of, variables
 from jax_elemwise.core import primitive
 from jax_elemwise.fusion import precision
 from jax_elemwise.ir import spec
+from jax_elemwise.ir.errors import UnsupportedError
 
 Values = dict[Any, Any]  # by variable
 
@@ -53,18 +54,42 @@ class Stages:
 
 
 def divide(
-    name: str, closed: core.ClosedJaxpr, aliases: Sequence[tuple[int, int]], with_rows: bool
+    name: str,
+    closed: core.ClosedJaxpr,
+    aliases: Sequence[tuple[int, int]],
+    *,
+    with_rows: bool,
+    needs_rows: bool,
 ) -> Stages:
-    """The stages of a jaxpr without calls. An alias that would not be safe is left out."""
-    # The end of a ragged row is computed twice, and so a kernel that reduces overwrites nothing.
-    reducing = rows.reductions(closed.jaxpr) if with_rows else []
-    wanted, partial_sums = [] if reducing else list(aliases), True
+    """The stages of a jaxpr without calls. An alias that would not be safe is left out.
+
+    `with_rows` says that the target can reduce rows inside a kernel, and `needs_rows` that the
+    user's function does so. If it does not, every sum is a closing one or comes from a derivative,
+    and XLA can finish it after the kernel instead.
+    """
+    if with_rows and (reducing := rows.reductions(closed.jaxpr)):
+        try:
+            # The end of a ragged row is computed twice, so such a kernel overwrites nothing.
+            return _divide_with_retries(name, closed, [], reducing)
+        except UnsupportedError:
+            if needs_rows:
+                raise
+    return _divide_with_retries(name, closed, aliases, [])
+
+
+def _divide_with_retries(
+    name: str,
+    closed: core.ClosedJaxpr,
+    aliases: Sequence[tuple[int, int]],
+    reducing: Sequence[core.JaxprEqn],
+) -> Stages:
+    wanted, partial_sums = list(aliases), True
     while True:
         try:
             return _divide(name, closed, wanted, partial_sums, reducing)
         except _UnsafeAliasesError as error:
             wanted = [pair for pair in wanted if pair not in error.args]
-        except NotImplementedError:
+        except UnsupportedError:
             if not partial_sums or not any(map(_is_sum, closed.eqns)):
                 raise
             partial_sums = False  # a run of terms may straddle a join: write every term instead

@@ -16,6 +16,7 @@ from jax_elemwise.core import backends, lowering, targets
 from jax_elemwise.cpu import launch
 from jax_elemwise.fusion import api
 from jax_elemwise.ir import tags
+from jax_elemwise.ir.errors import UnsupportedError
 from jax_elemwise.prepared import descriptions, recordings
 from jax_elemwise.prepared.descriptions import Description
 from jax_elemwise.prepared.recordings import Recording
@@ -261,7 +262,7 @@ def _specialized(
     else:
         try:
             exported, capability = _exported(jitted, args, device)
-        except (NotImplementedError, ValueError) as error:
+        except (NotImplementedError, ValueError) as error:  # also how `export` refuses a program
             reason = str(error)
         else:
             # Running what would be saved is what gives a replay the same bits.
@@ -286,7 +287,7 @@ def _exported(
     with compat.mosaic_architecture(capability) if capability else lowering.for_recording():
         exported = export.export(jitted, platforms=[_platform(device)])(*unplaced)
     if exported.nr_devices > 1:
-        raise NotImplementedError("it runs on a mesh, and a recording is for one device")
+        raise UnsupportedError("it runs on a mesh, and a recording is for one device")
     if f"@{_KERNEL_CALL}" not in exported.mlir_module():
         return exported, None
     # Kernels are lowered for this process's own GPUs where it has some.

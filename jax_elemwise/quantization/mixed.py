@@ -168,7 +168,8 @@ def _binary(
         result = casting.astype(result, recipe.dtype or sources[0].dtype, saturate=True)
         return images.finished(result, target, channels) if recipe.layouts else result
 
-    return api.apply(f"{_NAME}_{api.name_of(recipe.op)}", compute)
+    # A reduction in a post-op would see the layout's axes, and its padding.
+    return api.apply(f"{_NAME}_{api.name_of(recipe.op)}", compute, elementwise=True)
 
 
 _compiled_binary = define.op("recipe")(_binary)

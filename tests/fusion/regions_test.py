@@ -44,6 +44,8 @@ INSIDE = {
     "select": lambda x: jnp.select([x > 1, x > 0, x < -1], [x * x, -x, 3 * x], 0.5),
     "piecewise": lambda x: jnp.piecewise(x, [x < 0, x > 1], [jnp.square, 2.0, lambda v: 3 * v]),
     "polyval": lambda x: jnp.polyval(x[0, :4], x) + jnp.polyval(np.float32([1, 0, -2]), x),
+    "scaled_by_a_column": lambda x: x * x[:, :1],
+    "norms_of_a_slice": lambda x: jnp.sqrt((x[:, :4] ** 2).sum(-1)),
     "stencil": lambda x: x.at[1:-1].set(x[:-2] * x[2:]),
     "column": lambda x: (x * x).at[:, -2].add(x[:, 0]),
     "element": lambda x: (x * x).at[1, 2].set(7.0),
@@ -58,9 +60,9 @@ INSIDE = {
 }
 # Each with the operation that no kernel holds, and how many kernels surround it.
 BETWEEN = [
-    ("reduce_sum", 0, lambda x: x * lax.rsqrt((x * x).mean(-1, keepdims=True))),
-    ("reduce_sum", 1, lambda x: x / (x * x).sum()),
-    ("reduce_max", 0, lambda x: jnp.exp(2 * x - (2 * x).max(-1, keepdims=True))),
+    ("reduce_sum", 0, lambda x: x * lax.rsqrt((x * x).mean(0, keepdims=True))),
+    ("reduce_prod", 1, lambda x: x / (1 + x * x / 8).prod()),
+    ("reduce_max", 0, lambda x: jnp.exp(2 * x - (2 * x).max(0, keepdims=True))),
     ("dot_general", 2, lambda x: je.gelu(je.silu(x) @ x.T) * jnp.tanh(x[:, :4])),
     ("dot_general", 0, lambda x: jax.nn.relu(x @ x.T + x[0, :4])),
     ("gather", 0, lambda x: x[jnp.array([1, 0])] ** 2),

@@ -8,6 +8,7 @@ import collections
 import itertools
 from collections.abc import Iterable, Iterator
 
+from jax_elemwise.ir.errors import UnsupportedError
 from jax_elemwise.plugin.hlo import graph as hlo
 from jax_elemwise.plugin.hlo.proto import Message
 
@@ -69,7 +70,7 @@ class Buffers:
         # XLA takes the entry's layouts anew from an edited module's parameters and root.
         declared, root = graph.module.host_program_shape, graph.instructions(entry)[entry.root_id]
         if [*declared.parameters, declared.result] != [x.shape for x in (*parameters, root)]:
-            raise NotImplementedError("the program's arguments or results have a special placement")
+            raise UnsupportedError("the program's arguments or results have a special placement")
         self._outputs = frozenset(self._walk(entry)[1])
         self._untouchable.update(n for p in parameters for n in self._nodes(entry, p.id))
         for x in graph.module.input_output_alias.entries:
@@ -88,9 +89,9 @@ class Buffers:
             if self._surely.same(operand, result):
                 pairs.append((i, j))
             elif self._perhaps.same(operand, result):
-                raise NotImplementedError("it is not certain whether XLA runs it in place")
+                raise UnsupportedError("it is not certain whether XLA runs it in place")
         if any(len({pair[side] for pair in pairs}) < len(pairs) for side in (0, 1)):
-            raise NotImplementedError("it reads the buffer that it overwrites through two operands")
+            raise UnsupportedError("it reads the buffer that it overwrites through two operands")
         return pairs
 
     def may_overwrite(
@@ -217,7 +218,7 @@ class Buffers:
     def _walk(self, where: Message) -> tuple[list[list[Node]], list[Node]]:
         """Passes through a computation. Returns the nodes of each parameter and of the root."""
         if where.id in self._visited:
-            raise NotImplementedError("a computation is called from two places")
+            raise UnsupportedError("a computation is called from two places")
         self._visited.add(where.id)
         parameters = [self._nodes(where, p.id) for p in self._graph.parameters(where)]
         self._tick(born=itertools.chain(*parameters))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_elemwise.ir import tags
+from jax_elemwise.ir.errors import UnsupportedError
 from jax_elemwise.plugin.hlo import proto
 from jax_elemwise.plugin.hlo.proto import Message
 
@@ -56,17 +57,17 @@ class ArrayType:
 
 
 def array_type(shape: Message) -> ArrayType:
-    """Raises `NotImplementedError` unless `shape` is a dense array in device memory."""
+    """Raises `UnsupportedError` unless `shape` is a dense array in device memory."""
     if shape.element_type not in _TYPES:
-        raise NotImplementedError(f"kernels do not cover XLA's element type {shape.element_type}")
+        raise UnsupportedError(f"kernels do not cover XLA's element type {shape.element_type}")
     if any(shape.is_dynamic_dimension):
-        raise NotImplementedError("a shape is dynamic")
+        raise UnsupportedError("a shape is dynamic")
     layout = shape.layout
     if layout.tiles or layout.element_size_in_bits or layout.memory_space:
-        raise NotImplementedError("an array is tiled, packed or in a special memory space")
+        raise UnsupportedError("an array is tiled, packed or in a special memory space")
     order = tuple(reversed(layout.minor_to_major))
     if len(order) != len(shape.dimensions):
-        raise NotImplementedError("an array has no layout")
+        raise UnsupportedError("an array has no layout")
     return ArrayType(tuple(shape.dimensions), np.dtype(_TYPES[shape.element_type][0]), order)
 
 
@@ -97,7 +98,7 @@ def literal(constant: Message) -> np.ndarray:
     else:
         values = np.array(data, f"u{dtype.itemsize}" if dtype.kind == "f" else dtype).view(dtype)
     if not values.size or values.tobytes() != values[:1].tobytes() * values.size:
-        raise NotImplementedError("it holds a table of constants")
+        raise UnsupportedError("it holds a table of constants")
     return values[:1].reshape(())
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import jax
 
 from jax_elemwise._jax import compat
+from jax_elemwise.ir.errors import UnsupportedError
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ def start(key: Hashable, compute: Callable[[], T]) -> Callable[[], T]:
         try:
             with _workers, compat.single_device(), jax.disable_jit(False):
                 outcome.set_result(compute())
-        except NotImplementedError as obstacle:  # without the traceback, which holds the module
+        except UnsupportedError as obstacle:  # without the traceback, which holds the module
             outcome.set_result(str(obstacle))  # type: ignore[arg-type]
         except Exception as error:
             outcome.set_exception(error)
@@ -52,7 +53,7 @@ def start(key: Hashable, compute: Callable[[], T]) -> Callable[[], T]:
 
 def _refuse_if_stuck() -> None:
     if not all(outcome.done() for outcome in _overdue):
-        raise NotImplementedError("an earlier step of the pass has not ended")
+        raise UnsupportedError("an earlier step of the pass has not ended")
 
 
 def _result(outcome: futures.Future[T]) -> T:
@@ -63,7 +64,7 @@ def _result(outcome: futures.Future[T]) -> T:
         raise TimeoutError(f"a step took over {_PATIENCE_SECONDS} seconds")
     result: T = outcome.result()
     if isinstance(result, str):
-        raise NotImplementedError(result)
+        raise UnsupportedError(result)
     return result
 
 

@@ -14,6 +14,7 @@ from jax_elemwise._jax import compat
 from jax_elemwise.analysis import aliasing
 from jax_elemwise.core import targets
 from jax_elemwise.ir import spec
+from jax_elemwise.ir.errors import UnsupportedError
 from jax_elemwise.ir.target import Target, Verdict
 from jax_elemwise.plugin import hlo, hook
 from jax_elemwise.plugin.hlo import buffers, editing
@@ -101,14 +102,14 @@ def _regrouped(
     def gains(new: Sequence[hlo.Fusion], old: Sequence[hlo.Fusion]) -> bool:
         try:
             kernels, before = ([_translation(x, ()) for x in side] for side in (new, old))
-        except NotImplementedError:
+        except UnsupportedError:
             return False
         verdicts = (_verdict(*pair, target) for pair in zip(new, kernels, strict=True))
         return target.regrouping_pays(kernels, before) and all(x.pays for x in verdicts)
 
     try:
         return regrouping.regrouped(graph, joining.Criteria(target, gains))
-    except NotImplementedError as obstacle:
+    except UnsupportedError as obstacle:
         log.debug("Keeping XLA's fusions as they are: %s", obstacle)
     except Exception:
         log.warning("Keeping XLA's fusions as they are.", exc_info=True)
@@ -144,7 +145,7 @@ class _Module:
         try:
             reason = _unconsidered(fusion, target)
             if self._explained or not reason:
-                with contextlib.suppress(*[NotImplementedError] * bool(reason)):
+                with contextlib.suppress(*[UnsupportedError] * bool(reason)):
                     required = self._buffers.required(fusion) if fusion.in_order else []
                     kernel = _translation(fusion, tuple(required))
             if not reason:
@@ -192,7 +193,7 @@ class _Module:
 
 def _failure(fusion: hlo.Fusion, error: Exception) -> str:
     """The reason to keep a fusion. An error that was not foreseen is logged."""
-    if isinstance(error, NotImplementedError):
+    if isinstance(error, UnsupportedError):
         return str(error)
     log.warning("Keeping XLA's kernel for %s.", fusion.instruction.name, exc_info=error)
     return f"the pass failed on it with {type(error).__name__}: {error}"

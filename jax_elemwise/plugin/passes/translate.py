@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax_elemwise.analysis import sections, sums
 from jax_elemwise.core import primitive
 from jax_elemwise.ir import spec
+from jax_elemwise.ir.errors import UnsupportedError
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo.proto import Message
 from jax_elemwise.plugin.passes import patterns
@@ -22,13 +23,13 @@ _MOST_TERMS = 32
 
 
 def kernel(fusion: hlo.Fusion, aliases: Sequence[tuple[int, int]] = ()) -> spec.Kernel:
-    """The kernel on the fusion's operands and results, or `NotImplementedError` with a reason."""
+    """The kernel on the fusion's operands and results, or `UnsupportedError` with a reason."""
     operands = [hlo.array_type(x.shape) for x in fusion.graph.parameters(fusion.body)]
     results = [hlo.array_type(shape) for _, shape in fusion.results]
     if any(len(index) > 1 for index, _ in fusion.results):
-        raise NotImplementedError("its result is a nested tuple")
+        raise UnsupportedError("its result is a nested tuple")
     if not all(math.prod(x.shape) for x in results):
-        raise NotImplementedError("a result is empty")
+        raise UnsupportedError("a result is empty")
     buffers = [jax.ShapeDtypeStruct(x.stored_shape, x.dtype) for x in operands]
     with jax.enable_x64(True):
         closed = jax.make_jaxpr(lambda *xs: _Translation(fusion, xs).results())(*buffers)
@@ -79,7 +80,7 @@ class _Translation:
 
     def _held(self, instruction: Message) -> Array:
         if instruction.id not in self._values:
-            raise NotImplementedError("it computes further with the result of a reduction")
+            raise UnsupportedError("it computes further with the result of a reduction")
         return self._values[instruction.id]
 
     def _value(self, instruction: Message, dtype: np.dtype | None = None) -> Array:
@@ -97,9 +98,9 @@ class _Translation:
         if opcode == "reduce":
             return self._short_sum(instruction)
         if opcode not in (*_ELEMENTWISE, *_WITH_ATTRIBUTES, "parameter", "bitcast", "convert"):
-            raise NotImplementedError(f"it holds a {opcode}")
+            raise UnsupportedError(f"it holds a {opcode}")
         if instruction.result_accuracy:
-            raise NotImplementedError(f"its {opcode} asks for a particular accuracy")
+            raise UnsupportedError(f"its {opcode} asks for a particular accuracy")
         result = hlo.array_type(instruction.shape)
         sources = self._operands(instruction)
         operands = [self._value(x) for x in sources]
@@ -115,7 +116,7 @@ class _Translation:
         else:
             value = _elementwise(opcode, result.dtype)(*operands)
         if (value.shape, value.dtype) != (result.shape, result.dtype):
-            raise NotImplementedError(f"its {opcode} mixes types")
+            raise UnsupportedError(f"its {opcode} mixes types")
         return value
 
     def _reduction_behind(self, output: Message) -> list[Message]:
@@ -128,9 +129,9 @@ class _Translation:
         types = [hlo.array_type(x.shape) for x in chain]
         plain = all(x.order == tuple(sorted(x.order)) for x in types)
         if not plain or len({x.dtype for x in types[output.opcode == "convert" :]}) > 1:
-            raise NotImplementedError("it rearranges the result of a reduction")
+            raise UnsupportedError("it rearranges the result of a reduction")
         if not jnp.issubdtype(types[0].dtype, jnp.floating):
-            raise NotImplementedError("it holds a reduction that is not a sum of floats")
+            raise UnsupportedError("it holds a reduction that is not a sum of floats")
         return chain
 
     def _terms(self, reduce: Message) -> Array:
@@ -143,14 +144,14 @@ class _Translation:
         dtype = hlo.array_type(terms.shape).dtype
         from_zero = start.opcode == "constant" and hlo.literal(start) == 0
         if not (adds and from_zero and jnp.issubdtype(dtype, jnp.floating)):
-            raise NotImplementedError("it holds a reduction that is not a sum of floats")
+            raise UnsupportedError("it holds a reduction that is not a sum of floats")
         return lax.convert_element_type(self._value(terms), "f8" if dtype == np.float64 else "f4")
 
     def _short_sum(self, reduce: Message) -> Array:
         """Term by term, as in a loop fusion that adds the parts of a split matrix product."""
         terms, axes = self._terms(reduce), reduce.dimensions
         if len(axes) != 1 or not 0 < terms.shape[axes[0]] <= _MOST_TERMS:
-            raise NotImplementedError("it holds a long reduction")
+            raise UnsupportedError("it holds a long reduction")
         total = functools.reduce(lax.add, jnp.unstack(terms, axis=axes[0]), terms.dtype.type(0))
         return lax.convert_element_type(total, hlo.array_type(reduce.shape).dtype)
 
@@ -159,11 +160,11 @@ class _Translation:
         source = self._terms(reduce)
         axes = sorted(reduce.dimensions)
         if not axes or axes != list(range(axes[0], axes[-1] + 1)):
-            raise NotImplementedError("it sums over axes that are not adjacent")
+            raise UnsupportedError("it sums over axes that are not adjacent")
         parts = source.shape[: axes[0]], source.shape[axes[0] : axes[-1] + 1]
         outer, rows, inner = map(math.prod, (*parts, source.shape[axes[-1] + 1 :]))
         if inner == 1 or rows == 1:
-            raise NotImplementedError("it sums along rows, and kernels sum only down columns")
+            raise UnsupportedError("it sums along rows, and kernels sum only down columns")
         return sums.partial_sum_p.bind(source, layout=sums.Layout(outer, rows, inner, run=rows))
 
 
@@ -179,7 +180,7 @@ def _reinterpret(x: Array, dtype: np.dtype) -> Array:
     if x.dtype == dtype:
         return x
     if x.dtype.itemsize != dtype.itemsize or np.dtype(bool) in (x.dtype, dtype):
-        raise NotImplementedError(f"it reinterprets {x.dtype} as {dtype}")
+        raise UnsupportedError(f"it reinterprets {x.dtype} as {dtype}")
     return lax.bitcast_convert_type(x, dtype)
 
 
@@ -187,13 +188,13 @@ def _elementwise(opcode: str, dtype: np.dtype) -> Callable[..., Array]:
     if dtype == np.bool_ and opcode in _ON_BOOLEANS:
         return _ON_BOOLEANS[opcode]
     if opcode == "power" and dtype.kind in "iu":
-        raise NotImplementedError("it holds a power of integers")
+        raise UnsupportedError("it holds a power of integers")
     return _ELEMENTWISE[opcode]
 
 
 def _compare(instruction: Message, _: hlo.ArrayType, x: Array, y: Array) -> Array:
     if jnp.issubdtype(x.dtype, jnp.floating) and hlo.compares_totally(instruction):
-        raise NotImplementedError("it compares floats in their total order")
+        raise UnsupportedError("it compares floats in their total order")
     compare: Callable[..., Array] = getattr(lax, instruction.comparison_direction.lower())
     return compare(x, y)
 
