@@ -27,40 +27,42 @@ def check(kernel: spec.Kernel) -> None:
 
 
 def _is_safe(kernel: spec.Kernel, operand: int, result: int) -> bool:
-    writes = [(w, s.shape) for s in kernel.sections for w in s.writes if w.buffer == result]
-    for section in kernel.sections:
+    writes = [(w, s.shape) for s in kernel.nests for w in s.writes if w.buffer == result]
+    for nest in kernel.nests:
         # No element is written twice, so a read of what its own point writes meets no other write.
         own = {
-            _index(view, section.shape)
-            for i, view in enumerate(section.writes)
-            if view.buffer == result and i not in section.summed
+            _index(view, nest.shape)
+            for i, view in enumerate(nest.writes)
+            if view.buffer == result and i not in nest.summed
         }
-        direct = [view for view in section.reads if _index(view, section.shape) not in own]
-        for read in (*direct, *_reads_for_shifts((*section.reads, *section.writes))):
-            if read.buffer == operand and not all(_apart(read, section.shape, *w) for w in writes):
+        direct = [view for view in nest.reads if _index(view, nest.shape) not in own]
+        for read in (*direct, *_reads_for_offsets((*nest.reads, *nest.writes))):
+            if read.buffer == operand and not all(_disjoint(read, nest.shape, *w) for w in writes):
                 return False
     return True
 
 
-def _reads_for_shifts(views: Sequence[spec.View]) -> Iterator[spec.View]:
-    for shift in (shift for view in views for shift in view.shifts):
-        yield from shift.reads
-        yield from _reads_for_shifts(shift.reads)
+def _reads_for_offsets(views: Sequence[spec.View]) -> Iterator[spec.View]:
+    for dynamic in (dynamic for view in views for dynamic in view.dynamic_offsets):
+        yield from dynamic.reads
+        yield from _reads_for_offsets(dynamic.reads)
 
 
 def _index(view: spec.View, shape: Shape) -> Index:
-    shifts = tuple((Start((s.program, s.reads), s.limit), s.stride) for s in view.shifts)
-    return Index(view.offset, view.strides or (0,) * len(shape), shifts)
+    dynamic_offsets = tuple(
+        (Start((s.program, s.reads), s.limit), s.stride) for s in view.dynamic_offsets
+    )
+    return Index(view.offset, view.strides or (0,) * len(shape), dynamic_offsets)
 
 
-def _apart(a: spec.View, a_shape: Shape, b: spec.View, b_shape: Shape) -> bool:
+def _disjoint(a: spec.View, a_shape: Shape, b: spec.View, b_shape: Shape) -> bool:
     """Whether two views lie in separate ranges of the buffer, or of each of its rows."""
     sides = [(_index(a, a_shape), a_shape), (_index(b, b_shape), b_shape)]
     beyond = 1 + max(index.bounds(shape)[1] for index, shape in sides)
     for row in {beyond, *map(abs, a.strides + b.strides)} - {0}:
         try:
             (low, high), (first, last) = (indexing.divide(i, row, s)[1].bounds(s) for i, s in sides)
-        except (indexing.Cut, indexing.Refine, UnsupportedError):
+        except (indexing.SplitRange, indexing.SplitAxis, UnsupportedError):
             continue  # a view wraps around rows of this length, which proves nothing
         if high < first or last < low:
             return True

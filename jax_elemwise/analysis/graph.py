@@ -71,10 +71,10 @@ class Strided(Moved):
     extents: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
-    shifts: tuple[tuple[Start, int], ...]
+    dynamic_offsets: tuple[tuple[Start, int], ...]
 
     def locate(self, index: Index, shape: Shape) -> tuple[Node, Index]:
-        found = indexing.zero(shape).shifted(self.offset, self.shifts)
+        found = indexing.zero(shape).shifted(self.offset, self.dynamic_offsets)
         digits = indexing.digits(index, self.extents, shape)
         for digit, stride in zip(digits, self.strides, strict=True):
             found = found.plus(digit, stride)
@@ -240,7 +240,7 @@ def _view(eqn: core.JaxprEqn, sources: list[Node], shape: Shape) -> Node:
             return _window(source, own, shape, sources[1:])
     update, extents, starts = sources[1], shape_of(eqn.invars[1]), sources[2:]
     window = _window(source, own, extents, starts)
-    if window.shifts:
+    if window.dynamic_offsets:
         return Updated((source, update), math.prod(extents), window)
     firsts = [_known(*each) for each in zip(starts, np.subtract(own, extents), strict=True)]
     return _overlaid(source, own, update, extents, [(first or 0, 1) for first in firsts])
@@ -254,7 +254,7 @@ def _strided(
     source: Node,
     axes: Iterable[tuple[Any, Any]],
     offset: int = 0,
-    shifts: Sequence[tuple[Start, int]] = (),
+    dynamic_offsets: Sequence[tuple[Start, int]] = (),
 ) -> Strided:
     """Merges neighbouring `(extent, stride)` axes: each one left may force a finer space."""
     extents: list[int] = []
@@ -265,7 +265,7 @@ def _strided(
         else:
             extents.append(extent)
             strides.append(stride)
-    return Strided((source,), tuple(extents), tuple(strides), int(offset), tuple(shifts))
+    return Strided((source,), tuple(extents), tuple(strides), int(offset), tuple(dynamic_offsets))
 
 
 def _broadcast(source: Node, own: Shape, shape: Shape, axes: Iterable[int]) -> Node:
@@ -300,13 +300,13 @@ def _known(start: Node, limit: int) -> int | None:
 
 
 def _window(source: Node, own: Shape, extents: Shape, starts: Sequence[Node]) -> Strided:
-    offset, shifts, strides = 0, [], row_major(own)
+    offset, dynamic_offsets, strides = 0, [], row_major(own)
     for start, n, extent, stride in zip(starts, own, extents, strides, strict=True):
         if (first := _known(start, n - extent)) is None:
-            shifts.append((Start(start, n - extent), stride))
+            dynamic_offsets.append((Start(start, n - extent), stride))
         else:
             offset += first * stride
-    return _strided(source, zip(extents, strides, strict=True), offset, shifts)
+    return _strided(source, zip(extents, strides, strict=True), offset, dynamic_offsets)
 
 
 def _overlaid(

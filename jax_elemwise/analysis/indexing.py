@@ -1,7 +1,7 @@
 """Element numbers as affine functions over an iteration space.
 
 Some arithmetic on them, such as a remainder, is affine only on a finer or smaller space. It then
-raises `Refine` or `Cut`, and the caller tries again on the space that these name.
+raises `SplitAxis` or `SplitRange`, and the caller tries again on the space that these name.
 """
 
 import dataclasses
@@ -14,14 +14,14 @@ from jax_elemwise.ir.errors import UnsupportedError
 Shape = tuple[int, ...]
 
 
-class Refine(Exception):
+class SplitAxis(Exception):
     """Asks for `axis` to become two, the inner one of extent `inner`."""
 
     def __init__(self, axis: int, inner: int) -> None:
         self.axis, self.inner = axis, inner
 
 
-class Cut(Exception):
+class SplitRange(Exception):
     """Asks for the points before and from `at` on `axis` to be treated apart."""
 
     def __init__(self, axis: int, at: int) -> None:
@@ -38,28 +38,32 @@ class Start:
 
 @dataclasses.dataclass(frozen=True)
 class Index:
-    """`offset + sum(point * strides) + sum(start * stride for start, stride in shifts)`."""
+    """`offset + sum(point * strides)`, plus `start * stride` for each of `dynamic_offsets`."""
 
     offset: int
     strides: tuple[int, ...]
-    shifts: tuple[tuple[Start, int], ...] = ()
+    dynamic_offsets: tuple[tuple[Start, int], ...] = ()
 
     def plus(self, other: "Index", times: int = 1) -> "Index":
         pairs = zip(self.strides, other.strides, strict=True)
         moved = Index(self.offset + times * other.offset, tuple(a + times * b for a, b in pairs))
-        scaled = ((start, times * stride) for start, stride in other.shifts)
-        return moved.shifted(0, (*self.shifts, *scaled)) if self.shifts or other.shifts else moved
+        scaled = ((start, times * stride) for start, stride in other.dynamic_offsets)
+        return (
+            moved.shifted(0, (*self.dynamic_offsets, *scaled))
+            if self.dynamic_offsets or other.dynamic_offsets
+            else moved
+        )
 
-    def shifted(self, offset: int, shifts: Iterable[tuple[Start, int]] = ()) -> "Index":
-        total = dict(self.shifts)
-        for start, stride in shifts:
+    def shifted(self, offset: int, dynamic_offsets: Iterable[tuple[Start, int]] = ()) -> "Index":
+        total = dict(self.dynamic_offsets)
+        for start, stride in dynamic_offsets:
             total[start] = total.get(start, 0) + stride
         return Index(self.offset + offset, self.strides, tuple(x for x in total.items() if x[1]))
 
     def bounds(self, shape: Shape) -> tuple[int, int]:
         """The least and greatest value."""
         spans = [stride * (n - 1) for stride, n in zip(self.strides, shape, strict=True)]
-        spans += [stride * start.limit for start, stride in self.shifts]
+        spans += [stride * start.limit for start, stride in self.dynamic_offsets]
         low, high = sum(x for x in spans if x < 0), sum(x for x in spans if x > 0)
         return self.offset + low, self.offset + high
 
@@ -67,7 +71,7 @@ class Index:
         """On a space whose `axis` is replaced by axes that start at `first` and move by `steps`."""
         stride = self.strides[axis]
         strides = (*self.strides[:axis], *(stride * k for k in steps), *self.strides[axis + 1 :])
-        return Index(self.offset + first * stride, strides, self.shifts)
+        return Index(self.offset + first * stride, strides, self.dynamic_offsets)
 
 
 def zero(shape: Shape) -> Index:
@@ -83,8 +87,10 @@ def divide(index: Index, divisor: int, shape: Shape) -> tuple[Index, Index]:
     first, rest = divmod(index.offset, divisor)
     # If the remainder is affine, then one step from the origin along each axis determines it.
     strides = [(rest + stride) // divisor for stride in index.strides]
-    shifts = [(start, (rest + stride) // divisor) for start, stride in index.shifts]
-    quotient = Index(first, tuple(strides)).shifted(0, shifts)
+    dynamic_offsets = [
+        (start, (rest + stride) // divisor) for start, stride in index.dynamic_offsets
+    ]
+    quotient = Index(first, tuple(strides)).shifted(0, dynamic_offsets)
     remainder = index.plus(quotient, -divisor)
     low, high = remainder.bounds(shape)
     if low >= 0 and high < divisor:
@@ -92,7 +98,7 @@ def divide(index: Index, divisor: int, shape: Shape) -> tuple[Index, Index]:
     for axis, (stride, n) in enumerate(zip(index.strides, shape, strict=True)):
         period = divisor // math.gcd(divisor, stride)
         if 1 < period < n:
-            raise Cut(axis, n - n % period) if n % period else Refine(axis, period)
+            raise SplitRange(axis, n - n % period) if n % period else SplitAxis(axis, period)
     _separate(remainder, divisor if high >= divisor else 0, shape)
 
 
@@ -121,4 +127,4 @@ def _separate(index: Index, boundary: int, shape: Shape) -> NoReturn:
     stride = index.strides[axis]
     low, high = index.bounds((*shape[:axis], 1, *shape[axis + 1 :]))
     room = boundary - 1 - high if stride > 0 else low - boundary
-    raise Cut(axis, min(max(room // abs(stride) + 1, 1), shape[axis] - 1))
+    raise SplitRange(axis, min(max(room // abs(stride) + 1, 1), shape[axis] - 1))

@@ -1,8 +1,8 @@
 """Reductions along the last axis whose results are used again, as in a softmax.
 
 Such a jaxpr is first cut open: each reduction's terms become one more result, and its totals one
-more operand. What remains is elementwise. Its sections are then closed again, which is possible if
-each covers whole rows and reads only their own totals.
+more operand. What remains is elementwise. Its loop nests are then closed again, which is possible
+if each covers whole rows and reads only their own totals.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from jax_elemwise.analysis import jaxprs, sections, sums
+from jax_elemwise.analysis import jaxprs, loop_nests, sums
 from jax_elemwise.analysis.jaxprs import shape_of, variables
 from jax_elemwise.ir import program, spec
 from jax_elemwise.ir.errors import UnsupportedError
@@ -68,7 +68,7 @@ def _rows_of(eqn: core.JaxprEqn) -> tuple[int, int] | None:
 
 
 def describe(name: str, closed: core.ClosedJaxpr, shape: tuple[int, int]) -> spec.Kernel:
-    """As `sections.describe`, for a jaxpr whose reductions are all over rows of this `shape`."""
+    """As `loop_nests.describe`, for a jaxpr whose reductions are all over rows of this `shape`."""
     count, length = shape
     eqns = [eqn for eqn in closed.eqns if _rows_of(eqn) == shape]
     made = {y: eqn.primitive for eqn in closed.eqns for y in eqn.outvars}
@@ -100,7 +100,7 @@ def describe(name: str, closed: core.ClosedJaxpr, shape: tuple[int, int]) -> spe
     with jax.enable_x64(True):
         totals = [jax.ShapeDtypeStruct((count,), dtype) for dtype in wide]
         traced = jax.make_jaxpr(opened)(closed.in_avals, totals)
-    kernel = sections.describe(name, traced, together=count * length)
+    kernel = loop_nests.describe(name, traced, together=count * length)
     kinds = tuple(_KINDS[eqn.primitive.name] for eqn in eqns)
     closing = _Closing(len(closed.in_avals), per_row, kinds, length)
     results = zip(kernel.results, per_row, strict=False)
@@ -108,7 +108,7 @@ def describe(name: str, closed: core.ClosedJaxpr, shape: tuple[int, int]) -> spe
         name,
         kernel.operands[: len(closed.in_avals)],
         tuple(spec.Buffer(count, x.dtype) if flag else x for x, flag in results),
-        tuple(map(closing.section, kernel.sections)),
+        tuple(map(closing.nest, kernel.nests)),
     )
 
 
@@ -121,7 +121,7 @@ class _Closing:
     kinds: tuple[spec.Reduction, ...]
     length: int
 
-    def section(self, opened: spec.Section) -> spec.Section:
+    def nest(self, opened: spec.LoopNest) -> spec.LoopNest:
         first_total, first_terms = self.operand_count, len(self.per_row)
         is_total = [x.buffer is not None and x.buffer >= first_total for x in opened.reads]
         terms = {
@@ -155,7 +155,7 @@ class _Closing:
         with jax.enable_x64(True):
             code = program.trace(opened.program.name, compute, inputs)
         writes = (opened.writes[j] for j in kept)
-        return spec.Section(
+        return spec.LoopNest(
             opened.shape,
             code,
             tuple(view for view, flag in zip(opened.reads, is_total, strict=True) if not flag),
@@ -164,11 +164,11 @@ class _Closing:
             self.kinds,
         )
 
-    def _of_rows(self, section: spec.Section, view: spec.View) -> spec.View:
+    def _of_rows(self, nest: spec.LoopNest, view: spec.View) -> spec.View:
         """From a view of elements in whole rows to the view of their row numbers."""
         *outer, inner = view.strides or (0,)
-        steps = [stride * (n > 1) for stride, n in zip(outer, section.shape, strict=False)]
-        whole = inner == 1 and section.shape[-1] == self.length and not view.shifts
+        steps = [stride * (n > 1) for stride, n in zip(outer, nest.shape, strict=False)]
+        whole = inner == 1 and nest.shape[-1] == self.length and not view.dynamic_offsets
         if not whole or any(n % self.length for n in (view.offset, *steps)):
             raise UnsupportedError("the rows that it reduces are cut or rearranged")
         return spec.View(

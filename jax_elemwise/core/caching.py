@@ -54,7 +54,7 @@ def _copied(code: Any) -> Any:
 def _fingerprint(x: Any) -> Hashable:
     """Equal for code that computes the same values. No derivative is taken of what is running."""
     if isinstance(x, Program):
-        return x.name, x.listing(), tuple(x.outputs)
+        return x.name, x.basic_block(), tuple(x.outputs)
     if not isinstance(x, core.ClosedJaxpr | core.Jaxpr):
         return exact_key(x)
     jaxpr, consts = getattr(x, "jaxpr", x), getattr(x, "consts", ())

@@ -17,7 +17,7 @@ from jax_elemwise._jax import compat, interop
 from jax_elemwise.core import backends, caching, lowering, products, sharding
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.ir import spec
-from jax_elemwise.ir.listing import Slot
+from jax_elemwise.ir.basic_block import Var
 from jax_elemwise.ir.portable import evaluate, interpret
 from jax_elemwise.ir.program import Program
 from jax_elemwise.ir.target import Site
@@ -114,8 +114,8 @@ def _bind_needed(
     """Binds a derived program without the operands it ignores or the results it only copies."""
     results = {
         i: operands[x.index]
-        for i, x in enumerate(program.listing().outputs)
-        if isinstance(x, Slot) and x.index < len(operands)
+        for i, x in enumerate(program.basic_block().outputs)
+        if isinstance(x, Var) and x.index < len(operands)
     }
     computed = [i not in results for i in range(len(avals))]
     if any(computed):
@@ -208,7 +208,7 @@ def describe(program: Program, *operands: Any, orders: Orders = ()) -> spec.Kern
         program.name,
         operands=tuple(spec.Buffer(math.prod(x.shape), x.dtype) for x in operands),
         results=tuple(spec.Buffer(math.prod(shape), y.dtype) for y in program.outputs),
-        sections=(spec.Section(shape, program, reads, writes),),
+        nests=(spec.LoopNest(shape, program, reads, writes),),
     )
 
 

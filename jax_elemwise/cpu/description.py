@@ -24,14 +24,14 @@ def lines(kernel: spec.Kernel, isa: InstructionSet) -> tuple[str, ...]:
         tiling = (
             f"{math.prod(nest.tile_counts)} tiles of {rows} x {math.prod(nest.tile[: nest.width])}"
         )
-        found.append(f"{tiling}, {how} {len(loop.hot.steps)} operations")
+        found.append(f"{tiling}, {how} {len(loop.hot.instructions)} operations")
         if nest.reducing:
             found.append(f"  each row is reduced in the cache: {', '.join(nest.reducing.kinds)}")
         found += [f"  {_access(kernel, nest, x)}" for x in nest.accesses]
     return tuple(found)
 
 
-def _access(kernel: spec.Kernel, nest: schedule.Nest, x: schedule.Access) -> str:
+def _access(kernel: spec.Kernel, nest: schedule.TiledNest, x: schedule.Access) -> str:
     if x.view.buffer is None:
         return "iota: computed from the index"
     role, buffers = ("result", kernel.results) if x.written else ("operand", kernel.operands)
@@ -41,5 +41,5 @@ def _access(kernel: spec.Kernel, nest: schedule.Nest, x: schedule.Access) -> str
         how = f"staged {plan.pattern_of(nest, x).value}"
     elif x.written and rule.streams(kernel) and plan.may_stream(kernel, nest):
         how += ", stored past the caches"
-    moving = ", at a run-time offset" if x.view.shifts else ""
+    moving = ", at a run-time offset" if x.view.dynamic_offsets else ""
     return f"{role} {x.view.buffer}, {buffer.dtype}[{buffer.size}]: {how}{moving}"

@@ -3,8 +3,8 @@
 import functools
 
 from jax_elemwise.formulas import elementary
+from jax_elemwise.ir.basic_block import Dialect
 from jax_elemwise.ir.features import Feature
-from jax_elemwise.ir.listing import Dialect
 
 DIALECT = Dialect(
     frozenset(

@@ -1,4 +1,4 @@
-"""Each step of a scalar program as vector instructions, with XLA's meaning.
+"""Each instruction of a scalar program as vector instructions, with XLA's meaning.
 
 Only correctly rounded operations are used, so every instruction set gives the same bits.
 """
@@ -18,24 +18,24 @@ from jax_elemwise.cpu.builder import I32, Value, signed
 from jax_elemwise.cpu.conversions import narrowed, widened
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir.basic_block import Instruction, by_squaring
 from jax_elemwise.ir.dtypes import BF16, BOOL, F32, F64, FLOATS
-from jax_elemwise.ir.listing import Step, by_squaring
 from jax_elemwise.ir.spec import Reduction
 
 Rule = Callable[..., Value]
 
 
-def covers(step: Step) -> bool:
-    return step.name in _ANY_DTYPE or step.name in _rules(step.operands[0].dtype)
+def covers(inst: Instruction) -> bool:
+    return inst.name in _ANY_DTYPE or inst.name in _rules(inst.operands[0].dtype)
 
 
-def emit(step: Step, operands: Sequence[Value], isa: InstructionSet) -> Value:
-    name, dtype = step.name, step.operands[0].dtype
+def emit(inst: Instruction, operands: Sequence[Value], isa: InstructionSet) -> Value:
+    name, dtype = inst.name, inst.operands[0].dtype
     if name in _ANY_DTYPE:
-        return _ANY_DTYPE[name](step, *operands)
+        return _ANY_DTYPE[name](inst, *operands)
     rule = _rules(dtype)[name]
     if name in _PARAMETERS:
-        rule = functools.partial(rule, *(dict(step.params)[key] for key in _PARAMETERS[name]))
+        rule = functools.partial(rule, *(dict(inst.params)[key] for key in _PARAMETERS[name]))
     if dtype not in FLOATS:
         return rule(*operands)
     if name in _EXTREMA:
@@ -45,7 +45,7 @@ def emit(step: Step, operands: Sequence[Value], isa: InstructionSet) -> Value:
     # float32 has over twice the digits of a narrower float, so that rounding a sum or a product a
     # second time gives the correctly rounded result.
     result = rule(*(widened(x, dtype) for x in operands))
-    if step.result.dtype != dtype:
+    if inst.result.dtype != dtype:
         return result
     if dtype == BF16 and name in _ONE_INSTRUCTION:
         return conversions.rounded_bfloat16(result)
@@ -65,23 +65,23 @@ def _sign_bit(x: Value) -> int:
     return 1 << (8 * x.dtype.itemsize - 1)
 
 
-def _convert(step: Step, x: Value) -> Value:
-    return conversions.convert(x, step.operands[0].dtype, step.result.dtype)
+def _convert(inst: Instruction, x: Value) -> Value:
+    return conversions.convert(x, inst.operands[0].dtype, inst.result.dtype)
 
 
-def _recast(step: Step, x: Value) -> Value:
+def _recast(inst: Instruction, x: Value) -> Value:
     """A formula's NaN is quiet or is its operand, which spares `convert`'s care for the rest."""
-    if (step.operands[0].dtype, step.result.dtype) == (F32, BF16):
+    if (inst.operands[0].dtype, inst.result.dtype) == (F32, BF16):
         return narrowed(x, BF16)
-    return _convert(step, x)
+    return _convert(inst, x)
 
 
-def _bitcast(step: Step, x: Value) -> Value:
-    stored = conversions.to_memory(x, step.operands[0].dtype)
-    return conversions.from_memory(stored, step.result.dtype)
+def _bitcast(inst: Instruction, x: Value) -> Value:
+    stored = conversions.to_memory(x, inst.operands[0].dtype)
+    return conversions.from_memory(stored, inst.result.dtype)
 
 
-def _select(step: Step, which: Value, *cases: Value) -> Value:
+def _select(inst: Instruction, which: Value, *cases: Value) -> Value:
     if which.dtype == BOOL:
         return which.select(cases[-1], cases[0])
     result = cases[0]
@@ -90,9 +90,9 @@ def _select(step: Step, which: Value, *cases: Value) -> Value:
     return result
 
 
-def _nextafter(step: Step, x: Value, y: Value) -> Value:
+def _nextafter(inst: Instruction, x: Value, y: Value) -> Value:
     """On the bits alone, so that subnormals count."""
-    dtype = step.result.dtype
+    dtype = inst.result.dtype
     a, b = (conversions.to_memory(v, dtype).view(signed(dtype)) for v in (x, y))
     sign = _sign_bit(a)
     size, goal = a & (sign - 1), b & (sign - 1)

@@ -16,9 +16,9 @@ from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.cpu.loops import Cursor
 from jax_elemwise.ir.dtypes import BOOL, FLOAT8
 
-# A lookup takes about as long as this many steps on one byte of a vector.
+# A lookup takes about as long as this many instructions on one byte of a vector.
 _LOOKUP_COST = 0.4
-# Widening a float8 and rounding it again take about this many steps.
+# Widening a float8 and rounding it again take about this many instructions.
 _FLOAT8_STEPS = 20
 # With fewer uses of each entry, filling the table and fetching it from memory cost too much.
 _USES_AN_ENTRY = 4
@@ -32,8 +32,10 @@ def pays(loop: loops.Loop, size: int) -> bool:
     key, result = loop.inputs[0].dtype, loop.stored[0]
     if key == BOOL or max(key.itemsize, result.itemsize) > 2:
         return False
-    steps = len(loop.hot.steps) + _FLOAT8_STEPS * (result in FLOAT8 and len(loop.hot.steps) > 1)
-    return size >= _USES_AN_ENTRY * 256**key.itemsize and steps > _LOOKUP_COST * 4 * loop.lanes
+    insts = len(loop.hot.instructions) + _FLOAT8_STEPS * (
+        result in FLOAT8 and len(loop.hot.instructions) > 1
+    )
+    return size >= _USES_AN_ENTRY * 256**key.itemsize and insts > _LOOKUP_COST * 4 * loop.lanes
 
 
 @dataclasses.dataclass(frozen=True)

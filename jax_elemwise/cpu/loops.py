@@ -18,8 +18,8 @@ from jax_elemwise.cpu.builder import CACHE_LINE, U32, Function, Module, Value, j
 from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.dialect import DIALECT
 from jax_elemwise.cpu.isa import InstructionSet
+from jax_elemwise.ir.basic_block import BasicBlock, Constant, Instruction, Operand, Var
 from jax_elemwise.ir.dtypes import BF16, FLOATS
-from jax_elemwise.ir.listing import Constant, Listing, Operand, Slot, Step
 from jax_elemwise.ir.program import Program
 
 # The hardware's own prefetcher stops at the end of each page.
@@ -43,8 +43,8 @@ class Loop:
     over the rows.
     """
 
-    code: Listing
-    hot: Listing = dataclasses.field(compare=False)
+    code: BasicBlock
+    hot: BasicBlock = dataclasses.field(compare=False)
     stored: tuple[np.dtype, ...]
     summed: frozenset[int]
     isa: InstructionSet
@@ -58,16 +58,16 @@ class Loop:
         summed: frozenset[int],
         isa: InstructionSet,
     ) -> "Loop":
-        return cls(program.listing(DIALECT), program.hot_path(DIALECT), stored, summed, isa)
+        return cls(program.basic_block(DIALECT), program.hot_path(DIALECT), stored, summed, isa)
 
     @functools.cached_property
-    def inputs(self) -> list[Slot]:
+    def inputs(self) -> list[Var]:
         return [x for x, used in zip(self.code.inputs, self.code.reads(), strict=True) if used]
 
     @functools.cached_property
     def lanes(self) -> int:
-        """Fills a register with the type that most steps work in. LLVM splits wider ones."""
-        operands = [step.operands[-1] for step in self.hot.steps] or self.hot.outputs[:-1]
+        """Fills a register with the type that most instructions work in. LLVM splits wider ones."""
+        operands = [inst.operands[-1] for inst in self.hot.instructions] or self.hot.outputs[:-1]
         sizes = [max(x.dtype.itemsize, 4 * (x.dtype in FLOATS)) for x in operands]
         widest = 8 if 2 * sizes.count(8) > len(sizes) else min(4, max(sizes))
         return self.isa.vector_bytes // widest
@@ -75,8 +75,8 @@ class Loop:
     @property
     def unroll(self) -> int:
         """Independent vectors hide the latency of a chain, but take registers and compile time."""
-        steps = len(self.hot.steps)
-        return 4 if steps <= 100 else 2 if steps <= 1000 else 1
+        insts = len(self.hot.instructions)
+        return 4 if insts <= 100 else 2 if insts <= 1000 else 1
 
     @property
     def block(self) -> int:
@@ -96,16 +96,16 @@ class Loop:
 
 def evaluate(
     function: Function,
-    steps: Iterable[Step],
+    insts: Iterable[Instruction],
     parts: Sequence[Values],
     isa: InstructionSet,
     lanes: int,
 ) -> None:
-    """Adds the steps' results to each of `parts`, whose instructions it interleaves."""
-    for step in steps:
+    """Adds the instructions' results to each of `parts`, whose instructions it interleaves."""
+    for inst in insts:
         for values in parts:
-            operands = [read(function, values, x, lanes) for x in step.operands]
-            values[step.result] = instructions.emit(step, operands, isa)
+            operands = [read(function, values, x, lanes) for x in inst.operands]
+            values[inst.result] = instructions.emit(inst, operands, isa)
 
 
 def read(function: Function, values: Values, x: Operand, lanes: int) -> Value:
@@ -162,11 +162,11 @@ class _Generator:
             if x not in self._streamed
         }
         fixed, varying = dict(scalars), []
-        for step in loop.hot.steps:
-            if all(x in fixed or isinstance(x, Constant) for x in step.operands):
-                evaluate(function, [step], [fixed], loop.isa, lanes)
+        for inst in loop.hot.instructions:
+            if all(x in fixed or isinstance(x, Constant) for x in inst.operands):
+                evaluate(function, [inst], [fixed], loop.isa, lanes)
             else:
-                varying.append(step)
+                varying.append(inst)
 
         with function.loop(0, length, loop.block) as column:
             parts = [dict(fixed) for _ in range(loop.unroll)]
@@ -192,7 +192,7 @@ class _Generator:
         values = scalars | {
             x: load(self._sources[x], x.dtype, lanes, index) for x in self._streamed
         }
-        evaluate(function, code.steps, [values], self._loop.isa, lanes)
+        evaluate(function, code.instructions, [values], self._loop.isa, lanes)
         for j, y in enumerate(code.outputs):
             result = read(function, values, y, lanes)
             if j in self._totals:
@@ -200,7 +200,7 @@ class _Generator:
             else:
                 self._targets[j].store(conversions.to_memory(result, y.dtype), index)
 
-    def _load_block(self, x: Slot, column: Value) -> list[Value]:
+    def _load_block(self, x: Var, column: Value) -> list[Value]:
         address, lanes, block = self._sources[x], self._lanes, self._loop.block
         start = address + column * x.dtype.itemsize
         prefetch(start, block * x.dtype.itemsize)

@@ -19,33 +19,33 @@ from jax_elemwise.ir import spec
 
 @dataclasses.dataclass(frozen=True)
 class Offsets:
-    """`shifted` holds an access's number, its shifts, and the bytes of one of its elements."""
+    """`shifted` holds an access's number, its dynamic offsets, and its element size."""
 
-    shifted: tuple[tuple[int, tuple[spec.Shift, ...], int], ...]
+    shifted: tuple[tuple[int, tuple[spec.DynamicOffset, ...], int], ...]
     isa: InstructionSet
 
     def generate(self) -> Module:
         module = Module()
         function = module.function(ROUTINE, 2)
         addresses = function.arguments[1]
-        for number, shifts, itemsize in self.shifted:
-            offset = self._total(function, shifts) * itemsize
+        for number, dynamic_offsets, itemsize in self.shifted:
+            offset = self._total(function, dynamic_offsets) * itemsize
             addresses.store(addresses.load(index=number) + offset, number)
         return module
 
-    def _total(self, function: Function, shifts: Sequence[spec.Shift]) -> Value:
-        offsets = (self._offset(function, shift) for shift in shifts)
+    def _total(self, function: Function, dynamic_offsets: Sequence[spec.DynamicOffset]) -> Value:
+        offsets = (self._offset(function, dynamic) for dynamic in dynamic_offsets)
         return functools.reduce(operator.add, offsets, function.constant(0))
 
-    def _offset(self, function: Function, shift: spec.Shift) -> Value:
-        code, values = shift.program.listing(DIALECT), loops.Values()
-        for slot, view in zip(code.inputs, shift.reads, strict=True):
-            index = self._total(function, view.shifts) + view.offset
+    def _offset(self, function: Function, dynamic: spec.DynamicOffset) -> Value:
+        code, values = dynamic.program.basic_block(DIALECT), loops.Values()
+        for var, view in zip(code.inputs, dynamic.reads, strict=True):
+            index = self._total(function, view.dynamic_offsets) + view.offset
             if view.buffer is None:
-                values[slot] = index.cast(slot.dtype).splat(1)
+                values[var] = index.cast(var.dtype).splat(1)
             else:
                 buffer = function.arguments[0].load(index=view.buffer)
-                values[slot] = loops.load(buffer, slot.dtype, 1, index)
-        loops.evaluate(function, code.steps, [values], self.isa, 1)
+                values[var] = loops.load(buffer, var.dtype, 1, index)
+        loops.evaluate(function, code.instructions, [values], self.isa, 1)
         start = loops.read(function, values, code.outputs[0], 1).lane(0).at_least(0)
-        return start.cast(U64).at_most(shift.limit).view(I64) * shift.stride
+        return start.cast(U64).at_most(dynamic.limit).view(I64) * dynamic.stride

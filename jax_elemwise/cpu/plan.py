@@ -81,7 +81,7 @@ def make(kernel: spec.Kernel, isa: InstructionSet, *, threads: int, streams: boo
     return packer.finish(threads, huge)
 
 
-def may_stream(kernel: spec.Kernel, nest: schedule.Nest) -> bool:
+def may_stream(kernel: spec.Kernel, nest: schedule.TiledNest) -> bool:
     """Scratch memory must stay in the cache, and an overwritten operand is there already."""
     overwritten = {j for _, j in kernel.aliases}
     cached = any(x.staged or x.view.buffer in overwritten for x in nest.accesses if x.written)
@@ -95,10 +95,10 @@ class _Packer:
         self._routines: dict[Routine, int] = {}
         self._nests: list[Nest] = []
         self._accesses: list[Access] = []
-        self._shifted: list[tuple[int, tuple[spec.Shift, ...], int]] = []
+        self._shifted: list[tuple[int, tuple[spec.DynamicOffset, ...], int]] = []
         self._tiles = self._scratch_bytes = 0
 
-    def add(self, nest: schedule.Nest, streams: bool) -> None:
+    def add(self, nest: schedule.TiledNest, streams: bool) -> None:
         counts, first_access, scratch = nest.tile_counts, len(self._accesses), 0
         for access in nest.accesses:
             record, nbytes = self._access(nest, access, scratch)
@@ -144,12 +144,14 @@ class _Packer:
     def _number(self, routine: Routine) -> int:
         return self._routines.setdefault(routine, len(self._routines))
 
-    def _access(self, nest: schedule.Nest, x: schedule.Access, scratch: int) -> tuple[Access, int]:
+    def _access(
+        self, nest: schedule.TiledNest, x: schedule.Access, scratch: int
+    ) -> tuple[Access, int]:
         """Its record, and the scratch memory that it takes from `scratch` on."""
         view, itemsize, block = x.view, x.dtype.itemsize, nest.block
         unit = 1 if view.buffer is None else itemsize
-        if view.shifts:
-            self._shifted.append((len(self._accesses), view.shifts, unit))
+        if view.dynamic_offsets:
+            self._shifted.append((len(self._accesses), view.dynamic_offsets, unit))
         if x.staged:
             length = 1 if x.per_row else math.prod(nest.tile[: nest.width]) + block
         else:
@@ -174,12 +176,12 @@ class _Packer:
         return record, row_bytes * (1 if repeats else nest.tile[nest.width])
 
 
-def pattern_of(nest: schedule.Nest, access: schedule.Access) -> Pattern:
+def pattern_of(nest: schedule.TiledNest, access: schedule.Access) -> Pattern:
     return _staging_of(nest, access, CACHE_LINE * bool(access.strides[nest.width]))[0]
 
 
 def _staging_of(
-    nest: schedule.Nest, access: schedule.Access, row_bytes: int
+    nest: schedule.TiledNest, access: schedule.Access, row_bytes: int
 ) -> tuple[Pattern, list[Level]]:
     """How to copy a tile of a staged access, and the loops of that, innermost first."""
     size, width = access.dtype.itemsize, nest.width

@@ -1,4 +1,4 @@
-"""Generates the compute routine of a section that reduces its rows.
+"""Generates the compute routine of a loop nest that reduces its rows.
 
 It takes what an ordinary loop takes, but a row may have any length. A few rows at a time go through
 a series of ordinary loops, so only the first reads them from memory. For a softmax:
@@ -20,8 +20,8 @@ from jax_elemwise.cpu.builder import CACHE_LINE, I64, Function, Module, Value
 from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.cpu.loops import Cursor, Loop
-from jax_elemwise.ir import listing, spec
-from jax_elemwise.ir.listing import Operand, Slot
+from jax_elemwise.ir import basic_block, spec
+from jax_elemwise.ir.basic_block import Operand, Var
 
 # The partial totals of a row. It is the same for every instruction set, and so is their order.
 _TOTAL_BYTES = 128
@@ -34,16 +34,16 @@ _IDENTITIES = {"add": 0.0, "max": -np.inf, "min": np.inf}
 
 @dataclasses.dataclass(frozen=True)
 class _Phase:
-    """A loop from the slots `inputs` to the program's outputs at the positions `outputs`."""
+    """A loop from the variables `inputs` to the program's outputs at the positions `outputs`."""
 
     loop: Loop
-    inputs: tuple[Slot, ...]
+    inputs: tuple[Var, ...]
     outputs: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """`whole` is the section's program, with the totals as its last inputs and the terms as its
+    """`whole` is the loop nest's program, with the totals as its last inputs and the terms as its
     last outputs. `row_results` are the positions of the results that are one value a row."""
 
     whole: Loop
@@ -55,7 +55,7 @@ class Rows:
         return self.whole.isa
 
     @property
-    def totals(self) -> tuple[Slot, ...]:
+    def totals(self) -> tuple[Var, ...]:
         return self.whole.code.inputs[-len(self.kinds) :]
 
     @property
@@ -72,10 +72,10 @@ class Rows:
         )
 
         def phase(outputs: Sequence[int]) -> _Phase:
-            part, inputs = listing.part(code, list(per_row), [code.outputs[j] for j in outputs])
+            part, inputs = basic_block.part(code, list(per_row), [code.outputs[j] for j in outputs])
             stored = tuple(self._stored(j) for j in outputs)
             flags = tuple(per_row[x] for x in inputs)
-            loop = Loop(part, listing.hot_path(part), stored, frozenset(), self.isa, flags)
+            loop = Loop(part, basic_block.hot_path(part), stored, frozenset(), self.isa, flags)
             return _Phase(loop, inputs, tuple(outputs))
 
         found, pending = [], dict(enumerate(self.totals, first))
@@ -86,8 +86,8 @@ class Rows:
             for j in ready:
                 del pending[j]
                 terms, hot = code.outputs[j], alone[j].loop
-                costly = len(hot.hot.steps) > _RECOMPUTED_STEPS and not all(hot.per_row)
-                if isinstance(terms, Slot) and costly:
+                costly = len(hot.hot.instructions) > _RECOMPUTED_STEPS and not all(hot.per_row)
+                if isinstance(terms, Var) and costly:
                     per_row[terms] = False
         others = [j for j in range(first) if j not in self.row_results]
         return found + [phase(group) for group in (sorted(self.row_results), others) if group]

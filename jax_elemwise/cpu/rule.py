@@ -69,7 +69,7 @@ def screen(nbytes: int, site: Site) -> str | None:
 
 
 def verdict(kernel: spec.Kernel, site: Site) -> Verdict:
-    if any(x.reductions and x.shape[-1] < _SHORTEST_REDUCED for x in kernel.sections):
+    if any(x.reductions and x.shape[-1] < _SHORTEST_REDUCED for x in kernel.nests):
         return Verdict(False, f"it reduces rows of under {_SHORTEST_REDUCED} elements")
     if site.demanded or site.kind == "fused":
         return Verdict(True, "a kernel was asked for" * site.demanded)
@@ -93,10 +93,10 @@ def verdict(kernel: spec.Kernel, site: Site) -> Verdict:
 
 
 def _eager_verdict(kernel: spec.Kernel) -> Verdict:
-    steps = max((len(x.listing().steps) for x in kernel.programs), default=0)
-    hot = max((len(x.hot_path(DIALECT).steps) for x in kernel.programs), default=0)
-    # In XLA's count, a step may gain two conversions or a barrier.
-    operations, plain = 3 * steps * _points(kernel), _is_plain(kernel, max(steps, hot))
+    insts = max((len(x.basic_block().instructions) for x in kernel.programs), default=0)
+    hot = max((len(x.hot_path(DIALECT).instructions) for x in kernel.programs), default=0)
+    # In XLA's count, an instruction may gain two conversions or a barrier.
+    operations, plain = 3 * insts * _points(kernel), _is_plain(kernel, max(insts, hot))
     gains = _gains_alone(kernel, operations, plain) or spec.traffic(kernel) >= _PLAIN_BYTES
     return Verdict(True, "") if gains else _NO_GAIN
 
@@ -116,12 +116,12 @@ def _is_plain(kernel: spec.Kernel, operations: int) -> bool:
 
 
 def _points(kernel: spec.Kernel) -> int:
-    return sum(section.size for section in kernel.sections)
+    return sum(nest.size for nest in kernel.nests)
 
 
 def regrouping_pays(new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> bool:
-    """Whether kernels take a twentieth less time than others, in no more sections each."""
-    fewer = max(len(x.sections) for x in new) <= max(len(x.sections) for x in old)
+    """Whether kernels take a twentieth less time than others, in no more loop nests each."""
+    fewer = max(len(x.nests) for x in new) <= max(len(x.nests) for x in old)
     return fewer and sum(map(_nanoseconds, new)) <= 0.95 * sum(map(_nanoseconds, old))
 
 
@@ -137,9 +137,9 @@ def streams(kernel: spec.Kernel) -> bool:
 
 def _nanoseconds(kernel: spec.Kernel) -> float:
     work = sum(
-        section.size * step.operands[-1].dtype.itemsize
-        for section in kernel.sections
-        for step in section.program.hot_path(DIALECT).steps
+        nest.size * inst.operands[-1].dtype.itemsize
+        for nest in kernel.nests
+        for inst in nest.program.hot_path(DIALECT).instructions
     )
     return _PER_CALL + spec.traffic(kernel) * _PER_BYTE + work * _PER_STEP_AND_BYTE
 

@@ -1,4 +1,4 @@
-"""Cuts a section into tiles, each of which the compute loop sees as contiguous rows.
+"""Cuts a loop nest into tiles, each of which the compute loop sees as contiguous rows.
 
 Axes are listed innermost first. A row is the first `width` axes, and the next axis counts the rows
 of a tile. Each view is then read in one of three ways: in place, as one value a row, or *staged*,
@@ -28,7 +28,7 @@ _LONG_ROW = 512
 # How much of a transposed operand is read in one run, in elements.
 _TRANSPOSED_RUN = 64
 
-# Each axis of a nest: its extent, and the section's axis that gives its strides.
+# Each axis of a tiled nest: its extent, and the loop nest's axis that gives its strides.
 Order = list[tuple[int, int | None]]
 
 
@@ -45,8 +45,8 @@ class Access:
 
 
 @dataclasses.dataclass(frozen=True)
-class Nest:
-    """A section as nested loops. Its accesses are the reads that `loop` uses, then the writes."""
+class TiledNest:
+    """A scheduled loop nest. Its accesses are the reads that `loop` uses, then the writes."""
 
     loop: loops.Loop
     extents: tuple[int, ...]
@@ -83,24 +83,24 @@ class Nest:
         return not self.reducing and any(n % self.loop.block for n in lengths)
 
 
-def nests(kernel: spec.Kernel, isa: InstructionSet) -> list[Nest]:
-    return [_nest(kernel, section, isa) for section in kernel.sections if section.size]
+def nests(kernel: spec.Kernel, isa: InstructionSet) -> list[TiledNest]:
+    return [_tiled(kernel, nest, isa) for nest in kernel.nests if nest.size]
 
 
-def _nest(kernel: spec.Kernel, section: spec.Section, isa: InstructionSet) -> Nest:
-    stored = tuple(kernel.results[view.buffer or 0].dtype for view in section.writes)
-    loop = loops.Loop.of(section.program, stored, section.summed, isa)
-    used = (slot for slot in loop.inputs if slot.index < len(section.reads))
-    reads = [(section.reads[slot.index], slot.dtype, False) for slot in used]
-    uses = reads + [(view, dtype, True) for view, dtype in zip(section.writes, stored, strict=True)]
-    if section.reductions:
-        return _reducing_nest(section, loop, uses)
+def _tiled(kernel: spec.Kernel, nest: spec.LoopNest, isa: InstructionSet) -> TiledNest:
+    stored = tuple(kernel.results[view.buffer or 0].dtype for view in nest.writes)
+    loop = loops.Loop.of(nest.program, stored, nest.summed, isa)
+    used = (var for var in loop.inputs if var.index < len(nest.reads))
+    reads = [(nest.reads[var.index], var.dtype, False) for var in used]
+    uses = reads + [(view, dtype, True) for view, dtype in zip(nest.writes, stored, strict=True)]
+    if nest.reductions:
+        return _reducing_nest(nest, loop, uses)
 
-    order: Order = [*axes.merged(section)[::-1]] or [(1, None)]
+    order: Order = [*axes.merged(nest)[::-1]] or [(1, None)]
     width = _row_width([n for n, _ in order], loop.block)
     transposed = _transposed_axis(order, width, [view for view, _, _ in uses])
-    if section.summed:
-        order.insert(width, (section.shape[0], 0))
+    if nest.summed:
+        order.insert(width, (nest.shape[0], 0))
     elif transposed is not None:
         order.insert(width, order.pop(transposed))
     elif width == len(order):
@@ -110,7 +110,7 @@ def _nest(kernel: spec.Kernel, section: spec.Section, isa: InstructionSet) -> Ne
     accesses = tuple(_access(*use, order, width) for use in uses)
     staged_bytes = sum(x.dtype.itemsize for x in accesses if x.staged and not x.per_row)
     points = min(_TILE_POINTS, _STAGED_BYTES // max(staged_bytes, 1))
-    if section.summed:
+    if nest.summed:
         height = extents[width]
         points = max(points, height * _LONG_ROW * (not staged_bytes))
     else:
@@ -119,30 +119,30 @@ def _nest(kernel: spec.Kernel, section: spec.Section, isa: InstructionSet) -> Ne
     height = min(extents[width], max(height, points // math.prod(row)))
     tile = (*row, height, *[1] * (len(extents) - width - 1))
     per_row = tuple(x.per_row for x in accesses[: len(reads)])
-    return Nest(dataclasses.replace(loop, per_row=per_row), extents, tile, width, accesses)
+    return TiledNest(dataclasses.replace(loop, per_row=per_row), extents, tile, width, accesses)
 
 
 def _reducing_nest(
-    section: spec.Section, loop: loops.Loop, uses: Sequence[tuple[spec.View, np.dtype, bool]]
-) -> Nest:
-    """A tile holds whole rows of the section."""
-    *outer, length = section.shape
-    others = axes.merged(dataclasses.replace(section, shape=(*outer, 1)))[::-1]
-    order: Order = [(length, len(outer)), *[(section.shape[0], 0)] * bool(section.summed), *others]
+    nest: spec.LoopNest, loop: loops.Loop, uses: Sequence[tuple[spec.View, np.dtype, bool]]
+) -> TiledNest:
+    """A tile holds whole rows of the loop nest."""
+    *outer, length = nest.shape
+    others = axes.merged(dataclasses.replace(nest, shape=(*outer, 1)))[::-1]
+    order: Order = [(length, len(outer)), *[(nest.shape[0], 0)] * bool(nest.summed), *others]
     order += [(1, None)] * (len(order) < 2)
     accesses = [_access(*use, order, 1) for use in uses]
     reads, writes = accesses[: -len(loop.stored)], accesses[-len(loop.stored) :]
     loop = dataclasses.replace(loop, per_row=tuple(x.per_row for x in reads))
     row_results = frozenset(j for j, x in enumerate(writes) if x.per_row)
-    reducing = rows.Rows(loop, section.reductions, row_results)
+    reducing = rows.Rows(loop, nest.reductions, row_results)
     if length < reducing.block:
         accesses = [dataclasses.replace(x, staged=x.staged or not x.per_row) for x in accesses]
     extents = tuple(n for n, _ in order)
     staged_bytes = sum(x.dtype.itemsize for x in accesses if x.staged)
     fitting = _STAGED_BYTES // ((length + reducing.block) * staged_bytes or 1)
     height = max(1, min(extents[1], _TILE_POINTS // length, fitting))
-    tile = (length, extents[1] if section.summed else height, *[1] * (len(extents) - 2))
-    return Nest(loop, extents, tile, 1, tuple(accesses), reducing)
+    tile = (length, extents[1] if nest.summed else height, *[1] * (len(extents) - 2))
+    return TiledNest(loop, extents, tile, 1, tuple(accesses), reducing)
 
 
 def _access(view: spec.View, dtype: np.dtype, written: bool, order: Order, width: int) -> Access:

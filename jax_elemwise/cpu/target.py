@@ -10,7 +10,7 @@ from jax_elemwise.cpu import description, instructions, launch, plan, rule
 from jax_elemwise.cpu.dialect import DIALECT
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir import spec
-from jax_elemwise.ir.listing import Dialect
+from jax_elemwise.ir.basic_block import Dialect
 from jax_elemwise.ir.target import Site, Verdict, uncovered_reason
 
 # Scratch memory is on the stack of one of XLA's threads, which has 512 KiB on macOS.

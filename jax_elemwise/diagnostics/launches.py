@@ -61,7 +61,7 @@ class Launches:
             count = max(1, calls[sizes] // alike[sizes])
             calls[sizes] -= count
             alike[sizes] -= 1
-            if route.kernel.sections:
+            if route.kernel.nests:
                 yield _kernel_entry(route.name, "kernel", "", route.kernel, route.target, count)
         left = dict.fromkeys((x.name, x.reason) for x in routes if x.kernel is None)
         yield from (Entry(name, "xla", reason) for name, reason in left)

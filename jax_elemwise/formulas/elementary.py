@@ -19,8 +19,8 @@ from jax_elemwise.formulas.vector import (
     powers,
     trigonometric,
 )
+from jax_elemwise.ir.basic_block import Constant, Instruction
 from jax_elemwise.ir.dtypes import FLOATS
-from jax_elemwise.ir.listing import Constant, Step
 
 
 def _of_op(formula: Callable[..., Array]) -> Callable[[Array], Array]:
@@ -32,7 +32,7 @@ def _in_full(formula: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *xs: formula(*xs, size=xs[0].dtype.itemsize)
 
 
-# Keyed by `Step.name`. These serve any target, and no library has them.
+# Keyed by `Instruction.name`. These serve any target, and no library has them.
 SPECIAL: dict[str, Callable[..., Array]] = {
     "digamma": _of_op(gamma.digamma),
     "polygamma": lambda _, x: gamma.trigamma(x),
@@ -88,7 +88,9 @@ def _in_float32_or_wider(formula: Callable[..., Array]) -> Callable[..., Array]:
     return widened
 
 
-def formula_for(table: dict[str, Callable[..., Array]], step: Step) -> Callable[..., Array] | None:
+def formula_for(
+    table: dict[str, Callable[..., Array]], step: Instruction
+) -> Callable[..., Array] | None:
     """What stands in for the step in a dialect that takes its functions from `table`."""
     if step.name not in table or (first := step.operands[0]).dtype not in FLOATS:
         return None

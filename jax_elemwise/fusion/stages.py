@@ -15,7 +15,7 @@ from jax import Array
 from jax.extend import core
 
 from jax_elemwise._jax import compat
-from jax_elemwise.analysis import aliasing, jaxprs, rows, sections, sums
+from jax_elemwise.analysis import aliasing, jaxprs, loop_nests, rows, sums
 from jax_elemwise.analysis.jaxprs import needed, shape_of, variables
 from jax_elemwise.core import primitive
 from jax_elemwise.fusion import precision
@@ -44,7 +44,7 @@ class Stages:
         jaxpr = self.closed.jaxpr
         values = dict(zip(jaxpr.invars, arrays, strict=True))
         values.update(zip(jaxpr.constvars, self.closed.consts, strict=True))
-        if self.kernel.sections:
+        if self.kernel.nests:
             flat = launch(*_evaluate(jaxpr, values, self.operands, _on_xla))
             written = [x.reshape(shape) for x, shape in zip(flat, self.shapes, strict=True)]
             values.update(zip(self.results, written, strict=False))
@@ -161,7 +161,7 @@ def _divide(
         if shape:
             kernel = rows.describe(name, traced, shape)
         else:
-            kernel = sections.describe(name, traced, aliases=list(pairs))
+            kernel = loop_nests.describe(name, traced, aliases=list(pairs))
     except aliasing.UnsafeAliasError as error:
         raise _UnsafeAliasesError(*(pairs[pair] for pair in error.aliases)) from None
     return Stages(closed, kernel, operands, results, summed, [y.shape for y in traced.out_avals])

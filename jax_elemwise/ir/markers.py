@@ -27,8 +27,8 @@ from jax import Array, lax
 
 from jax_elemwise._jax import compat
 from jax_elemwise.ir import barriers
+from jax_elemwise.ir.basic_block import BasicBlock, Dialect, Var
 from jax_elemwise.ir.features import Feature
-from jax_elemwise.ir.listing import Dialect, Listing, Slot
 from jax_elemwise.ir.program import Program
 
 # The exponent and mantissa bits of a marker's rounding. Each is at least `_KEY_BASE`.
@@ -76,14 +76,14 @@ class Plan:
         return marked
 
 
-def plan(program: Program, portable: Listing) -> Plan:
-    """Nothing is marked if a kernel would run the same steps as the `portable` listing."""
+def plan(program: Program, portable: BasicBlock) -> Plan:
+    """Nothing is marked if a kernel would run the same instructions as `portable`."""
     dialect = _target.get()
-    if dialect is None or program.listing(dialect) == portable:
+    if dialect is None or program.basic_block(dialect) == portable:
         return Plan({})
     results = {}
     for i, output in enumerate(portable.outputs):
-        if isinstance(output, Slot) and output not in portable.inputs:
+        if isinstance(output, Var) and output not in portable.inputs:
             own, used = program.pruned([j == i for j in range(len(portable.outputs))])
             results[i] = register(own, dialect.features), used
     return Plan(results)
@@ -92,7 +92,7 @@ def plan(program: Program, portable: Listing) -> Plan:
 def register(program: Program, features: frozenset[Feature]) -> Key:
     """The key of a program with one result. It is the same in every process."""
     dialect = _dialect(features)
-    digest = hashlib.sha256(repr(program.listing(dialect)).encode()).digest()
+    digest = hashlib.sha256(repr(program.basic_block(dialect)).encode()).digest()
     first, second = (_KEY_BASE + int(x) % _KEY_BASE for x in np.frombuffer(digest[:8], "<u4"))
     with _lock:
         # A copy without `stock`, which would keep a user's function alive.
@@ -105,7 +105,7 @@ def register(program: Program, features: frozenset[Feature]) -> Key:
 
 @functools.cache
 def _dialect(features: frozenset[Feature]) -> Dialect:
-    """Without the target's stand-ins, which it applies to the steps of any fusion."""
+    """Without the target's stand-ins, which it applies to the instructions of any fusion."""
     return Dialect(features)
 
 

@@ -17,7 +17,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from jax_elemwise.ir.listing import Constant, Listing, Operand, Step
+from jax_elemwise.ir.basic_block import BasicBlock, Constant, Instruction, Operand
 
 _SUMS = {"add", "add_any", "sub"}
 _CASTS = {"convert_element_type", "recast"}
@@ -34,37 +34,37 @@ _PLAIN = {*_SUMS, "mul", "div", "sqrt", "square"}
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """The values that pass through a barrier, and the results of steps whose operands are tied.
+    """The values that pass through a barrier, and those whose operands are tied.
 
-    One among `steps` does so before other steps read it, and one among `outputs` as it leaves.
+    One of `intermediates` does so before it is read, and one of `outputs` as it leaves.
     """
 
     inputs: frozenset[Operand] = frozenset()
-    steps: frozenset[Operand] = frozenset()
+    intermediates: frozenset[Operand] = frozenset()
     outputs: frozenset[Operand] = frozenset()
     tied: frozenset[Operand] = frozenset()
 
 
-def is_plain(code: Listing) -> bool:
+def is_plain(code: BasicBlock) -> bool:
     """Whether it is only arithmetic that `jnp` would write the same way, and no formula."""
-    return all(map(_Graph(code).is_plain, _rounding_steps(code)))
+    return all(map(_Graph(code).is_plain, _rounding_instructions(code)))
 
 
-def place(code: Listing) -> Placement:
-    """For a listing without intrinsics. Plain arithmetic gets none, and stays as `jnp` has it."""
+def place(code: BasicBlock) -> Placement:
+    """For a block without intrinsics. Plain arithmetic gets none, and stays as `jnp` has it."""
     if is_plain(code):
         return Placement()
-    graph, rounding = _Graph(code), _rounding_steps(code)
+    graph, rounding = _Graph(code), _rounding_instructions(code)
     return Placement(
         inputs=frozenset(filter(_is_float, code.inputs)),
-        steps=frozenset(step.result for step in rounding if graph.needs_barrier(step)),
-        outputs=frozenset(step.result for step in rounding) & frozenset(code.outputs),
-        tied=frozenset(step.result for step in rounding if graph.needs_tie(step)),
+        intermediates=frozenset(inst.result for inst in rounding if graph.needs_barrier(inst)),
+        outputs=frozenset(inst.result for inst in rounding) & frozenset(code.outputs),
+        tied=frozenset(inst.result for inst in rounding if graph.needs_tie(inst)),
     )
 
 
-def _rounding_steps(code: Listing) -> list[Step]:
-    return [x for x in code.steps if _is_float(x.result) and x.name not in _EXACT]
+def _rounding_instructions(code: BasicBlock) -> list[Instruction]:
+    return [x for x in code.instructions if _is_float(x.result) and x.name not in _EXACT]
 
 
 def _is_float(x: Operand) -> bool:
@@ -72,27 +72,27 @@ def _is_float(x: Operand) -> bool:
 
 
 class _Graph:
-    def __init__(self, code: Listing) -> None:
-        self._makers: dict[Operand, Step] = {step.result: step for step in code.steps}
-        self._users: dict[Operand, list[Step]] = collections.defaultdict(list)
+    def __init__(self, code: BasicBlock) -> None:
+        self._makers: dict[Operand, Instruction] = {inst.result: inst for inst in code.instructions}
+        self._users: dict[Operand, list[Instruction]] = collections.defaultdict(list)
         # The inputs that a value reads, and those that it still reads if the others are constants.
         self._reads: dict[Operand, frozenset[Operand]] = {x: frozenset({x}) for x in code.inputs}
         self._needs = dict(self._reads)
-        for step in code.steps:
-            for x in step.operands:
-                self._users[x].append(step)
+        for inst in code.instructions:
+            for x in inst.operands:
+                self._users[x].append(inst)
                 if isinstance(x, Constant):
                     self._reads[x] = self._needs[x] = frozenset()
-            self._reads[step.result] = frozenset().union(
-                *map(self._reads.__getitem__, step.operands)
+            self._reads[inst.result] = frozenset().union(
+                *map(self._reads.__getitem__, inst.operands)
             )
-            self._needs[step.result] = self._needed_by(step)
+            self._needs[inst.result] = self._needed_by(inst)
 
-    def _needed_by(self, step: Step) -> frozenset[Operand]:
-        needs = [self._needs[x] for x in step.operands]
-        if step.name in _SELECTIONS:
+    def _needed_by(self, inst: Instruction) -> frozenset[Operand]:
+        needs = [self._needs[x] for x in inst.operands]
+        if inst.name in _SELECTIONS:
             return needs[0] | frozenset.intersection(*needs[1:])
-        if step.name in ("and", "or", "mul") and not _is_float(step.result) and all(needs):
+        if inst.name in ("and", "or", "mul") and not _is_float(inst.result) and all(needs):
             return needs[0] & needs[1]  # either may decide the result alone
         return frozenset().union(*needs)
 
@@ -103,7 +103,7 @@ class _Graph:
     def _maker(self, x: Operand) -> str | None:
         return self._makers[x].name if x in self._makers else None
 
-    def is_plain(self, step: Step) -> bool:
+    def is_plain(self, inst: Instruction) -> bool:
         """Whether it is a cast, or one basic operation from operands to a result."""
 
         def is_operand(x: Operand) -> bool:
@@ -114,38 +114,38 @@ class _Graph:
         def is_result(x: Operand) -> bool:
             return all(user.name in _CASTS and is_result(user.result) for user in self._users[x])
 
-        if step.name in _CASTS:
-            return is_operand(step.result) or is_result(step.result)
+        if inst.name in _CASTS:
+            return is_operand(inst.result) or is_result(inst.result)
         return (
-            step.name in _PLAIN and all(map(is_operand, step.operands)) and is_result(step.result)
+            inst.name in _PLAIN and all(map(is_operand, inst.operands)) and is_result(inst.result)
         )
 
-    def needs_barrier(self, step: Step) -> bool:
-        return not all(self._has_no_rewrite(step, user) for user in self._users[step.result])
+    def needs_barrier(self, inst: Instruction) -> bool:
+        return not all(self._has_no_rewrite(inst, user) for user in self._users[inst.result])
 
-    def _has_no_rewrite(self, step: Step, user: Step) -> bool:
+    def _has_no_rewrite(self, inst: Instruction, user: Instruction) -> bool:
         """The few pairs that are left open. Barriers cost no instructions, but compile time."""
         if user.name in _COMPARISONS:
-            return step.name not in _CASTS
-        other = user.operands[-1] if user.operands[0] == step.result else user.operands[0]
-        if step.name == "mul" and user.name in _SUMS:
+            return inst.name not in _CASTS
+        other = user.operands[-1] if user.operands[0] == inst.result else user.operands[0]
+        if inst.name == "mul" and user.name in _SUMS:
             return self._maker(other) != "mul"  # a common factor would be taken out
-        if step.name in _SUMS and user.name == "mul":  # a factor of 1 would join two sums
+        if inst.name in _SUMS and user.name == "mul":  # a factor of 1 would join two sums
             if isinstance(other, Constant):
                 return bool(other.value != 1)
-            return self._varies_with(other, step.result)
-        if step.name == user.name == "mul":
-            return _changes_base(step.operands[1], other)
+            return self._varies_with(other, inst.result)
+        if inst.name == user.name == "mul":
+            return _changes_base(inst.operands[1], other)
         return False
 
-    def needs_tie(self, step: Step) -> bool:
-        if step.name == "div":
-            x, y = step.operands
+    def needs_tie(self, inst: Instruction) -> bool:
+        if inst.name == "div":
+            x, y = inst.operands
             return not (self._varies_with(y, x) or _has_exact_reciprocal(y))
-        if step.name in _SUMS:
+        if inst.name in _SUMS:
             return any(
                 not (x.value != 0 if isinstance(x, Constant) else self._varies_with(x, other))
-                for x, other in (step.operands, step.operands[::-1])
+                for x, other in (inst.operands, inst.operands[::-1])
             )
         return False
 

@@ -11,20 +11,20 @@ import numpy as np
 from jax import Array
 
 from jax_elemwise._jax import compat
-from jax_elemwise.ir import barriers, intrinsics, listing, markers, placement, refinement
+from jax_elemwise.ir import barriers, basic_block, intrinsics, markers, placement, refinement
 from jax_elemwise.ir.features import Feature
 from jax_elemwise.ir.program import Program
 
 
-def _portable_form(step: listing.Step) -> Callable[..., Array] | None:
-    return step.intrinsic.portable if step.intrinsic else None
+def _portable_form(inst: basic_block.Instruction) -> Callable[..., Array] | None:
+    return inst.intrinsic.portable if inst.intrinsic else None
 
 
-ANY_PLATFORM = listing.Dialect(frozenset(), _portable_form)
-_CPU = listing.Dialect(
+ANY_PLATFORM = basic_block.Dialect(frozenset(), _portable_form)
+_CPU = basic_block.Dialect(
     frozenset({Feature.FAST_DIVISION, Feature.FAST_FLOAT64, Feature.VECTOR_MATH}), _portable_form
 )
-_BY_PLATFORMS: dict[tuple[str, ...], listing.Dialect] = {("cpu",): _CPU}
+_BY_PLATFORMS: dict[tuple[str, ...], basic_block.Dialect] = {("cpu",): _CPU}
 # Elementwise `lax` primitives broadcast their operands, except these.
 _EQUAL_SHAPES = {"select_n", "clamp", "add_any"}
 
@@ -48,29 +48,29 @@ def evaluate(program: Program, *arrays: Array) -> list[Array]:
 
     A result that does not depend on every operand may have less than their broadcast shape.
     """
-    code = _listing(program)
+    code = _basic_block(program)
     placed, marking = placement.place(code), markers.plan(program, code)
     with jax.numpy_dtype_promotion("standard"), jax.enable_x64(True):
         pairs = zip(code.inputs, _strong(arrays), strict=True)
-        operands = [_barrier(x, marking.scope) if slot in placed.inputs else x for slot, x in pairs]
+        operands = [_barrier(x, marking.scope) if var in placed.inputs else x for var, x in pairs]
         pairs = zip(code.outputs, _run(code, operands, placed), strict=True)
         # The barrier comes first, as on a CPU a costly operation with two users ends a fusion.
-        results = [_barrier(y) if slot in placed.outputs else y for slot, y in pairs]
+        results = [_barrier(y) if var in placed.outputs else y for var, y in pairs]
         return marking.apply(results, operands)
 
 
 def interpret(program: Program, *arrays: Array) -> list[Array]:
     """As `evaluate` without barriers, for an interpreter that is not XLA."""
     with jax.numpy_dtype_promotion("standard"), jax.enable_x64(True):
-        return _run(program.listing(ANY_PLATFORM), _strong(arrays), placement.Placement())
+        return _run(program.basic_block(ANY_PLATFORM), _strong(arrays), placement.Placement())
 
 
-def _listing(program: Program) -> listing.Listing:
+def _basic_block(program: Program) -> basic_block.BasicBlock:
     platforms = _platforms.get()
-    code = program.listing(_BY_PLATFORMS.get(platforms, ANY_PLATFORM))
+    code = program.basic_block(_BY_PLATFORMS.get(platforms, ANY_PLATFORM))
     in_float32 = any(y.dtype == np.float32 for y in code.outputs)
     if "cuda" in platforms and in_float32 and not placement.is_plain(code):
-        return listing.expand(program.listing(refinement.DIALECT), ANY_PLATFORM)
+        return basic_block.expand(program.basic_block(refinement.DIALECT), ANY_PLATFORM)
     return code
 
 
@@ -88,19 +88,19 @@ def _strong(arrays: Sequence[Array]) -> list[Array]:
 
 
 def _run(
-    code: listing.Listing, arrays: Sequence[Array], placed: placement.Placement
+    code: basic_block.BasicBlock, arrays: Sequence[Array], placed: placement.Placement
 ) -> list[Array]:
-    values: dict[listing.Operand, Any] = dict(zip(code.inputs, arrays, strict=True))
+    values: dict[basic_block.Operand, Any] = dict(zip(code.inputs, arrays, strict=True))
 
-    def read(operand: listing.Operand) -> Any:
-        return operand.value if isinstance(operand, listing.Constant) else values[operand]
+    def read(operand: basic_block.Operand) -> Any:
+        return operand.value if isinstance(operand, basic_block.Constant) else values[operand]
 
-    for step in code.steps:
-        operands, tied = [read(x) for x in step.operands], step.result in placed.tied
-        if tied or step.primitive in intrinsics.PORTABLE or step.name in _EQUAL_SHAPES:
+    for inst in code.instructions:
+        operands, tied = [read(x) for x in inst.operands], inst.result in placed.tied
+        if tied or inst.primitive in intrinsics.PORTABLE or inst.name in _EQUAL_SHAPES:
             operands = list(jnp.broadcast_arrays(*operands))
         operands = list(compat.match_varying(*operands))
-        apply = intrinsics.PORTABLE.get(step.primitive, step.primitive.bind)
-        result = apply(*(barriers.tied(*operands) if tied else operands), **dict(step.params))
-        values[step.result] = _barrier(result) if step.result in placed.steps else result
+        apply = intrinsics.PORTABLE.get(inst.primitive, inst.primitive.bind)
+        result = apply(*(barriers.tied(*operands) if tied else operands), **dict(inst.params))
+        values[inst.result] = _barrier(result) if inst.result in placed.intermediates else result
     return [jnp.asarray(read(x), np.dtype(x.dtype)) for x in code.outputs]

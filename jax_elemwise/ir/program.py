@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend import core
 
 from jax_elemwise._jax import compat, transforms
-from jax_elemwise.ir.listing import Constant, Dialect, Listing, Operand, flatten, hot_path
+from jax_elemwise.ir.basic_block import BasicBlock, Constant, Dialect, Operand, flatten, hot_path
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,25 +43,25 @@ class Program:
         """Inlines the program in another that is being traced."""
         return core.jaxpr_as_fun(self.jaxpr)(*scalars)
 
-    def listing(self, dialect: Dialect | None = None) -> Listing:
+    def basic_block(self, dialect: Dialect | None = None) -> BasicBlock:
         return self._memo(dialect, lambda: flatten(self.jaxpr, dialect))
 
-    def hot_path(self, dialect: Dialect) -> Listing:
-        return self._memo(("hot", dialect), lambda: hot_path(self.listing(dialect)))
+    def hot_path(self, dialect: Dialect) -> BasicBlock:
+        return self._memo(("hot", dialect), lambda: hot_path(self.basic_block(dialect)))
 
     def flattened(self, dialect: Dialect) -> "Program":
-        """Only the steps of its listing, which are quicker to inline, without derivatives."""
+        """Only its basic block, which is quicker to inline, without derivatives."""
 
         def replay(*scalars: Any) -> list[Any]:
-            code = self.listing(dialect)
+            code = self.basic_block(dialect)
             values: dict[Operand, Any] = dict(zip(code.inputs, scalars, strict=True))
 
             def read(x: Operand) -> Any:
                 return x.value if isinstance(x, Constant) else values[x]
 
-            for step in code.steps:
-                operands = map(read, step.operands)
-                values[step.result] = step.primitive.bind(*operands, **dict(step.params))
+            for inst in code.instructions:
+                operands = map(read, inst.operands)
+                values[inst.result] = inst.primitive.bind(*operands, **dict(inst.params))
             return list(map(read, code.outputs))
 
         def make() -> Program:

@@ -32,17 +32,17 @@ class View:
 
     `buffer` indexes the kernel's operands for a read, and its results for a write. A read with no
     buffer yields the element number itself, which is how `iota` is computed. A stride may be zero
-    (a broadcast) or negative (a reversal). `shifts` add offsets known only at run time.
+    (a broadcast) or negative (a reversal). `dynamic_offsets` add offsets known only at run time.
     """
 
     buffer: int | None
     strides: tuple[int, ...]
     offset: int = 0
-    shifts: tuple["Shift", ...] = ()
+    dynamic_offsets: tuple["DynamicOffset", ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
-class Shift:
+class DynamicOffset:
     """The run-time offset `clip(program(*reads), 0, limit) * stride`, as in a dynamic slice.
 
     The program yields one integer. Its reads are single elements, so they have no strides.
@@ -55,7 +55,7 @@ class Shift:
 
 
 @dataclasses.dataclass(frozen=True)
-class Section:
+class LoopNest:
     """`writes = program(*reads)` at every point of `shape`.
 
     `summed` names writes, by position, that receive the sum over the first axis. They have stride
@@ -81,34 +81,34 @@ class Section:
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """One launch: sections that run side by side and write no element twice.
+    """One launch: loop nests that run side by side and write no element twice.
 
     An `(operand, result)` pair in `aliases` shares one buffer of the same size and dtype. Such a
     result may be written in part; any other is written whole. An element of an aliased operand
-    that is overwritten may be read only at the point, of the section, that writes it.
+    that is overwritten may be read only at the point, of the loop nest, that writes it.
     """
 
     name: str
     operands: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
-    sections: tuple[Section, ...]
+    nests: tuple[LoopNest, ...]
     aliases: tuple[tuple[int, int], ...] = ()
 
     @property
     def programs(self) -> list[Program]:
-        """Those of its sections, and those that compute their run-time offsets."""
-        found = [section.program for section in self.sections]
-        views = [view for section in self.sections for view in section.reads + section.writes]
+        """Those of its loop nests, and those that compute their run-time offsets."""
+        found = [nest.program for nest in self.nests]
+        views = [view for nest in self.nests for view in nest.reads + nest.writes]
         for view in views:
-            found += (shift.program for shift in view.shifts)
-            views += (read for shift in view.shifts for read in shift.reads)
+            found += (dynamic.program for dynamic in view.dynamic_offsets)
+            views += (read for dynamic in view.dynamic_offsets for read in dynamic.reads)
         return found
 
     @property
     def dtypes(self) -> set[np.dtype]:
         """Those of its buffers and its intermediate values."""
-        steps = (step for program in self.programs for step in program.listing().steps)
-        values = (x for step in steps for x in (*step.operands, step.result))
+        insts = (inst for program in self.programs for inst in program.basic_block().instructions)
+        values = (x for inst in insts for x in (*inst.operands, inst.result))
         return {x.dtype for x in values} | {x.dtype for x in (*self.operands, *self.results)}
 
 
@@ -123,15 +123,15 @@ def traffic(kernel: Kernel) -> int:
     total = 0
     for side, buffers in (("reads", kernel.operands), ("writes", kernel.results)):
         touched = [0] * len(buffers)
-        for section in kernel.sections:
-            for view in set(getattr(section, side)):
+        for nest in kernel.nests:
+            for view in set(getattr(nest, side)):
                 if view.buffer is not None:
-                    touched[view.buffer] += _footprint(view, section)
+                    touched[view.buffer] += _footprint(view, nest)
         total += sum(
             min(n, b.size) * b.dtype.itemsize for n, b in zip(touched, buffers, strict=True)
         )
     return total
 
 
-def _footprint(view: View, section: Section) -> int:
-    return math.prod(n for n, stride in zip(section.shape, view.strides, strict=True) if stride)
+def _footprint(view: View, nest: LoopNest) -> int:
+    return math.prod(n for n, stride in zip(nest.shape, view.strides, strict=True) if stride)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jax_elemwise.ir import dtypes, spec
-from jax_elemwise.ir.listing import Dialect, Step
+from jax_elemwise.ir.basic_block import Dialect, Instruction
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Target(Protocol):
 
 
 def uncovered_reason(
-    kernel: spec.Kernel, dialect: Dialect, covers: Callable[[Step], bool]
+    kernel: spec.Kernel, dialect: Dialect, covers: Callable[[Instruction], bool]
 ) -> str | None:
     """The first dtype or operation of the kernel that a code generator lacks."""
     if (count := len(kernel.operands) + len(kernel.results)) > spec.MAX_BUFFERS:
@@ -100,7 +100,9 @@ def uncovered_reason(
         )
     if reason := dtypes.unsupported_reason(kernel.dtypes):
         return reason
-    for step in (step for program in kernel.programs for step in program.listing(dialect).steps):
-        if not covers(step):
-            return f"kernels do not cover {step.name!r} on {step.operands[0].dtype}"
+    for inst in (
+        inst for program in kernel.programs for inst in program.basic_block(dialect).instructions
+    ):
+        if not covers(inst):
+            return f"kernels do not cover {inst.name!r} on {inst.operands[0].dtype}"
     return None

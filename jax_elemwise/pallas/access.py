@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jax_elemwise.ir.spec import Buffer, Shift, View
+from jax_elemwise.ir.spec import Buffer, DynamicOffset, View
 
 VECTOR_BYTES, SECTOR_BYTES = 16, 32
 WARP = 32
@@ -41,14 +41,14 @@ class Stream:
     """Views of one buffer that differ only in offset, and so can share wide accesses.
 
     A tile is cut into `pieces` equal runs of points. Within one, addresses are a run-time base
-    plus constants: `offsets` has them for each view, by its position in the section. More than one
-    piece is a gather, needed when the tile straddles the end of the view's innermost axis.
+    plus constants: `offsets` has them for each view, by its position in the loop nest. More than
+    one piece is a gather, needed when the tile straddles the end of the view's innermost axis.
     """
 
     buffer: int | None
     axes: tuple[Axis, ...]
     row_stride: int
-    shifts: tuple[Shift, ...]
+    dynamic_offsets: tuple[DynamicOffset, ...]
     pieces: int
     offsets: tuple[tuple[int, tuple[int, ...]], ...]
     chunks: tuple[Chunk, ...]
@@ -96,7 +96,9 @@ def run_counts(axes: Sequence[Axis], lanes: int) -> tuple[int, ...] | None:
 def alignment(walk: Walk, counts: Sequence[int]) -> int:
     """A number that divides the base of every box of `counts`; 0 if the base is always 0."""
     steps = (a.stride * n for a, n in zip(walk.axes, counts, strict=True) if a.extent > n)
-    return math.gcd(*steps, walk.row_stride, *(shift.stride for shift in walk.view.shifts))
+    return math.gcd(
+        *steps, walk.row_stride, *(dynamic.stride for dynamic in walk.view.dynamic_offsets)
+    )
 
 
 def first_offsets(counts: Sequence[int], strides: Sequence[int], most: int) -> tuple[int, ...]:
@@ -121,7 +123,7 @@ def streams(
     """
     groups: dict[object, dict[int, Walk]] = {}
     for position, walk in walks.items():
-        key = (walk.view.buffer, walk.axes, walk.row_stride, walk.view.shifts, walk.shared)
+        key = (walk.view.buffer, walk.axes, walk.row_stride, walk.view.dynamic_offsets, walk.shared)
         groups.setdefault(key, {})[position] = walk
     return tuple(_stream(group, buffers, tile, may_overrun) for group in groups.values())
 
@@ -144,8 +146,10 @@ def _stream(
         overruns = may_overrun[buffer] and not first.shared
         spare = math.gcd(width, buffers[buffer].size) if overruns else 1
         chunks = tuple(_cover(sorted({*itertools.chain(*offsets.values())}), width, spare))
-    shifts, places = first.view.shifts, tuple(offsets.items())
-    return Stream(buffer, axes, first.row_stride, shifts, pieces, places, chunks, first.shared)
+    dynamic_offsets, places = first.view.dynamic_offsets, tuple(offsets.items())
+    return Stream(
+        buffer, axes, first.row_stride, dynamic_offsets, pieces, places, chunks, first.shared
+    )
 
 
 def _cut(axes: Sequence[Axis], lanes: int) -> tuple[int, tuple[int, ...]]:

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from jax_elemwise.ir.spec import Section
+from jax_elemwise.ir.spec import LoopNest
 from jax_elemwise.pallas.access import SECTOR_BYTES, WARP, Stream, Walk, first_offsets
 from jax_elemwise.pallas.space import Space, Tile
 
@@ -21,13 +21,13 @@ _BOX_COST, _AXIS_COST, _PASS_COST, _LONE_POINT_COST = 8, 5, 2, 40
 
 @dataclasses.dataclass(frozen=True)
 class Boxes:
-    """Threads take boxes of `sides` points of a section, from a full patch of this `shape`.
+    """Threads take boxes of `sides` points of a loop nest, from a full patch of this `shape`.
 
     Boxes are numbered along the axes of `order`, the last running fastest. One that reaches past
-    the section's `extents` is done a point at a time, with the tile `point`.
+    the loop nest's `extents` is done a point at a time, with the tile `point`.
     """
 
-    section: Section
+    nest: LoopNest
     extents: tuple[int, ...]
     shape: tuple[int, ...]
     sides: tuple[int, ...]
@@ -59,7 +59,7 @@ def choose(
         split = [i for i, n in enumerate(shape) if sides[i] < n]
         for fastest in split or [0]:
             order = (*(i for i in range(len(shape)) if i != fastest), fastest)
-            options.append(Boxes(space.section, (*extents,), (*shape,), sides, order, tile, point))
+            options.append(Boxes(space.nest, (*extents,), (*shape,), sides, order, tile, point))
     return min(options, key=lambda boxes: _cost(space, boxes))
 
 

@@ -15,7 +15,7 @@ def lines(kernel: spec.Kernel) -> tuple[str, ...]:
         elif isinstance(layout, plan.Runs) and layout.unroll > 1:
             each = f"{layout.unroll} x {each}"
         if isinstance(layout, plan.Columns):
-            each += f" on each of {-(-part.section.shape[0] // layout.teams)} rows that it sums"
+            each += f" on each of {-(-part.nest.shape[0] // layout.teams)} rows that it sums"
         found.append(f"{layout.blocks} blocks of {plan.THREADS} threads, each with {each}")
         found += [f"  {_stream('operand', x, kernel.operands)}" for x in part.tile.reads]
         found += [f"  {_stream('result', x, kernel.results)}" for x in part.tile.writes]
@@ -29,5 +29,5 @@ def _stream(role: str, stream: access.Stream, buffers: Sequence[spec.Buffer]) ->
     bits = 8 * stream.width * buffer.dtype.itemsize
     verb = "load" if role == "operand" else "store"
     how = f"{stream.pieces * len(stream.chunks)} x {bits}-bit {verb} ({stream.kind})"
-    moving = ", at a run-time offset" if stream.shifts else ""
+    moving = ", at a run-time offset" if stream.dynamic_offsets else ""
     return f"{role} {stream.buffer}, {buffer.dtype}[{buffer.size}]: {how}{moving}"

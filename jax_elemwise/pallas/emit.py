@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from jaxlib.mlir.dialects import arith, gpu
 
-from jax_elemwise.ir.listing import Constant
-from jax_elemwise.ir.spec import Kernel, Section
+from jax_elemwise.ir.basic_block import Constant
+from jax_elemwise.ir.spec import Kernel, LoopNest
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas import staging, summing
 from jax_elemwise.pallas.access import THREADS
@@ -44,21 +44,21 @@ def body(
             return
         (part,), number = parts, block + -first_block
         if isinstance(layout := part.layout, Runs):
-            _map_runs(part, layout, memory(part.section), number, thread)
+            _map_runs(part, layout, memory(part.nest), number, thread)
             return
         if isinstance(layout, Columns):
-            summing.sum_columns(part, layout, memory(part.section), number, thread)
+            summing.sum_columns(part, layout, memory(part.nest), number, thread)
             return
-        sections = [boxes.section for boxes in layout.boxes]
-        patch = staging.Patch(layout, memory(*sections), number, thread)
+        nests = [boxes.nest for boxes in layout.boxes]
+        patch = staging.Patch(layout, memory(*nests), number, thread)
         patch.load()
         for boxes in layout.boxes:
-            work = functools.partial(_map_box, boxes, memory(boxes.section), patch)
+            work = functools.partial(_map_box, boxes, memory(boxes.nest), patch)
             staging.share_out(math.prod(boxes.grid), thread, work)
         patch.store()
 
-    def memory(*sections: Section) -> Memory:
-        return Memory(kernel, sections, operands, results, shared, index_type)
+    def memory(*nests: LoopNest) -> Memory:
+        return Memory(kernel, nests, operands, results, shared, index_type)
 
     dispatch(chosen.parts, 0)
 
@@ -80,12 +80,12 @@ def _map_runs(part: Part, runs: Runs, memory: Memory, block: Index, thread: Inde
         return first + width * (n * lanes) if n else first
 
     def redo_point(n: Index) -> None:
-        _map_point(part.section, part.point, memory, corner(n // lanes) + n % lanes)
+        _map_point(part.nest, part.point, memory, corner(n // lanes) + n % lanes)
 
     if runs.key is not None:
         # The table is filled while the loads are in flight.
         loaded = [(x, memory.load(part.tile, x, None)) for x in map(corner, range(runs.unroll))]
-        _fill_table(part.section, memory, loaded[0][1][0], runs.key, thread)
+        _fill_table(part.nest, memory, loaded[0][1][0], runs.key, thread)
         with b.when(active):
             for first, points in loaded:
                 found = [{0: memory.entry(point[runs.key])} for point in points]
@@ -94,14 +94,14 @@ def _map_runs(part: Part, runs: Runs, memory: Memory, block: Index, thread: Inde
     with b.when(active):
         corners = [corner(n) for n in range(runs.unroll)]
         redo = functools.partial(_repeat, runs.unroll * lanes, thread, redo_point)
-        _map_tiles(part.section, part.tile, memory, corners, redo)
+        _map_tiles(part.nest, part.tile, memory, corners, redo)
 
 
 def _fill_table(
-    section: Section, memory: Memory, inputs: dict[int, Value], key: int, thread: Index
+    nest: LoopNest, memory: Memory, inputs: dict[int, Value], key: int, thread: Index
 ) -> None:
     """Only the input at `key` differs from one point to another, so any point gives the rest."""
-    emit = Emitter(section.program.listing(DIALECT))
+    emit = Emitter(nest.program.basic_block(DIALECT))
     for first in range(0, TABLE_BYTES, THREADS):
         byte = arith.trunci(b.integer_type(8), (thread + first).value)
         memory.set_entry(byte, *emit(inputs | {key: byte}))
@@ -121,13 +121,13 @@ def _map_box(boxes: Boxes, memory: Memory, patch: staging.Patch, number: Index) 
             steps = n.unravel(boxes.sides)
             with b.when(all_of(steps[i].below(count) for i, count in inside.items())):
                 at = Coordinates((*patch.place, *map(Index.__add__, corner, steps)), n)
-                _map_point(boxes.section, boxes.point, memory, at)
+                _map_point(boxes.nest, boxes.point, memory, at)
 
         _repeat(boxes.tile.points, number, point)
 
     def whole() -> None:
         first = Coordinates((*patch.place, *corner), number)
-        _map_tiles(boxes.section, boxes.tile, memory, [first], redo)
+        _map_tiles(boxes.nest, boxes.tile, memory, [first], redo)
 
     with b.when(all_of(corner[i].below(limit) for i, limit in limits.items())):
         if short := [i for i in inside if boxes.extents[i] % boxes.sides[i]]:
@@ -146,19 +146,19 @@ def _repeat(count: int, like: Index, work: Callable[[Index], None]) -> None:
     b.loop(like.value.type, count, 1, step)
 
 
-def _map_point(section: Section, tile: Tile, memory: Memory, point: Point) -> None:
+def _map_point(nest: LoopNest, tile: Tile, memory: Memory, point: Point) -> None:
     (values,) = memory.load(tile, point, None)
-    results = Emitter(section.program.listing(DIALECT))(values)
+    results = Emitter(nest.program.basic_block(DIALECT))(values)
     memory.store(tile, point, None, [dict(enumerate(results))])
 
 
 def _map_tiles(
-    section: Section, tile: Tile, memory: Memory, corners: Sequence[Point], redo: Callable[[], None]
+    nest: LoopNest, tile: Tile, memory: Memory, corners: Sequence[Point], redo: Callable[[], None]
 ) -> None:
     """`redo` takes the same points one at a time, for a thread that meets a rare input."""
-    hot = section.program.hot_path(DIALECT)
+    hot = nest.program.hot_path(DIALECT)
     deferred = tile.points > 1 and not isinstance(hot.outputs[-1], Constant)
-    emit = Emitter(hot if deferred else section.program.listing(DIALECT))
+    emit = Emitter(hot if deferred else nest.program.basic_block(DIALECT))
     # Every load comes before the first store, which might alias it as far as LLVM knows.
     inputs = [memory.load(tile, first, None) for first in corners]
     outputs = [[dict(enumerate(emit(point))) for point in points] for points in inputs]

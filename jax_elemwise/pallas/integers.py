@@ -7,7 +7,7 @@ from typing import Any
 from jaxlib.mlir.dialects import arith
 from jaxlib.mlir.dialects import math as mlir_math
 
-from jax_elemwise.ir.listing import by_squaring
+from jax_elemwise.ir.basic_block import by_squaring
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas.builder import Value
 from jax_elemwise.pallas.convert import operand_of, place_of

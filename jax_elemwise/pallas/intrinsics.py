@@ -6,9 +6,9 @@ import numpy as np
 
 from jax_elemwise.formulas import elementary
 from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir.basic_block import Dialect
 from jax_elemwise.ir.features import Feature
 from jax_elemwise.ir.intrinsics import Intrinsic
-from jax_elemwise.ir.listing import Dialect
 
 DIALECT = Dialect(
     frozenset(

@@ -9,7 +9,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from jax_elemwise.ir.dtypes import BOOL
-from jax_elemwise.ir.spec import Kernel, Section, Shift
+from jax_elemwise.ir.spec import DynamicOffset, Kernel, LoopNest
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas import packing
 from jax_elemwise.pallas.access import VECTOR_BYTES, Chunk, Stream
@@ -26,7 +26,7 @@ _DYNAMIC_INDEX = -(2**31)  # in `getelementptr`'s list of constant indices
 
 
 class Memory:
-    """The first section's views of the kernel's buffers, and the run-time offsets of all.
+    """The first loop nest's views of the kernel's buffers, and the run-time offsets of all.
 
     Tiles are named by their first point.
     """
@@ -34,7 +34,7 @@ class Memory:
     def __init__(
         self,
         kernel: Kernel,
-        sections: Sequence[Section],
+        nests: Sequence[LoopNest],
         operands: Sequence[Value],
         results: Sequence[Value],
         shared: Value | None,
@@ -43,16 +43,20 @@ class Memory:
         self.shared = shared
         self._operands = [(p, x.dtype) for p, x in zip(operands, kernel.operands, strict=True)]
         self._results = [(p, x.dtype) for p, x in zip(results, kernel.results, strict=True)]
-        self._inputs, self._outputs = sections[0].program.inputs, sections[0].program.outputs
+        self._inputs, self._outputs = nests[0].program.inputs, nests[0].program.outputs
         self._index_dtype = np.dtype(f"i{index_type.width // 8}")
-        shifts = (s for x in sections for view in (*x.reads, *x.writes) for s in view.shifts)
-        self._shifts = {shift: self._evaluate(shift) for shift in dict.fromkeys(shifts)}
+        dynamic_offsets = (
+            s for x in nests for view in (*x.reads, *x.writes) for s in view.dynamic_offsets
+        )
+        self._dynamic_offsets = {
+            dynamic: self._evaluate(dynamic) for dynamic in dict.fromkeys(dynamic_offsets)
+        }
 
     def pointer(self, written: bool, buffer: int) -> Value:
         return (self._results if written else self._operands)[buffer][0]
 
-    def shifted(self, base: Index, shifts: Sequence[Shift]) -> Index:
-        return sum((self._shifts[shift] for shift in shifts), base)
+    def shifted(self, base: Index, dynamic_offsets: Sequence[DynamicOffset]) -> Index:
+        return sum((self._dynamic_offsets[dynamic] for dynamic in dynamic_offsets), base)
 
     def entry(self, key: Value) -> Value:
         """The byte for this byte, in a table at the start of shared memory."""
@@ -64,19 +68,21 @@ class Memory:
     def _entry_address(self, key: Value) -> Value:
         return address(self.shared, key.type, Index(arith.extui(b.integer_type(32), key)))
 
-    def _evaluate(self, shift: Shift) -> Index:
+    def _evaluate(self, dynamic: DynamicOffset) -> Index:
         inputs = {}
-        for i, (view, aval) in enumerate(zip(shift.reads, shift.program.inputs, strict=True)):
+        for i, (view, aval) in enumerate(zip(dynamic.reads, dynamic.program.inputs, strict=True)):
             base = Index(b.constant(self._index_dtype, 0))
-            for inner in view.shifts:
+            for inner in view.dynamic_offsets:
                 base += self._evaluate(inner)
             inputs[i] = self._read(view.buffer, base, Chunk(view.offset, 1), aval.dtype)[0]
-        (start,) = Emitter(shift.program.listing(DIALECT))(inputs)
-        dtype = shift.program.outputs[0].dtype
+        (start,) = Emitter(dynamic.program.basic_block(DIALECT))(inputs)
+        dtype = dynamic.program.outputs[0].dtype
         if dtype.kind == "i":
             start = arith.maxsi(start, b.constant(dtype, 0))
-        start = Index(b.resize(b.integer_type(64), start, signed=False)).at_most(shift.limit).value
-        return Index(convert(start, np.dtype(np.int64), self._index_dtype)) * shift.stride
+        start = (
+            Index(b.resize(b.integer_type(64), start, signed=False)).at_most(dynamic.limit).value
+        )
+        return Index(convert(start, np.dtype(np.int64), self._index_dtype)) * dynamic.stride
 
     def load(self, tile: Tile, corner: Point, row: Index | None) -> list[dict[int, Value]]:
         """The program's inputs at each point of a tile."""
@@ -179,7 +185,7 @@ class Memory:
         llvm.store(raw, at, alignment=size)
 
     def _shifted(self, stream: Stream, base: Index, row: Index | None) -> Index:
-        base = self.shifted(base, stream.shifts)
+        base = self.shifted(base, stream.dynamic_offsets)
         return base if row is None else base + row * stream.row_stride
 
 

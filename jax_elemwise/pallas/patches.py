@@ -1,8 +1,8 @@
-"""Plans sections whose operands disagree on the innermost axis, and so go through shared memory.
+"""Plans loop nests whose operands disagree on the innermost axis, and so go through shared memory.
 
 A block takes one *patch* of the iteration space. It copies the patch's rows of each operand to
 shared memory, computes there, and copies the rows of each result out. Every buffer is thus walked
-in its own order. Sections that share rows, as when a block of channels is not full, share patches.
+in its own order. Nests that share rows, as when a block of channels is not full, share patches.
 """
 
 import collections
@@ -25,7 +25,7 @@ _LONG_RUN_BYTES, _LINE_BYTES = 512, 128
 _LARGE_BYTES = 4096
 # Enough for 128 by 128 bytes in and out with their padding. An H100's multiprocessor fits five.
 _MAX_SHARED_BYTES = 40 * 1024
-_MAX_SECTIONS, _MAX_INNER_POINTS = 8, 2048
+_MAX_NESTS, _MAX_INNER_POINTS = 8, 2048
 _MINOR_SHARE = 16
 _BEAM = 4
 # Estimates in one thread's instructions, of which a copy's speed leaves time for 7 a byte.
@@ -62,7 +62,7 @@ class Patches:
 
 
 def choose(spaces: Sequence[Space]) -> list[Patches]:
-    """Patches for the sections that need them. The others are left to runs of points."""
+    """Patches for the loop nests that need them. The others are left to runs of points."""
     pending = sorted(filter(_scattered_uses, spaces), key=lambda space: -space.size)
     # Shared memory is reserved for every block of a kernel, and leaves room for fewer of them.
     if _MINOR_SHARE * sum(map(_elements, pending)) < sum(map(_elements, spaces)):
@@ -79,7 +79,7 @@ def choose(spaces: Sequence[Space]) -> list[Patches]:
 
 
 def _elements(space: Space) -> int:
-    return space.section.size * len(space.writes)
+    return space.nest.size * len(space.writes)
 
 
 def _large(space: Space) -> list[Use]:
@@ -96,7 +96,7 @@ def _run(walk: Walk) -> tuple[int, list[int]]:
 
 def _scattered_uses(space: Space) -> list[Use]:
     """The views of which a warp that takes consecutive points would use only parts of sectors."""
-    if space.section.summed:
+    if space.nest.summed:
         return []
     uses = _large(space)
     runs = {use: _run(use.walk) for use in uses}
@@ -109,7 +109,7 @@ def _scattered_uses(space: Space) -> list[Use]:
         (length, strides), view = runs[use], use.walk.view
         if not strides:
             return False
-        aligned = math.gcd(length, view.offset, *strides, *(x.stride for x in view.shifts))
+        aligned = math.gcd(length, view.offset, *strides, *(x.stride for x in view.dynamic_offsets))
         splits = narrowing or aligned * use.itemsize % SECTOR_BYTES != 0
         if disagree:
             return splits and (use.written or length * use.itemsize < _LONG_RUN_BYTES)
@@ -125,7 +125,7 @@ def _scattered_uses(space: Space) -> list[Use]:
 
 
 class _Member(NamedTuple):
-    """A section, and those of its axes that patches cut. A patch takes the others whole."""
+    """A loop nest, and those of its axes that patches cut. A patch takes the others whole."""
 
     space: Space
     cut: Sequence[int]
@@ -136,13 +136,13 @@ class _Member(NamedTuple):
 
 
 def _neighbours(spaces: Sequence[Space]) -> list[_Member]:
-    """The first section and those that step through one of its buffers as it does."""
+    """The first loop nest and those that step through one of its buffers as it does."""
     first, *others = spaces
     best = [_Member(first, ())]
     for use in _large(first):
         common = [axis for axis in dict.fromkeys(use.walk.axes) if axis.stride]
         found = [(first, use.walk.axes)]
-        for space in others[: _MAX_SECTIONS - 1]:
+        for space in others[: _MAX_NESTS - 1]:
             for other in _large(space):
                 same = (other.written, other.walk.view.buffer) == (
                     use.written,
@@ -174,10 +174,10 @@ def _footprints(members: Sequence[_Member]) -> dict[Footprint, list[_Placed]]:
     for number, member in enumerate(members):
         for use in _large(member.space):
             view, strides = use.walk.view, tuple(use.walk.axes[i].stride for i in member.cut)
-            groups[use.written, view.buffer, view.shifts, strides].append((number, use))
+            groups[use.written, view.buffer, view.dynamic_offsets, strides].append((number, use))
     overwritten = dict(members[0].space.kernel.aliases)
     found = {}
-    for (written, buffer, shifts, strides), uses in groups.items():
+    for (written, buffer, dynamic_offsets, strides), uses in groups.items():
         points, offsets = [], []
         for number, use in uses:
             axes = [use.walk.axes[i] for i in members[number].inner]
@@ -196,15 +196,22 @@ def _footprints(members: Sequence[_Member]) -> dict[Footprint, list[_Placed]]:
         origin, stored = int(every.min()), uses[0][1].buffer
         extents = [members[0].space.shape[i] for i in members[0].cut]
         reaches = [(n - 1) * stride for n, stride in (*zip(extents, strides), *inner)]
-        reaches += [shift.limit * shift.stride for shift in shifts]
+        reaches += [dynamic.limit * dynamic.stride for dynamic in dynamic_offsets]
         if len(placed) == len(uses) and origin + sum(max(x, 0) for x in reaches) < stored.size:
-            description = (stored.size, stored.dtype.itemsize, exact, origin, shifts, strides)
+            description = (
+                stored.size,
+                stored.dtype.itemsize,
+                exact,
+                origin,
+                dynamic_offsets,
+                strides,
+            )
             found[Footprint(written, buffer or 0, *description, inner)] = placed
     return found
 
 
 class _Search:
-    """Finds the patch with which some sections move the fewest sectors and instructions."""
+    """Finds the patch with which some loop nests move the fewest sectors and instructions."""
 
     def __init__(self, members: Sequence[_Member]) -> None:
         self.members = members
@@ -287,7 +294,7 @@ class _Search:
                 outer[len(grid) + k] = Axis(footprint.vector // step, step)
             for x in (x for x in self.footprints[footprint] if x.member == number):
                 offset = window.start + footprint.origin % step + int(x.first @ inner)
-                view = dataclasses.replace(x.use.walk.view, offset=offset, shifts=())
+                view = dataclasses.replace(x.use.walk.view, offset=offset, dynamic_offsets=())
                 axes = (*outer, *map(Axis, shape, [*cut.tolist(), *(x.steps @ inner).tolist()]))
                 (writes if x.use.written else reads)[x.use.position] = Walk(view, axes, 0, True)
         return boxes.choose(space, reads, writes, shape, [space.shape[i] for i in order])

@@ -1,9 +1,9 @@
-"""Shares a kernel's sections among threads. Pure Python that knows no op."""
+"""Shares a kernel's loop nests among threads. Pure Python that knows no op."""
 
 import dataclasses
 import functools
 
-from jax_elemwise.ir.spec import Kernel, Section
+from jax_elemwise.ir.spec import Kernel, LoopNest
 from jax_elemwise.pallas import access, patches
 from jax_elemwise.pallas.access import THREADS, VECTOR_BYTES, Walk
 from jax_elemwise.pallas.intrinsics import DIALECT
@@ -47,7 +47,7 @@ class Runs:
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """`runs` runs of points, from point `start` on, are each summed down the section's rows.
+    """`runs` runs of points, from point `start` on, are each summed down the loop nest's rows.
 
     A block's threads form `teams` that take the rows in turn, and then add their sums through
     shared memory. There each thread has `slots` places of `slot_bytes`.
@@ -72,10 +72,10 @@ class Columns:
 class Part:
     """Blocks that run the same code. `point` is the tile of one point, for the cold path.
 
-    Patches may serve several sections, and then these are the largest one and its tiles.
+    Patches may serve several loop nests, and then these are the largest one and its tiles.
     """
 
-    section: Section
+    nest: LoopNest
     layout: Runs | Columns | Patches
     tile: Tile
     point: Tile
@@ -97,20 +97,20 @@ class Plan:
 
 @functools.lru_cache(maxsize=256)
 def plan(kernel: Kernel) -> Plan:
-    sections = [section for section in kernel.sections if section.size]
-    sizes = [x.size for x in (*kernel.operands, *kernel.results)] + [s.size for s in sections]
-    for section in sections:  # an index that is computed, not stored, may exceed every buffer
+    nests = [nest for nest in kernel.nests if nest.size]
+    sizes = [x.size for x in (*kernel.operands, *kernel.results)] + [s.size for s in nests]
+    for nest in nests:  # an index that is computed, not stored, may exceed every buffer
         sizes += [
-            abs(v.offset) + sum(abs(s) * n for s, n in zip(v.strides, section.shape, strict=True))
-            for v in section.reads
+            abs(v.offset) + sum(abs(s) * n for s, n in zip(v.strides, nest.shape, strict=True))
+            for v in nest.reads
             if v.buffer is None
         ]
-    spaces = [Space(kernel, section) for section in sections]
+    spaces = [Space(kernel, nest) for nest in nests]
     parts = []
     for layout in patches.choose(spaces):
         first = layout.boxes[0]
-        parts.append(Part(first.section, layout, first.tile, first.point))
-        spaces = [x for x in spaces if all(x.section is not y.section for y in layout.boxes)]
+        parts.append(Part(first.nest, layout, first.tile, first.point))
+        spaces = [x for x in spaces if all(x.nest is not y.nest for y in layout.boxes)]
         sizes.append(max(sizes) + layout.shared_bytes)  # the idle threads beyond a row's end
     parts += [part for space in spaces for part in _runs(space)]
     return Plan(tuple(parts), 32 if max(sizes, default=0) < 2**31 else 64)
@@ -123,8 +123,8 @@ def _runs(space: Space) -> list[Part]:
     threads, left = divmod(space.size, lanes * unroll)
 
     def part(runs: Runs, tile: Tile) -> Part:
-        section = space.section
-        return Part(section, _columns(section, runs, tile) if section.summed else runs, tile, point)
+        nest = space.nest
+        return Part(nest, _columns(nest, runs, tile) if nest.summed else runs, tile, point)
 
     # A table pays when a block has many more points than the table has entries.
     pays = min(threads, THREADS) * lanes * unroll >= 8 * TABLE_BYTES
@@ -135,10 +135,10 @@ def _runs(space: Space) -> list[Part]:
     return parts
 
 
-def _columns(section: Section, runs: Runs, tile: Tile) -> Columns:
-    slots = tile.points * len(section.summed)
-    size = max(section.program.outputs[i].dtype.itemsize for i in section.summed)
-    most = min(_MOST_TEAMS, section.shape[0] // _FEWEST_ROWS)
+def _columns(nest: LoopNest, runs: Runs, tile: Tile) -> Columns:
+    slots = tile.points * len(nest.summed)
+    size = max(nest.program.outputs[i].dtype.itemsize for i in nest.summed)
+    most = min(_MOST_TEAMS, nest.shape[0] // _FEWEST_ROWS)
     teams = 1
     if THREADS * slots * size <= _MOST_EXCHANGED:
         while 2 * teams <= most and runs.threads * teams < _SUMMING_THREADS:
@@ -171,7 +171,7 @@ def _lanes(space: Space) -> int:
 
 def _unroll(space: Space, lanes: int) -> int:
     moved = space.written + space.streamed
-    if space.section.summed or len(moved) > _MANY_STREAMS:
+    if space.nest.summed or len(moved) > _MANY_STREAMS:
         return 1
     wanted = THREAD_BYTES // (lanes * max(x.itemsize * _interleaving(x.walk) for x in moved))
     return max(1, min(wanted, _MAX_UNROLL, space.size // lanes))
@@ -179,19 +179,19 @@ def _unroll(space: Space, lanes: int) -> int:
 
 def _table_key(space: Space) -> int | None:
     """The position of the only read that varies, if a long program maps it from byte to byte."""
-    code = space.section.program.hot_path(DIALECT)
+    code = space.nest.program.hot_path(DIALECT)
     varying = [i for i, walk in space.reads.items() if any(axis.stride for axis in walk.axes)]
-    if len(varying) != 1 or len(space.writes) != 1 or space.section.summed:
+    if len(varying) != 1 or len(space.writes) != 1 or space.nest.summed:
         return None
     if any(
         x.dtype.itemsize > 1 or x.dtype == bool for x in (code.inputs[varying[0]], code.outputs[0])
     ):
         return None
     dependent, approximations = {code.inputs[varying[0]]}, 0
-    for step in code.steps:
-        if not dependent.isdisjoint(step.operands):
-            dependent.add(step.result)
-            approximations += bool(step.intrinsic and step.intrinsic.error)
+    for inst in code.instructions:
+        if not dependent.isdisjoint(inst.operands):
+            dependent.add(inst.result)
+            approximations += bool(inst.intrinsic and inst.intrinsic.error)
     return varying[0] if len(dependent) - 1 > _MAX_BYTE_STEPS or approximations > 1 else None
 
 

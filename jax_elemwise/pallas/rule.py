@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from jax_elemwise.ir import spec
-from jax_elemwise.ir.listing import Step
+from jax_elemwise.ir.basic_block import Instruction
 from jax_elemwise.ir.spec import traffic
 from jax_elemwise.ir.target import Site, Verdict
 from jax_elemwise.pallas import plan
@@ -56,7 +56,7 @@ def regrouping_pays(new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> b
     """Whether kernels move a tenth less than others, in no more passes, and hide any extra work."""
     return (
         sum(map(traffic, new)) <= 0.9 * sum(map(traffic, old))
-        and max(len(x.sections) for x in new) <= max(len(x.sections) for x in old)
+        and max(len(x.nests) for x in new) <= max(len(x.nests) for x in old)
         and (all(map(_keeps_up, new)) or sum(map(_work, new)) <= sum(map(_work, old)))
     )
 
@@ -67,14 +67,14 @@ def verdict(kernel: spec.Kernel, ops: tuple[str, ...], reduces: bool) -> Verdict
         return Verdict(False, small)
     if reason := (reduces and _sum_obstacle(kernel, ops)) or _access_obstacle(kernel):
         return Verdict(False, reason)
-    steps = [step for s in kernel.sections for step in s.program.hot_path(DIALECT).steps]
-    routines = any(step.primitive.name in _ROUTINES for step in steps)
-    shortened = any(step.intrinsic for step in steps)
+    insts = [inst for s in kernel.nests for inst in s.program.hot_path(DIALECT).instructions]
+    routines = any(inst.primitive.name in _ROUTINES for inst in insts)
+    shortened = any(inst.intrinsic for inst in insts)
     if not _keeps_up(kernel) and (routines or not shortened):
         return Verdict(False, "it is bound by arithmetic that our kernel would not shorten")
     if shortened:
         return Verdict(True, "our formula takes fewer instructions in a kernel")
-    if not _streamed(kernel, kernel.sections):
+    if not _streamed(kernel, kernel.nests):
         return Verdict(False, "it only fills memory")
     width = _xla_access_bytes(kernel)
     if width < VECTOR_BYTES:
@@ -82,14 +82,14 @@ def verdict(kernel: spec.Kernel, ops: tuple[str, ...], reduces: bool) -> Verdict
     return Verdict(False, WIDE)
 
 
-def _streamed(kernel: spec.Kernel, sections: Sequence[spec.Section]) -> list[Use]:
+def _streamed(kernel: spec.Kernel, nests: Sequence[spec.LoopNest]) -> list[Use]:
     """The reads that are not broadcast, and so do not come from the cache."""
-    return [use for section in sections for use in Space(kernel, section).streamed]
+    return [use for nest in nests for use in Space(kernel, nest).streamed]
 
 
 def _xla_access_bytes(kernel: spec.Kernel) -> int:
     widths = [b.dtype.itemsize for b in kernel.results]
-    widths += [use.itemsize for use in _streamed(kernel, kernel.sections)]
+    widths += [use.itemsize for use in _streamed(kernel, kernel.nests)]
     return max(widths) * math.gcd(XLA_ELEMENTS_PER_THREAD, *(b.size for b in kernel.results))
 
 
@@ -101,13 +101,13 @@ def _keeps_up(kernel: spec.Kernel) -> bool:
 def _work(kernel: spec.Kernel) -> int:
     """About how many instructions all its threads execute."""
     return sum(
-        section.size * sum(map(_instructions, section.program.hot_path(DIALECT).steps))
-        for section in kernel.sections
+        nest.size * sum(map(_instructions, nest.program.hot_path(DIALECT).instructions))
+        for nest in kernel.nests
     )
 
 
-def _instructions(step: Step) -> int:
-    return _ROUTINES.get(step.primitive.name, 1) * (2 if step.result.dtype.itemsize == 8 else 1)
+def _instructions(inst: Instruction) -> int:
+    return _ROUTINES.get(inst.primitive.name, 1) * (2 if inst.result.dtype.itemsize == 8 else 1)
 
 
 def _access_obstacle(kernel: spec.Kernel) -> str | None:
@@ -118,7 +118,7 @@ def _access_obstacle(kernel: spec.Kernel) -> str | None:
             continue  # a remainder, or the edge of a padded array
         if isinstance(part.layout, plan.Patches):
             return TRANSPOSES
-        large = [use.walk.view.buffer for use in _streamed(kernel, [part.section])]
+        large = [use.walk.view.buffer for use in _streamed(kernel, [part.nest])]
         streams = [*part.tile.writes, *(x for x in part.tile.reads if x.buffer in large)]
         if any(stream.kind in ("gather", "scalar") for stream in streams):
             return "its accesses do not line up as vectors"
@@ -126,7 +126,7 @@ def _access_obstacle(kernel: spec.Kernel) -> str | None:
 
 
 def _sum_obstacle(kernel: spec.Kernel, ops: tuple[str, ...]) -> str | None:
-    parts = [part for part in plan.plan(kernel).parts if part.section.summed]
+    parts = [part for part in plan.plan(kernel).parts if part.nest.summed]
     if not parts or not any(name.endswith("_vjp") for name in ops):
         return OTHER_SUM
     if sum(part.layout.blocks for part in parts) * plan.THREADS < MIN_SUM_THREADS:

@@ -10,8 +10,8 @@ from jax import lax
 from jaxlib.mlir.dialects import arith
 from jaxlib.mlir.dialects import math as mlir_math
 
+from jax_elemwise.ir.basic_block import BasicBlock, Constant, Instruction, Operand, by_squaring
 from jax_elemwise.ir.dtypes import BOOL, F32, F64
-from jax_elemwise.ir.listing import Constant, Listing, Operand, Step, by_squaring
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas import integers, intrinsics, narrow
 from jax_elemwise.pallas.builder import Value
@@ -21,13 +21,13 @@ Rule = Callable[..., Value]
 
 
 class Emitter:
-    """Emits a listing for lane after lane, all in one block of code.
+    """Emits a basic block for lane after lane, all in one block of code.
 
-    A step whose operands are those of an earlier lane is not emitted again, so whatever depends
-    only on broadcast operands is computed once.
+    An instruction whose operands are those of an earlier lane is not emitted again, so whatever
+    depends only on broadcast operands is computed once.
     """
 
-    def __init__(self, code: Listing) -> None:
+    def __init__(self, code: BasicBlock) -> None:
         self._code = code
         self._constants: dict[Constant, Value] = {}
         self._emitted: dict[tuple[Any, ...], Value] = {}
@@ -43,21 +43,21 @@ class Emitter:
                 self._constants[operand] = b.constant(operand.dtype, operand.value)
             return self._constants[operand]
 
-        for step in self._code.steps:
-            operands = [read(x) for x in step.operands]
-            key = (step.result.index, *operands)
+        for inst in self._code.instructions:
+            operands = [read(x) for x in inst.operands]
+            key = (inst.result.index, *operands)
             if key not in self._emitted:
-                self._emitted[key] = self._emit(step, operands)
-            values[step.result.index] = self._emitted[key]
+                self._emitted[key] = self._emit(inst, operands)
+            values[inst.result.index] = self._emitted[key]
         return [read(x) for x in self._code.outputs]
 
-    def _emit(self, step: Step, operands: Sequence[Value]) -> Value:
-        name, dtype = step.primitive.name, step.operands[0].dtype
+    def _emit(self, inst: Instruction, operands: Sequence[Value]) -> Value:
+        name, dtype = inst.primitive.name, inst.operands[0].dtype
         if name in _ANY_DTYPE:
-            return _ANY_DTYPE[name](step, *operands)
+            return _ANY_DTYPE[name](inst, *operands)
         rule = _rules(dtype)[name]
         if name in _PARAMETERS:
-            rule = functools.partial(rule, *(dict(step.params)[key] for key in _PARAMETERS[name]))
+            rule = functools.partial(rule, *(dict(inst.params)[key] for key in _PARAMETERS[name]))
         if not b.is_float(dtype) or (dtype.itemsize == 2 and name in _IN_16_BITS):
             return rule(*operands)
         if dtype.itemsize < 4 and name in narrow.ON_BITS:
@@ -67,9 +67,9 @@ class Emitter:
         # float32 has over twice the digits of a narrower float, so that rounding a sum or a
         # product a second time gives the correctly rounded result.
         wide = F64 if dtype == F64 else F32
-        pairs = zip(step.operands, operands, strict=True)
+        pairs = zip(inst.operands, operands, strict=True)
         result = rule(*(self._widened(operand, x, wide) for operand, x in pairs))
-        if step.result.dtype == BOOL:
+        if inst.result.dtype == BOOL:
             return result
         rounded = convert(result, wide, dtype)
         if name in _SELECTING:
@@ -82,9 +82,9 @@ class Emitter:
         return self._unrounded[x] if x in self._unrounded else convert(x, operand.dtype, wide)
 
 
-def covers(step: Step) -> bool:
-    name = step.primitive.name
-    return name in _ANY_DTYPE or name in _rules(step.operands[0].dtype)
+def covers(inst: Instruction) -> bool:
+    name = inst.primitive.name
+    return name in _ANY_DTYPE or name in _rules(inst.operands[0].dtype)
 
 
 def _rules(dtype: np.dtype) -> dict[str, Rule]:
@@ -93,9 +93,9 @@ def _rules(dtype: np.dtype) -> dict[str, Rule]:
     return integers.RULES[{"b": "b", "i": "s"}.get(dtype.kind, "u")]
 
 
-def _select(step: Step, which: Value, *cases: Value) -> Value:
-    if step.operands[0].dtype == BOOL:
-        if step.result.dtype == BOOL:  # as logic, which can be packed
+def _select(inst: Instruction, which: Value, *cases: Value) -> Value:
+    if inst.operands[0].dtype == BOOL:
+        if inst.result.dtype == BOOL:  # as logic, which can be packed
             differs = arith.xori(cases[0], cases[-1])
             return arith.xori(cases[0], arith.andi(which, differs))
         return arith.select(which, cases[-1], cases[0])
@@ -105,14 +105,14 @@ def _select(step: Step, which: Value, *cases: Value) -> Value:
     return result
 
 
-def _intrinsic(step: Step, *operands: Value) -> Value:
-    name = intrinsics.instruction(dict(step.params)["intrinsic"], step.operands[0].dtype)
+def _intrinsic(inst: Instruction, *operands: Value) -> Value:
+    name = intrinsics.instruction(dict(inst.params)["intrinsic"], inst.operands[0].dtype)
     call = b.libdevice if name.startswith("__nv_") else b.ptx
-    return call(name, b.register_type(step.result.dtype), *operands)
+    return call(name, b.register_type(inst.result.dtype), *operands)
 
 
-def _nextafter(step: Step, x: Value, y: Value) -> Value:
-    dtype = step.result.dtype
+def _nextafter(inst: Instruction, x: Value, y: Value) -> Value:
+    dtype = inst.result.dtype
     start, goal = (convert(v, dtype, F64 if dtype == F64 else F32) for v in (x, y))
     bits = b.bits_of(x)
     one, sign = b.integer(bits.type, 1), b.integer(bits.type, 1 << (bits.type.width - 1))
@@ -195,14 +195,14 @@ def _sign(x: Value) -> Value:
     return arith.select(b.compare_floats("ONE", x, 0.0), mlir_math.copysign(_like(x, 1.0), x), x)
 
 
-def _convert(step: Step, x: Value) -> Value:
-    return convert(x, step.operands[0].dtype, step.result.dtype)
+def _convert(inst: Instruction, x: Value) -> Value:
+    return convert(x, inst.operands[0].dtype, inst.result.dtype)
 
 
 _ANY_DTYPE: dict[str, Rule] = {
     "convert_element_type": _convert,
     "recast": _convert,
-    "bitcast_convert_type": lambda step, x: b.bitcast(b.register_type(step.result.dtype), x),
+    "bitcast_convert_type": lambda inst, x: b.bitcast(b.register_type(inst.result.dtype), x),
     "select_n": _select,
     "rare": lambda _, condition, cold, hot: arith.select(condition, cold, hot),
     "intrinsic": _intrinsic,

@@ -1,4 +1,4 @@
-"""A section's iteration space, in the memory order of its first write and fully merged."""
+"""A loop nest's iteration space, in the memory order of its first write and fully merged."""
 
 import dataclasses
 import itertools
@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from jax_elemwise.ir import axes
-from jax_elemwise.ir.spec import Buffer, Kernel, Section
+from jax_elemwise.ir.spec import Buffer, Kernel, LoopNest
 from jax_elemwise.pallas import access
 from jax_elemwise.pallas.access import Axis, Stream, Walk
 from jax_elemwise.pallas.intrinsics import DIALECT
@@ -16,7 +16,7 @@ _STREAMED_SHARE = 8
 
 
 class Use(NamedTuple):
-    """A section's read or write at this position, with the buffer behind it."""
+    """A loop nest's read or write at this position, with the buffer behind it."""
 
     written: bool
     position: int
@@ -42,28 +42,28 @@ class Tile:
 
 
 class Space:
-    def __init__(self, kernel: Kernel, section: Section) -> None:
-        self.kernel, self.section = kernel, section
-        views = (*section.writes, *section.reads)
-        merged = axes.merged(section)
+    def __init__(self, kernel: Kernel, nest: LoopNest) -> None:
+        self.kernel, self.nest = kernel, nest
+        views = (*nest.writes, *nest.reads)
+        merged = axes.merged(nest)
         self.shape = [n for n, _ in merged]
         self.size = math.prod(self.shape)
         walks = [
             Walk(
                 view,
                 tuple(Axis(n, view.strides[i]) for n, i in merged),
-                view.strides[0] if section.summed else 0,
+                view.strides[0] if nest.summed else 0,
             )
             for view in views
         ]
-        used = section.program.listing(DIALECT).reads()
-        self.writes = dict(enumerate(walks[: len(section.writes)]))
-        self.reads = dict(itertools.compress(enumerate(walks[len(section.writes) :]), used))
+        used = nest.program.basic_block(DIALECT).reads()
+        self.writes = dict(enumerate(walks[: len(nest.writes)]))
+        self.reads = dict(itertools.compress(enumerate(walks[len(nest.writes) :]), used))
         # A sum is stored once for many rows, so it does not set the pace.
         self.written = [
             Use(True, i, walk, kernel.results[walk.view.buffer or 0])
             for i, walk in self.writes.items()
-            if i not in section.summed
+            if i not in nest.summed
         ]
         self.loaded = [
             Use(False, i, walk, kernel.operands[walk.view.buffer])

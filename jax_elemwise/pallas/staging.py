@@ -52,7 +52,7 @@ class Patch:
         self._bases = {}
         for window in patches.windows:
             footprint = window.footprint
-            base = memory.shifted(thread.constant(footprint.origin), footprint.shifts)
+            base = memory.shifted(thread.constant(footprint.origin), footprint.dynamic_offsets)
             self._bases[window] = sum(map(Index.__mul__, corner, footprint.strides), base)
         phases = [base % x.footprint.vector // x.step for x, base in self._bases.items()]
         self.place = (*position, *phases)

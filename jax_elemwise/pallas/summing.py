@@ -1,4 +1,4 @@
-"""Emits the blocks of a section that sums down columns, in a fixed order and with no atomics."""
+"""Emits the blocks of a loop nest that sums down columns, in a fixed order and with no atomics."""
 
 import functools
 from collections.abc import Sequence
@@ -19,9 +19,9 @@ _ROWS_AT_ONCE = 4
 
 
 def sum_columns(part: Part, columns: Columns, memory: Memory, block: Index, thread: Index) -> None:
-    section, tile, width = part.section, part.tile, THREADS // columns.teams
+    nest, tile, width = part.nest, part.tile, THREADS // columns.teams
     # One sum for each point of the tile and each summed output.
-    keys = [(k, i) for k in range(tile.points) for i in sorted(section.summed)]
+    keys = [(k, i) for k in range(tile.points) for i in sorted(nest.summed)]
     team, run = thread // width, block * width + thread % width
     first = run * tile.points + columns.start
     active = [run.below(columns.runs)] if columns.runs % width else []
@@ -34,7 +34,7 @@ def sum_columns(part: Part, columns: Columns, memory: Memory, block: Index, thre
 
     def slot(n: int, other_team: int = 0) -> tuple[Value, Value]:
         """Where a thread leaves its n-th sum, and the sum's type."""
-        type_ = b.register_type(section.program.outputs[keys[n][1]].dtype)
+        type_ = b.register_type(nest.program.outputs[keys[n][1]].dtype)
         place = thread + (n * THREADS + other_team * width)
         return address(memory.shared, b.integer_type(8 * columns.slot_bytes), place), type_
 
@@ -61,7 +61,7 @@ def _sum_rows(
     teams: int,
 ) -> Sequence[Value]:
     """The sums over a team's rows, which lie `teams` apart. It stores the other outputs."""
-    code, tile, height = part.section.program.listing(DIALECT), part.tile, part.section.shape[0]
+    code, tile, height = part.nest.program.basic_block(DIALECT), part.tile, part.nest.shape[0]
 
     def add(count: int, offset: int, start: Value, sums: Sequence[Value]) -> Sequence[Value]:
         emit = Emitter(code)

@@ -7,7 +7,7 @@ from jax import Array
 
 from jax_elemwise._jax import compat
 from jax_elemwise.ir import dtypes, spec
-from jax_elemwise.ir.listing import Dialect
+from jax_elemwise.ir.basic_block import Dialect
 from jax_elemwise.ir.target import Site, Verdict, uncovered_reason
 from jax_elemwise.pallas import description, rule
 from jax_elemwise.pallas.intrinsics import DIALECT
@@ -31,7 +31,7 @@ class Gpu:
     def unsupported_reason(self, kernel: spec.Kernel) -> str | None:
         from jax_elemwise.pallas import scalar
 
-        if any(section.reductions for section in kernel.sections):
+        if any(nest.reductions for nest in kernel.nests):
             return "a GPU kernel holds no reduction whose result is used again"
         if self.capability < compat.OLDEST_CAPABILITY:
             return self._too_old("kernels", compat.OLDEST_CAPABILITY)

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_elemwise.ir.spec import Shift
+from jax_elemwise.ir.spec import DynamicOffset
 from jax_elemwise.pallas.access import SECTOR_BYTES, VECTOR_BYTES, Axis
 
 # A row of whole sectors gains nothing by growing past this, and can then be padded.
 _LONG_ROW_BYTES = 64
-# How much of a read's window may be gaps that no section needs.
+# How much of a read's window may be gaps that no loop nest needs.
 _MAX_SPARSITY = 4
 
 
@@ -33,7 +33,7 @@ class Footprint:
     itemsize: int
     exact: bool
     origin: int
-    shifts: tuple[Shift, ...]
+    dynamic_offsets: tuple[DynamicOffset, ...]
     strides: tuple[int, ...]
     inner: tuple[Axis, ...]
 
@@ -111,7 +111,7 @@ def window(footprint: Footprint, counts: Sequence[int], extents: Sequence[int]) 
     vector, sector = footprint.vector, footprint.sector
     cut = list(zip(counts, extents, footprint.strides, strict=True))
     moves = [n * stride for n, extent, stride in cut if n < extent]
-    step = math.gcd(sector, *moves, *(shift.stride for shift in footprint.shifts))
+    step = math.gcd(sector, *moves, *(dynamic.stride for dynamic in footprint.dynamic_offsets))
     axes = enumerate((*zip(counts, footprint.strides, strict=True), *footprint.inner))
     pending = [Side(i, n, stride, stride) for i, (n, stride) in axes if n > 1 and stride]
     pending.sort(key=lambda side: (side.stride < 0, abs(side.stride)))

@@ -1,4 +1,4 @@
-"""The analysis that turns an array-level jaxpr into a kernel's sections, checked in NumPy."""
+"""The analysis that turns an array-level jaxpr into a kernel's loop nests, checked in NumPy."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 
-from jax_elemwise.analysis import aliasing, sections, sums
+from jax_elemwise.analysis import aliasing, loop_nests, sums
 from jax_elemwise.ir import program
 from tests.support import harness
 
@@ -14,9 +14,9 @@ from tests.support import harness
 def positions(view, shape, buffers):
     points = np.indices(shape, dtype=np.int64)
     found = view.offset + np.tensordot(np.array(view.strides, np.int64), points, 1)
-    for shift in view.shifts:
-        (start,) = compute(shift.program, shift.reads, (), buffers)
-        found = found + int(np.clip(start, 0, shift.limit)) * shift.stride
+    for dynamic in view.dynamic_offsets:
+        (start,) = compute(dynamic.program, dynamic.reads, (), buffers)
+        found = found + int(np.clip(start, 0, dynamic.limit)) * dynamic.stride
     assert found.min() >= 0
     return found
 
@@ -38,11 +38,11 @@ def execute(kernel, *operands):
     counts = [np.zeros(b.size, int) for b in kernel.results]
     for operand, result in kernel.aliases:
         results[result] = buffers[operand].copy()
-    for section in kernel.sections:
-        values = compute(section.program, section.reads, section.shape, buffers)
-        for i, (view, value) in enumerate(zip(section.writes, values, strict=True)):
-            at = positions(view, section.shape, buffers)
-            if i in section.summed:
+    for nest in kernel.nests:
+        values = compute(nest.program, nest.reads, nest.shape, buffers)
+        for i, (view, value) in enumerate(zip(nest.writes, values, strict=True)):
+            at = positions(view, nest.shape, buffers)
+            if i in nest.summed:
                 at, value = at[0], value.sum(0)
             results[view.buffer][at] = value
             np.add.at(counts[view.buffer], at, 1)
@@ -56,7 +56,7 @@ def numbered(*shape):
 
 
 def describe(f, *args, aliases=()):
-    return sections.describe("f", jax.make_jaxpr(f)(*args), aliases=aliases)
+    return loop_nests.describe("f", jax.make_jaxpr(f)(*args), aliases=aliases)
 
 
 def rotate(x, cos, sin):
@@ -122,19 +122,19 @@ class SectionsTest(parameterized.TestCase):
 
     def test_both_halves_of_a_rotation_come_from_one_pass(self):
         args = numbered(2, 5, 3, 8), numbered(5, 1, 8), -numbered(5, 1, 8)
-        (section,) = self.check(rotate, *args, aliases=[(0, 0)]).sections
-        self.assertEqual([view.buffer for view in section.reads].count(0), 2)
+        (nest,) = self.check(rotate, *args, aliases=[(0, 0)]).nests
+        self.assertEqual([view.buffer for view in nest.reads].count(0), 2)
 
     def test_both_halves_of_a_gated_gradient_come_from_one_pass(self):
         def gradient(g, t):
             return jax.vjp(lambda g: g[..., 0, :] ** 2 * g[..., 1, :], g)[1](t)
 
-        (section,) = self.check(gradient, numbered(3, 2, 8), numbered(3, 8)).sections
-        self.assertEqual((len(section.reads), len(section.writes)), (3, 2))
+        (nest,) = self.check(gradient, numbered(3, 2, 8), numbered(3, 8)).nests
+        self.assertEqual((len(nest.reads), len(nest.writes)), (3, 2))
 
     def test_results_of_several_sizes_are_separate_sections(self):
         kernel = self.check(lambda x, y: (x + y, -y, x[:0], x), numbered(3, 4), numbered(4))
-        self.assertCountEqual([s.size for s in kernel.sections], [12, 4])
+        self.assertCountEqual([s.size for s in kernel.nests], [12, 4])
 
     @parameterized.parameters(-9, -1, 0, 2, 9)
     def test_dynamic_slices_clamp_their_start(self, i):
@@ -156,7 +156,7 @@ class SectionsTest(parameterized.TestCase):
             return lax.dynamic_update_slice(x, lax.dynamic_slice(x, (1, i), (2, 3)) + y, (1, i))
 
         args = numbered(5, 6), numbered(3), np.int32(2)
-        self.assertEqual([s.size for s in self.check(f, *args, aliases=[(0, 0)]).sections], [6])
+        self.assertEqual([s.size for s in self.check(f, *args, aliases=[(0, 0)]).nests], [6])
         with self.assertRaisesRegex(NotImplementedError, "overwrites its operand"):
             describe(f, *args)
 
@@ -165,7 +165,7 @@ class SectionsTest(parameterized.TestCase):
             return jnp.concatenate([x[:, :4], x[:, :4] * x[:, 4:]], axis=1)
 
         kernel = self.check(f, numbered(3, 8), aliases=[(0, 0)])
-        self.assertEqual([s.size for s in kernel.sections], [12])
+        self.assertEqual([s.size for s in kernel.nests], [12])
 
     @parameterized.named_parameters(
         ("reversal", lambda x, i: x[::-1]),
@@ -199,7 +199,7 @@ class SectionsTest(parameterized.TestCase):
 
         x, b = numbered(*shape), numbered(shape[-1])
         kernel = self.check(f, x, b)
-        self.assertLen(kernel.sections, count)
+        self.assertLen(kernel.nests, count)
         partial = execute(kernel, x, b)[1].reshape(jax.eval_shape(f, x, b)[1].shape)
         np.testing.assert_array_equal(partial.sum(axes), (x + b).sum(axes))
         self.assertLessEqual(partial.size, x.size // 4)
@@ -211,8 +211,8 @@ class SectionsTest(parameterized.TestCase):
                 x = lax.add(x, x)
             return x
 
-        (section,) = describe(chain, numbered(4)).sections
-        self.assertLen(section.program.listing().steps, 1500)
+        (nest,) = describe(chain, numbered(4)).nests
+        self.assertLen(nest.program.basic_block().instructions, 1500)
 
     def test_only_an_operation_that_a_result_needs_is_refused(self):
         self.check(lambda x: (x.sum(), -x)[1], numbered(4))
@@ -221,7 +221,7 @@ class SectionsTest(parameterized.TestCase):
 
     def test_a_short_sum_can_be_a_result_but_not_an_intermediate(self):
         kernel = self.check(lambda x: (-x, (-x).sum(1)), numbered(3, 5, 4), aliases=[(0, 0)])
-        self.assertEqual([(s.shape[0], s.summed) for s in kernel.sections], [(5, {1})])
+        self.assertEqual([(s.shape[0], s.summed) for s in kernel.nests], [(5, {1})])
         with self.assertRaisesRegex(NotImplementedError, "a sum can only be a result"):
             describe(lambda x: x - x.sum(), numbered(4))
 

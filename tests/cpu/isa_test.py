@@ -115,8 +115,8 @@ class CodeTest(parameterized.TestCase):
         for kernel, _ in cases()[:: 1 if harness.FULL else 3]:
             for nest in schedule.nests(kernel, isa.BY_NAME[name]):
                 loop = nest.loop
-                self.assertNoCommonElements([x.name for x in loop.hot.steps], library)
-                cold = [library[x.name] for x in loop.code.steps if x.name in library]
+                self.assertNoCommonElements([x.name for x in loop.hot.instructions], library)
+                cold = [library[x.name] for x in loop.code.instructions if x.name in library]
                 self.assertContainsSubset(re.findall(known, compiler.compiled(nest.routine)), cold)
 
     @parameterized.parameters(*isa.BY_NAME)

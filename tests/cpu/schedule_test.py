@@ -11,7 +11,7 @@ from absl.testing import absltest, parameterized
 from jax_elemwise.cpu import plan, schedule
 from jax_elemwise.cpu.staging import Pattern
 from jax_elemwise.ir import intrinsics
-from jax_elemwise.ir.spec import Buffer, Kernel, Section, Shift, View
+from jax_elemwise.ir.spec import Buffer, DynamicOffset, Kernel, LoopNest, View
 from tests.pallas.kernel_test import (
     BF16,
     F32,
@@ -57,10 +57,10 @@ def random_case(seed):
     def mix(x, y, i):
         return (x.astype(I32) + 3 * y.astype(I32) - i).astype(dtypes[2])
 
-    section = Section(shape, traced(mix, *dtypes[:2], I32), (x, y, iota), (result,))
+    nest = LoopNest(shape, traced(mix, *dtypes[:2], I32), (x, y, iota), (result,))
     indices = 5 + np.tensordot(iota.strides, np.indices(shape), 1)
     want = mix(operands[0][places[0]], operands[1][places[1]], indices.astype(I32))
-    return kernel_of(operands, [(sizes[2], dtypes[2])], section), operands, places[2], want
+    return kernel_of(operands, [(sizes[2], dtypes[2])], nest), operands, places[2], want
 
 
 class ScheduleTest(parameterized.TestCase):
@@ -94,15 +94,15 @@ class ScheduleTest(parameterized.TestCase):
         negate, line = traced(jnp.negative, dtype), (View(0, (1,)),)
         for size in (*range(1, 70), 255, 257, 8191, 8193):
             x = numbers(size, dtype)
-            kernel = kernel_of([x], [(size, dtype)], Section((size,), negate, line, line))
+            kernel = kernel_of([x], [(size, dtype)], LoopNest((size,), negate, line, line))
             self.assert_gives(kernel, [x], -x)
 
     @parameterized.parameters((-3, 0), (3, 2), (99, 4))
     def test_a_run_time_offset_is_clamped_and_updates_in_place(self, given, used):
         table, row, index = numbers((5, 300), F32), numbers(300, F32, 1), np.int32([given])
-        shift = Shift(traced(lambda i: i - 1, I32), (View(2, ()),), limit=4, stride=300)
-        place = View(0, (1,), shifts=(shift,))
-        update = Section((300,), traced(jnp.add, F32, F32), (place, View(1, (1,))), (place,))
+        dynamic = DynamicOffset(traced(lambda i: i - 1, I32), (View(2, ()),), limit=4, stride=300)
+        place = View(0, (1,), dynamic_offsets=(dynamic,))
+        update = LoopNest((300,), traced(jnp.add, F32, F32), (place, View(1, (1,))), (place,))
         kernel = kernel_of([table, row, index], [(table.size, F32)], update, aliases=((0, 0),))
         want = table.copy()
         want[used] += row
@@ -113,16 +113,16 @@ class ScheduleTest(parameterized.TestCase):
         x, whole = numbers((5, rows, width), BF16), View(0, (width, rows * width, 1))
         function = traced(lambda v: (-v, v.astype(F32)), BF16)
         writes = (whole, View(1, (0, width, 1)))
-        section = Section((rows, 5, width), function, (whole,), writes, frozenset({1}))
-        kernel = kernel_of([x], [(x.size, BF16), (5 * width, F32)], section)
+        nest = LoopNest((rows, 5, width), function, (whole,), writes, frozenset({1}))
+        kernel = kernel_of([x], [(x.size, BF16), (5 * width, F32)], nest)
         self.assert_gives(kernel, [x], -x, x.astype(F32).sum(1))
 
     def test_rare_elements_and_their_neighbours_are_right_in_place(self):
         formula = traced(lambda x: intrinsics.rare(x > 1000, cold=jnp.sqrt(x), hot=x + 1), F32)
         x, line = numbers(4099, F32), (View(0, (1,)),)
         x[[0, 515, 2000, 4095, 4098]] = 4096
-        section = Section(x.shape, formula, line, line)
-        kernel = kernel_of([x], [(x.size, F32)], section, aliases=((0, 0),))
+        nest = LoopNest(x.shape, formula, line, line)
+        kernel = kernel_of([x], [(x.size, F32)], nest, aliases=((0, 0),))
         self.assert_gives(kernel, [x], np.where(x > 1000, 64, x + 1))
 
     @parameterized.parameters((BF16, BF16), (BF16, I8), (I8, BF16), (E4M3, E4M3))
@@ -133,8 +133,8 @@ class ScheduleTest(parameterized.TestCase):
         every = np.arange(256**key.itemsize, dtype=f"u{key.itemsize}").view(key)
         found, line = [], (View(0, (1,)),)
         for x in (every, np.resize(every, 5 * every.size + 3)):
-            section = Section(x.shape, traced(lambda v: long(v).astype(result), key), line, line)
-            kernel = kernel_of([x], [(x.size, result)], section)
+            nest = LoopNest(x.shape, traced(lambda v: long(v).astype(result), key), line, line)
+            kernel = kernel_of([x], [(x.size, result)], nest)
             self.assertEqual(schedule.nests(kernel, cpu_kernels.HOST)[0].looks_up, x is not every)
             found.append(cpu_kernels.run(kernel, [x])[0].view(f"u{result.itemsize}"))
         np.testing.assert_array_equal(found[1], np.resize(found[0], found[1].size))
@@ -147,11 +147,11 @@ class ScheduleTest(parameterized.TestCase):
         places = start + stride * np.arange(3)[:, None] + np.arange(77)
         source[places] = x = numbers(shape, I8)
         function = traced(lambda v, i: (-v, i), I8, I64)
-        section = Section(
+        nest = LoopNest(
             shape, function, (*far, View(None, (stride, 1), start)), (*far, dense(1, shape))
         )
         kernel = Kernel(
-            "far", (Buffer(size, I8),), (Buffer(size, I8), Buffer(x.size, I64)), (section,)
+            "far", (Buffer(size, I8),), (Buffer(size, I8), Buffer(x.size, I64)), (nest,)
         )
         indices = np.zeros(shape, I64)
         cpu_kernels.run_in(kernel, [source, target, indices])

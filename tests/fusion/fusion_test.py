@@ -29,7 +29,7 @@ class FusedTestCase(parameterized.TestCase):
         """`function(*args)` under a new `jit`, having checked how many kernels it lowers to."""
         with je.backend(backend), lowering.recording() as routes:
             results = jax.jit(lambda *xs: function(*xs))(*args)
-        found = [route for route in routes if route.kernel and route.kernel.sections]
+        found = [route for route in routes if route.kernel and route.kernel.nests]
         self.assertLen(found, 0 if backend == "xla" else kernels)
         return results
 

@@ -66,7 +66,7 @@ def _cases():
 
 def _steps(programs, dialect):
     """Their names, without casts, which XLA moves to where the hardware needs them."""
-    names = (step.name for x in programs for step in x.listing(dialect).steps)
+    names = (step.name for x in programs for step in x.basic_block(dialect).instructions)
     return [name for name in names if name not in ("convert_element_type", "recast")]
 
 

@@ -37,8 +37,8 @@ def setUpModule():
 def unary(function, size, dtype=np.float32, aliases=()):
     buffer, view = spec.Buffer(size, np.dtype(dtype)), spec.View(0, (1,))
     scalar = program.trace("test", lambda x: [function(x)], [buffer])
-    section = spec.Section((size,), scalar, (view,), (view,))
-    return spec.Kernel("test", (buffer,), (buffer,), (section,), aliases)
+    nest = spec.LoopNest((size,), scalar, (view,), (view,))
+    return spec.Kernel("test", (buffer,), (buffer,), (nest,), aliases)
 
 
 def halve(x):

@@ -135,7 +135,7 @@ class ConventionsTest(parameterized.TestCase):
             traced = jax.make_jaxpr(row.ours)(*natural(row, [(2,)] * len(row.operands)))
             for eqn in (eqn for eqn in traced.eqns if "program" in eqn.params):
                 operands = [x.aval.update(shape=(2,)) for x in eqn.invars]
-                stock = str(jax.make_jaxpr(eqn.params["program"].stock)(*operands))
+                stock = str(jax.make_jaxpr(eqn.params["program"].reference)(*operands))
                 leaking += [row.id] * bool(
                     re.search(r"= (intrinsic|rare|recast|choice|variant)\b", stock)
                 )

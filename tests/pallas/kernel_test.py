@@ -12,7 +12,7 @@ from jax_elemwise import offline, simulator
 from jax_elemwise._jax import compat
 from jax_elemwise.core import primitive
 from jax_elemwise.ir import intrinsics, program
-from jax_elemwise.ir.spec import Buffer, Kernel, Section, Shift, View
+from jax_elemwise.ir.spec import Buffer, DynamicOffset, Kernel, LoopNest, View
 from jax_elemwise.pallas import launch
 from jax_elemwise.pallas.plan import plan
 from tests.support import harness
@@ -33,9 +33,9 @@ def view_of(buffer, numbers):
     return View(buffer, tuple(s // numbers.itemsize for s in numbers.strides), int(numbers.flat[0]))
 
 
-def kernel_of(operands, results, *sections, aliases=()):
+def kernel_of(operands, results, *nests, aliases=()):
     buffers = tuple(Buffer(x.size, x.dtype) for x in operands)
-    return Kernel("test", buffers, tuple(Buffer(*r) for r in results), sections, aliases)
+    return Kernel("test", buffers, tuple(Buffer(*r) for r in results), nests, aliases)
 
 
 def run(kernel, *operands):
@@ -82,8 +82,8 @@ class ViewTest(parameterized.TestCase):
             return (x.astype(I32) + 3 * y.astype(I32) - z).astype(dtypes[3])
 
         reads = tuple(itertools.starmap(view_of, enumerate(selections)))
-        section = Section(shape, traced(mix, *dtypes[:3]), reads, (dense(0, shape),))
-        (got,) = run(kernel_of(operands, [(math.prod(shape), dtypes[3])], section), *operands)
+        nest = LoopNest(shape, traced(mix, *dtypes[:3]), reads, (dense(0, shape),))
+        (got,) = run(kernel_of(operands, [(math.prod(shape), dtypes[3])], nest), *operands)
         want = mix(*(x[at] for x, at in zip(operands, selections, strict=True)))
         np.testing.assert_array_equal(got.reshape(shape), want)
 
@@ -91,13 +91,13 @@ class ViewTest(parameterized.TestCase):
     def test_sections_join_their_results_and_compute_indices(self, width):
         x, shape = numbers((9, width), F32), (9, width)
         pitch = 2 * width + 8
-        halves = Section(
+        halves = LoopNest(
             shape,
             traced(lambda v, i: (v + 1, v * i), F32, I32),
             (dense(0, shape), View(None, (1, 0), 5)),
             (View(0, (pitch, 1)), View(0, (pitch, 1), width)),
         )
-        padding = Section(
+        padding = LoopNest(
             (9, 8), traced(lambda: F32.type(7)), (), (View(0, (pitch, 1), 2 * width),)
         )
         (got,) = run(kernel_of([x], [(9 * pitch, F32)], halves, padding), x)
@@ -106,7 +106,7 @@ class ViewTest(parameterized.TestCase):
 
     def test_interleaved_views_share_wide_accesses(self):
         x, even, odd = numbers(8192, BF16), View(0, (2,)), View(0, (2,), 1)
-        swap = Section((4096,), traced(lambda a, b: (b, a), BF16, BF16), (even, odd), (even, odd))
+        swap = LoopNest((4096,), traced(lambda a, b: (b, a), BF16, BF16), (even, odd), (even, odd))
         kernel = kernel_of([x], [(x.size, BF16)], swap)
         np.testing.assert_array_equal(run(kernel, x)[0], x.reshape(-1, 2)[:, ::-1].ravel())
         accesses = {name for name in build(kernel).opcodes if name.startswith(("LDG", "STG"))}
@@ -117,15 +117,15 @@ class ViewTest(parameterized.TestCase):
 
     def test_overlapping_views_stay_within_an_odd_buffer(self):
         x, reads = numbers(4099, BF16), (View(0, (1,), 3), View(0, (1,), 1))
-        section = Section((4096,), traced(jnp.subtract, BF16, BF16), reads, (View(0, (1,)),))
-        (got,) = run(kernel_of([x], [(4096, BF16)], section), x)
+        nest = LoopNest((4096,), traced(jnp.subtract, BF16, BF16), reads, (View(0, (1,)),))
+        (got,) = run(kernel_of([x], [(4096, BF16)], nest), x)
         np.testing.assert_array_equal(got, x[3:] - x[1:-2])
 
     def test_a_run_time_offset_is_clamped_and_updates_in_place(self):
         table, row = numbers((5, 300), F32), numbers(300, F32, 1)
-        shift = Shift(traced(lambda i: i - 1, I32), (View(2, ()),), limit=4, stride=300)
-        place = View(0, (1,), shifts=(shift,))
-        update = Section((300,), traced(jnp.add, F32, F32), (place, View(1, (1,))), (place,))
+        dynamic = DynamicOffset(traced(lambda i: i - 1, I32), (View(2, ()),), limit=4, stride=300)
+        place = View(0, (1,), dynamic_offsets=(dynamic,))
+        update = LoopNest((300,), traced(jnp.add, F32, F32), (place, View(1, (1,))), (place,))
         index = np.zeros(1, I32)
         kernel = kernel_of([table, row, index], [(table.size, F32)], update, aliases=((0, 0),))
         for given, used in ((-3, 0), (3, 2), (99, 4)):
@@ -141,8 +141,8 @@ class ViewTest(parameterized.TestCase):
         whole = View(0, (width, rows * width, 1))
         writes = (whole, View(1, (0, width, 1)))
         function = traced(lambda v: (-v, v.astype(F32)), BF16)
-        section = Section(shape, function, (whole,), writes, frozenset({1}))
-        kernel = kernel_of([x], [(x.size, BF16), (5 * width, F32)], section)
+        nest = LoopNest(shape, function, (whole,), writes, frozenset({1}))
+        kernel = kernel_of([x], [(x.size, BF16), (5 * width, F32)], nest)
         self.assertEqual(plan(kernel).parts[0].layout.teams, teams)
         negated, sums = run(kernel, x)
         np.testing.assert_array_equal(negated, -x.ravel())
@@ -151,8 +151,8 @@ class ViewTest(parameterized.TestCase):
     def test_empty_operands_and_results_are_passed_over(self):
         x, nothing = numbers(40, F32), np.zeros(0, F32)
         negate, run_of = traced(jnp.negative, F32), lambda i: (View(i, (1,)),)
-        sections = [Section((n,), negate, run_of(i), run_of(i)) for i, n in enumerate((0, 40))]
-        empty, got = run(kernel_of([nothing, x], [(0, F32), (40, F32)], *sections), nothing, x)
+        nests = [LoopNest((n,), negate, run_of(i), run_of(i)) for i, n in enumerate((0, 40))]
+        empty, got = run(kernel_of([nothing, x], [(0, F32), (40, F32)], *nests), nothing, x)
         self.assertEqual(empty.size, 0)
         np.testing.assert_array_equal(got, -x)
 
@@ -185,8 +185,8 @@ class TableTest(parameterized.TestCase):
             return jax.lax.bitcast_convert_type(bits, dtype)
 
         x, factor, run_of = numbers(4096 + 777, I8).view(dtype), np.int8([5]), View(0, (1,))
-        section = Section(x.shape, traced(long, dtype, I8), (run_of, View(1, (0,))), (run_of,))
-        kernel = kernel_of([x, factor], [(x.size, dtype)], section, aliases=((0, 0),))
+        nest = LoopNest(x.shape, traced(long, dtype, I8), (run_of, View(1, (0,))), (run_of,))
+        kernel = kernel_of([x, factor], [(x.size, dtype)], nest, aliases=((0, 0),))
         self.assertEqual(plan(kernel).parts[0].layout.key, 0)
         (got,) = run(kernel, x, factor)
         self.assertEqual(got.tobytes(), np.asarray(long(x, factor)).tobytes())

@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 from jax_elemwise import simulator
 from jax_elemwise._jax import compat
 from jax_elemwise.ir import intrinsics
-from jax_elemwise.ir.spec import Buffer, Kernel, Section, Shift, View
+from jax_elemwise.ir.spec import Buffer, DynamicOffset, Kernel, LoopNest, View
 from jax_elemwise.offline import toolchain
 from jax_elemwise.pallas import windows
 from jax_elemwise.pallas.plan import Patches, plan
@@ -38,8 +38,8 @@ def transposing(shape, function, dtype, result=None):
     (n, rows, columns), size = shape, math.prod(shape)
     turned = (n, columns, rows)
     read = View(0, (rows * columns, 1, columns))
-    section = Section(turned, traced(function, dtype), (read,), (dense(0, turned),))
-    return Kernel("test", (Buffer(size, dtype),), (Buffer(size, result or dtype),), (section,))
+    nest = LoopNest(turned, traced(function, dtype), (read,), (dense(0, turned),))
+    return Kernel("test", (Buffer(size, dtype),), (Buffer(size, result or dtype),), (nest,))
 
 
 def permuted_selection(rng, shape, steps):
@@ -88,8 +88,8 @@ class PatchTest(parameterized.TestCase):
             return (x.astype(I32) + 3 * y.astype(I32) - z + i).astype(dtypes[0])
 
         reads = (*itertools.starmap(view_of, enumerate(places)), dense(None, shape))
-        section = Section(shape, traced(mix, *dtypes, I32), reads, reads[:1])
-        kernel = kernel_of(operands, [(sizes[0], dtypes[0])], section, aliases=((0, 0),))
+        nest = LoopNest(shape, traced(mix, *dtypes, I32), reads, reads[:1])
+        kernel = kernel_of(operands, [(sizes[0], dtypes[0])], nest, aliases=((0, 0),))
         want, index = operands[0].copy(), np.arange(math.prod(shape)).reshape(shape)
         want[places[0]] = mix(*(x[at] for x, at in zip(operands, places, strict=True)), index)
         np.testing.assert_array_equal(run(kernel, *operands)[0], want)
@@ -101,10 +101,13 @@ class PatchTest(parameterized.TestCase):
 
     def test_run_time_offsets_move_the_windows(self):
         table, index = numbers((4, 37, 45), I8), np.zeros(1, I32)
-        shift = Shift(traced(lambda i: i, I32), (View(2, ()),), limit=3, stride=37 * 45)
-        read, write = View(0, (1, 45), shifts=(shift,)), View(0, (37, 1), shifts=(shift,))
-        section = Section((45, 37), traced(jnp.negative, I8), (read,), (write,))
-        kernel = kernel_of([table, table, index], [(table.size, I8)], section, aliases=((1, 0),))
+        dynamic = DynamicOffset(traced(lambda i: i, I32), (View(2, ()),), limit=3, stride=37 * 45)
+        read, write = (
+            View(0, (1, 45), dynamic_offsets=(dynamic,)),
+            View(0, (37, 1), dynamic_offsets=(dynamic,)),
+        )
+        nest = LoopNest((45, 37), traced(jnp.negative, I8), (read,), (write,))
+        kernel = kernel_of([table, table, index], [(table.size, I8)], nest, aliases=((1, 0),))
         for i in range(4):
             want = table.reshape(4, -1).copy()
             want[i] = -table[i].T.ravel()

@@ -17,7 +17,7 @@ import jax_elemwise as je
 from benchmarks.models import figures
 from jax_elemwise import offline
 from jax_elemwise._jax import compat, passes
-from jax_elemwise.analysis import sections
+from jax_elemwise.analysis import loop_nests
 from jax_elemwise.core import targets
 from jax_elemwise.ir import tags
 from jax_elemwise.nn import _replaced
@@ -156,16 +156,17 @@ class AutoTest(parameterized.TestCase):
     def test_a_cold_path_stays_cold(self):
         with swapping.every_swap():
             result = swapping.compiled(lambda a, b: je.logaddexp(a, b), *[shaped(64, 64)] * 2)
-        program = result.swapped[0].kernel.sections[0].program
+        program = result.swapped[0].kernel.nests[0].program
         self.assertLess(
-            len(program.hot_path(DIALECT).steps), 0.8 * len(program.listing(DIALECT).steps)
+            len(program.hot_path(DIALECT).instructions),
+            0.8 * len(program.basic_block(DIALECT).instructions),
         )
         result.check_values()
 
     def test_an_activations_gradient_and_its_bias_sum_are_one_kernel(self):
         result = swapping.compiled(*bias_gradient(functools.partial(je.gelu, approximate=False)))
-        (summing,) = (d.kernel for d in result.swapped if d.kernel.sections[0].summed)
-        self.assertLen(summing.sections, 1)
+        (summing,) = (d.kernel for d in result.swapped if d.kernel.nests[0].summed)
+        self.assertLen(summing.nests, 1)
         self.assertLen(summing.aliases, 1)
         self.assertNotRegex(offline.kernel_ptx(summing), r"\b(atom|red)\.")
         result.check_memory()
@@ -175,7 +176,7 @@ class AutoTest(parameterized.TestCase):
             return jax.vjp(lambda x, b: je.mish(x + b), x, b)[1](g)
 
         result = swapping.compiled(backward, shaped(100352, 256), shaped(256), shaped(100352, 256))
-        self.assertEqual([bool(d.kernel.sections[0].summed) for d in result.swapped], [True])
+        self.assertEqual([bool(d.kernel.nests[0].summed) for d in result.swapped], [True])
 
     def test_the_bias_sum_is_right(self):
         def backward(x, b, g):
@@ -183,7 +184,7 @@ class AutoTest(parameterized.TestCase):
 
         with swapping.every_swap():
             result = swapping.compiled(backward, shaped(16384, 32), shaped(32), shaped(16384, 32))
-        self.assertTrue(any(d.ops and d.kernel.sections[0].summed for d in result.swapped))
+        self.assertTrue(any(d.ops and d.kernel.nests[0].summed for d in result.swapped))
         result.check_values()
 
 
@@ -289,7 +290,7 @@ class FaultTest(parameterized.TestCase):
     @parameterized.named_parameters(
         ("parsing", hlo.Graph, "fusions"),
         ("translation", translate, "kernel"),
-        ("analysis", sections, "describe"),
+        ("analysis", loop_nests, "describe"),
         ("liveness", buffers.Buffers, "may_overwrite"),
         ("lowering", launch, "call"),
         ("compiler", compiler, "mosaic_ptx"),

@@ -125,8 +125,8 @@ class TranslationTest(parameterized.TestCase):
     )
     def test_the_users_own_call_of_a_function_is_not_approximated(self, ours, exact, theirs):
         result = swapping.compiled(lambda a: (getattr(je, ours)(a), theirs(a.astype("f4"))), X)
-        sections = [section for d in result.swapped for section in d.kernel.sections]
-        steps = [step for x in sections for step in x.program.hot_path(DIALECT).steps]
+        nests = [nest for d in result.swapped for nest in d.kernel.nests]
+        steps = [step for x in nests for step in x.program.hot_path(DIALECT).instructions]
         self.assertContainsSubset({"intrinsic", exact}, {step.primitive.name for step in steps})
 
     def test_the_value_check_notices_a_wrong_translation(self):

@@ -54,7 +54,7 @@ def compiled(body, operands, results, threads, aliases=(), preamble="", shared_b
             ret;
         }}"""
     buffers = (tuple(spec.Buffer(n, np.dtype(t)) for n, t in side) for side in (operands, results))
-    kernel = spec.Kernel("test", *buffers, sections=(), aliases=aliases)
+    kernel = spec.Kernel("test", *buffers, nests=(), aliases=aliases)
     return launch.Compiled(kernel, ptx, -(-threads // 128), 128, shared_bytes)
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.analysis import sections, sums
+from jax_elemwise.analysis import loop_nests, sums
 from jax_elemwise.core import primitive
 from jax_elemwise.ir import spec
 from jax_elemwise.ir.errors import UnsupportedError
@@ -34,7 +34,7 @@ def kernel(fusion: hlo.Fusion, aliases: Sequence[tuple[int, int]] = ()) -> spec.
     with jax.enable_x64(True):
         closed = jax.make_jaxpr(lambda *xs: _Translation(fusion, xs).results())(*buffers)
         name = "_".join(dict.fromkeys(tag.name for tag in fusion.tags[:3])) or "fusion"
-        described = sections.describe(name, closed, aliases=aliases)
+        described = loop_nests.describe(name, closed, aliases=aliases)
     # A sum is taken in float32 and rounded when it is stored.
     stored = tuple(spec.Buffer(math.prod(x.shape), x.dtype) for x in results)
     return dataclasses.replace(described, results=stored)

@@ -46,25 +46,25 @@ class Constant:
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
-    """An input or a step's result. Inputs are numbered first."""
+class Var:
+    """An input or an instruction's result. Inputs are numbered first."""
 
     dtype: np.dtype
     index: int
 
-    def __hash__(self) -> int:  # every walk over a listing looks slots up
+    def __hash__(self) -> int:  # every walk over a basic block looks variables up
         return self.index
 
 
-Operand = Slot | Constant
+Operand = Var | Constant
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class Instruction:
     primitive: core.Primitive
     operands: tuple[Operand, ...]
     params: tuple[tuple[str, Any], ...]
-    result: Slot
+    result: Var
 
     @property
     def intrinsic(self) -> intrinsics.Intrinsic | None:
@@ -77,57 +77,57 @@ class Step:
 
 
 @dataclasses.dataclass(frozen=True)
-class Listing:
-    """Steps without calls, repeats or dead code. Equal listings compute the same bits."""
+class BasicBlock:
+    """Instructions without calls, repeats or dead code. Equal blocks compute the same bits."""
 
-    inputs: tuple[Slot, ...]
-    steps: tuple[Step, ...]
+    inputs: tuple[Var, ...]
+    instructions: tuple[Instruction, ...]
     outputs: tuple[Operand, ...]
 
     def reads(self) -> list[bool]:
         """Whether each input is used."""
-        used = {*self.outputs, *(x for step in self.steps for x in step.operands)}
-        return [slot in used for slot in self.inputs]
+        used = {*self.outputs, *(x for inst in self.instructions for x in inst.operands)}
+        return [var in used for var in self.inputs]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dialect:
     """The operations that a route translates.
 
-    `formula_for(step)` may give a formula to stand in for the step. It takes the step's operands,
-    and is cached by its identity.
+    `formula_for(inst)` may give a formula to stand in for the instruction. It takes the same
+    operands, and is cached by its identity.
     """
 
     features: frozenset[Feature]
-    formula_for: Callable[[Step], Callable[..., Any] | None] = lambda step: None
+    formula_for: Callable[[Instruction], Callable[..., Any] | None] = lambda inst: None
 
 
-def flatten(closed: core.ClosedJaxpr, dialect: Dialect | None) -> Listing:
+def flatten(closed: core.ClosedJaxpr, dialect: Dialect | None) -> BasicBlock:
     """Without a dialect, every choice keeps both of its forms."""
-    inputs = tuple(Slot(np.dtype(aval.dtype), i) for i, aval in enumerate(closed.in_avals))
+    inputs = tuple(Var(np.dtype(aval.dtype), i) for i, aval in enumerate(closed.in_avals))
     builder = _Builder(len(inputs), dialect)
     code = builder.finish(inputs, builder.inline(closed, inputs))
     return code if dialect is None else expand(code, dialect)
 
 
-def expand(code: Listing, dialect: Dialect) -> Listing:
-    """Puts formulas in the place of variants, and of the steps that the dialect lacks."""
+def expand(code: BasicBlock, dialect: Dialect) -> BasicBlock:
+    """Puts formulas in the place of variants, and of the instructions that the dialect lacks."""
 
-    def formula_for(step: Step) -> tuple[Callable[..., Any] | None, int]:
-        if step.primitive is features.variant_p:
-            return dict(step.params)["formula"], 1
-        return dialect.formula_for(step), 0
+    def formula_for(inst: Instruction) -> tuple[Callable[..., Any] | None, int]:
+        if inst.primitive is features.variant_p:
+            return dict(inst.params)["formula"], 1
+        return dialect.formula_for(inst), 0
 
-    if not any(formula_for(step)[0] for step in code.steps):
+    if not any(formula_for(inst)[0] for inst in code.instructions):
         return code
     builder = _Builder(len(code.inputs))
 
-    def replace(step: Step, operands: tuple[Operand, ...]) -> Operand:
-        formula, first = formula_for(step)
+    def replace(inst: Instruction, operands: tuple[Operand, ...]) -> Operand:
+        formula, first = formula_for(inst)
         if formula is None:
-            return builder.copy(step, operands)
+            return builder.copy(inst, operands)
         given = operands[first:]
-        inner = _of_formula(formula, tuple(x.dtype for x in given), step.result.dtype, dialect)
+        inner = _of_formula(formula, tuple(x.dtype for x in given), inst.result.dtype, dialect)
         return _replay(inner, given, builder.copy)[0]
 
     return builder.finish(code.inputs, _replay(code, code.inputs, replace))
@@ -136,21 +136,21 @@ def expand(code: Listing, dialect: Dialect) -> Listing:
 @functools.lru_cache(maxsize=512)
 def _of_formula(
     formula: Callable[..., Any], operands: tuple[np.dtype, ...], result: np.dtype, dialect: Dialect
-) -> Listing:
+) -> BasicBlock:
     with compat.neutral_settings(), jax.enable_x64(True):
         scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in operands]
         closed = jax.make_jaxpr(lambda *xs: compat.convert(formula(*xs), result))(*scalars)
     return flatten(closed, dialect)
 
 
-def hot_path(code: Listing) -> Listing:
-    """The listing without cold formulas, and with one more output: true if one was needed."""
+def hot_path(code: BasicBlock) -> BasicBlock:
+    """The basic block without cold formulas, and with one more output: true if one was needed."""
     builder = _Builder(len(code.inputs))
     conditions: list[tuple[Operand, Operand]] = []
 
-    def keep_hot(step: Step, operands: tuple[Operand, ...]) -> Operand:
-        if step.primitive is not intrinsics.rare_p:
-            return builder.copy(step, operands)
+    def keep_hot(inst: Instruction, operands: tuple[Operand, ...]) -> Operand:
+        if inst.primitive is not intrinsics.rare_p:
+            return builder.copy(inst, operands)
         conditions.append((operands[0], operands[2]))
         return operands[2]
 
@@ -159,18 +159,18 @@ def hot_path(code: Listing) -> Listing:
 
 
 def part(
-    code: Listing, known: Sequence[Slot], outputs: Sequence[Operand]
-) -> tuple[Listing, tuple[Slot, ...]]:
-    """The steps that lead from known values to `outputs`, and the values that they read."""
-    have, missing, steps = set(known), set(outputs), []
-    for step in reversed(code.steps):
-        if step.result in missing and step.result not in have:
-            missing.update(step.operands)
-            steps.append(step)
+    code: BasicBlock, known: Sequence[Var], outputs: Sequence[Operand]
+) -> tuple[BasicBlock, tuple[Var, ...]]:
+    """The instructions that lead from known values to `outputs`, and the values that they read."""
+    have, missing, insts = set(known), set(outputs), []
+    for inst in reversed(code.instructions):
+        if inst.result in missing and inst.result not in have:
+            missing.update(inst.operands)
+            insts.append(inst)
     read = tuple(x for x in known if x in missing)
-    inputs = tuple(Slot(x.dtype, i) for i, x in enumerate(read))
+    inputs = tuple(Var(x.dtype, i) for i, x in enumerate(read))
     builder = _Builder(len(inputs))
-    cut = Listing(read, tuple(reversed(steps)), tuple(outputs))
+    cut = BasicBlock(read, tuple(reversed(insts)), tuple(outputs))
     return builder.finish(inputs, _replay(cut, inputs, builder.copy)), read
 
 
@@ -186,13 +186,13 @@ def by_squaring(x: T, exponent: int, multiply: Callable[[T, T], T], one: T) -> T
 
 
 def _replay(
-    code: Listing,
+    code: BasicBlock,
     arguments: Sequence[Operand],
-    apply: Callable[[Step, tuple[Operand, ...]], Operand],
+    apply: Callable[[Instruction, tuple[Operand, ...]], Operand],
 ) -> list[Operand]:
     values: dict[Operand, Operand] = dict(zip(code.inputs, arguments, strict=True))
-    for step in code.steps:
-        values[step.result] = apply(step, tuple(values.get(x, x) for x in step.operands))
+    for inst in code.instructions:
+        values[inst.result] = apply(inst, tuple(values.get(x, x) for x in inst.operands))
     return [values.get(x, x) for x in code.outputs]
 
 
@@ -200,13 +200,13 @@ class _Builder:
     def __init__(self, first_index: int, dialect: Dialect | None = None) -> None:
         self._dialect = dialect
         self._first_index = first_index
-        self._steps: dict[tuple[Any, ...], Step] = {}
+        self._instructions: dict[tuple[Any, ...], Instruction] = {}
 
-    def copy(self, step: Step, operands: tuple[Operand, ...]) -> Slot:
-        return self._step(step.primitive, operands, step.params, step.result.dtype)
+    def copy(self, inst: Instruction, operands: tuple[Operand, ...]) -> Var:
+        return self._instruction(inst.primitive, operands, inst.params, inst.result.dtype)
 
-    def finish(self, inputs: tuple[Slot, ...], outputs: Sequence[Operand]) -> Listing:
-        return Listing(inputs, self.needed_by(outputs), tuple(outputs))
+    def finish(self, inputs: tuple[Var, ...], outputs: Sequence[Operand]) -> BasicBlock:
+        return BasicBlock(inputs, self.needed_by(outputs), tuple(outputs))
 
     def inline(self, closed: Any, arguments: Sequence[Operand]) -> list[Operand]:
         jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
@@ -244,16 +244,16 @@ class _Builder:
                 return operands[:1]
             if primitive is features.choice_p:
                 return operands[1:]
-        return [self._step(primitive, operands, tuple(sorted(eqn.params.items())), dtype)]
+        return [self._instruction(primitive, operands, tuple(sorted(eqn.params.items())), dtype)]
 
-    def _step(
+    def _instruction(
         self, primitive: core.Primitive, operands: tuple[Operand, ...], params: Any, dtype: np.dtype
-    ) -> Slot:
+    ) -> Var:
         key = (primitive, operands, params)
-        if key not in self._steps:
-            result = Slot(dtype, self._first_index + len(self._steps))
-            self._steps[key] = Step(primitive, operands, params, result)
-        return self._steps[key].result
+        if key not in self._instructions:
+            result = Var(dtype, self._first_index + len(self._instructions))
+            self._instructions[key] = Instruction(primitive, operands, params, result)
+        return self._instructions[key].result
 
     def any_behind(
         self, outputs: Sequence[Operand], conditions: Sequence[tuple[Operand, Operand]]
@@ -262,22 +262,22 @@ class _Builder:
         flags: dict[Operand, None] = {}
         while True:  # a condition may itself depend on a hot value
             roots = [*outputs, *flags]
-            live = {*roots, *(x for step in self.needed_by(roots) for x in step.operands)}
+            live = {*roots, *(x for inst in self.needed_by(roots) for x in inst.operands)}
             found = dict.fromkeys(flag for flag, hot in conditions if hot in live)
             if len(found) == len(flags):
                 break
             flags = found
         first, *others = flags or [Constant.of(False, np.dtype(bool))]
         for flag in others:
-            first = self._step(core.primitives.or_p, (first, flag), (), first.dtype)
+            first = self._instruction(core.primitives.or_p, (first, flag), (), first.dtype)
         return first
 
-    def needed_by(self, outputs: Sequence[Operand]) -> tuple[Step, ...]:
+    def needed_by(self, outputs: Sequence[Operand]) -> tuple[Instruction, ...]:
         live, kept = set(outputs), []
-        for step in reversed(self._steps.values()):
-            if step.result in live:
-                live.update(step.operands)
-                kept.append(step)
+        for inst in reversed(self._instructions.values()):
+            if inst.result in live:
+                live.update(inst.operands)
+                kept.append(inst)
         return tuple(reversed(kept))
 
 

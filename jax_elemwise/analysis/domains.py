@@ -1,4 +1,4 @@
-"""Pulls results back through the graph, on spaces fine enough that every access is affine."""
+"""Follows each result back to the operands, splitting its domain until every access is affine."""
 
 import dataclasses
 import itertools
@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 
 from jax_elemwise.analysis import graph
 from jax_elemwise.analysis.graph import Node
-from jax_elemwise.analysis.indexing import Cut, Index, Refine, Shape, row_major
+from jax_elemwise.analysis.indexing import Index, Shape, SplitAxis, SplitRange, row_major
 from jax_elemwise.ir.errors import UnsupportedError
 
-MAX_PIECES = 256
+MAX_DOMAINS = 256
 # Shifted copies of shifted copies multiply the work: this stops a stencil of stencils early.
 MAX_READS = 512
 _MAX_STATES = 2**18
@@ -35,13 +35,13 @@ class Store:
 
 
 @dataclasses.dataclass(frozen=True)
-class Piece:
+class Domain:
     """Stores made at every point of `shape`, which has no axis of extent 1."""
 
     shape: Shape
     stores: tuple[Store, ...]
 
-    def split_axis(self, axis: int, first: int, extents: Sequence[int]) -> "Piece":
+    def split_axis(self, axis: int, first: int, extents: Sequence[int]) -> "Domain":
         """Keeps `prod(extents)` points of `axis` from `first` on, as axes of these extents."""
         steps = [math.prod(extents[i + 1 :]) for i, n in enumerate(extents) if n != 1]
         stores = [
@@ -53,7 +53,7 @@ class Piece:
             for store in self.stores
         ]
         kept = [n for n in extents if n != 1]
-        return Piece((*self.shape[:axis], *kept, *self.shape[axis + 1 :]), tuple(stores))
+        return Domain((*self.shape[:axis], *kept, *self.shape[axis + 1 :]), tuple(stores))
 
     def summed_axis(self) -> int | None:
         """The axis along which the sums run. Raises unless each lies whole on that one axis."""
@@ -67,55 +67,55 @@ class Piece:
 
 
 @dataclasses.dataclass(frozen=True)
-class Pulled:
-    """A piece with what it computes at one point.
+class Resolved:
+    """A domain with what it computes at one point.
 
     `steps` gives the operands of each constant and operation, in the order of evaluation.
-    `values` and `targets` are those of the piece's stores.
+    `values` and `targets` are those of the domain's stores.
     """
 
-    piece: Piece
+    domain: Domain
     reads: tuple[tuple[graph.Input, Index], ...]
     steps: dict[Element, list[Element]]
     values: tuple[Element, ...]
     targets: tuple[Index, ...]
 
 
-def whole(shape: Shape, stores: Sequence[Store]) -> Piece:
-    """A piece from a shape that may have unit axes."""
-    piece = Piece(shape, tuple(stores))
+def whole(shape: Shape, stores: Sequence[Store]) -> Domain:
+    """A domain from a shape that may have unit axes."""
+    domain = Domain(shape, tuple(stores))
     for axis in reversed(range(len(shape))):
-        piece = piece.split_axis(axis, 0, shape[axis : axis + 1])
-    return piece
+        domain = domain.split_axis(axis, 0, shape[axis : axis + 1])
+    return domain
 
 
-def divided(piece: Piece) -> list[Pulled]:
-    """Refines and cuts a piece until each part can be pulled."""
-    done: list[Pulled] = []
-    pending = [piece]
+def divided(domain: Domain) -> list[Resolved]:
+    """Refines and cuts a domain until each part can be resolved."""
+    done: list[Resolved] = []
+    pending = [domain]
     while pending:
-        piece = pending.pop()
+        domain = pending.pop()
         try:
-            done.append(pull(piece))
-            piece.summed_axis()
-        except Refine as ask:
-            outer = piece.shape[ask.axis] // ask.inner
-            pending.append(piece.split_axis(ask.axis, 0, (outer, ask.inner)))
-        except Cut as ask:
-            pending.append(piece.split_axis(ask.axis, ask.at, (piece.shape[ask.axis] - ask.at,)))
-            pending.append(piece.split_axis(ask.axis, 0, (ask.at,)))
-        if len(done) + len(pending) > MAX_PIECES:
+            done.append(resolve(domain))
+            domain.summed_axis()
+        except SplitAxis as ask:
+            outer = domain.shape[ask.axis] // ask.inner
+            pending.append(domain.split_axis(ask.axis, 0, (outer, ask.inner)))
+        except SplitRange as ask:
+            pending.append(domain.split_axis(ask.axis, ask.at, (domain.shape[ask.axis] - ask.at,)))
+            pending.append(domain.split_axis(ask.axis, 0, (ask.at,)))
+        if len(done) + len(pending) > MAX_DOMAINS:
             raise UnsupportedError(
-                f"its slices, joins and reshapes cut a result into over {MAX_PIECES} strided parts"
+                f"its slices, joins and reshapes cut a result into over {MAX_DOMAINS} strided parts"
             )
     return done
 
 
-def pull(piece: Piece) -> Pulled:
+def resolve(domain: Domain) -> Resolved:
     """Visits each element that the stores need once, without recursion."""
-    shape = piece.shape
-    targets = [s.window.locate(s.target, shape)[1] if s.window else s.target for s in piece.stores]
-    values = [_origin(store.node, store.index, shape) for store in piece.stores]
+    shape = domain.shape
+    targets = [s.window.locate(s.target, shape)[1] if s.window else s.target for s in domain.stores]
+    values = [_origin(store.node, store.index, shape) for store in domain.stores]
     reads: dict[tuple[graph.Input, Index], None] = {}
     steps: dict[Element, list[Element]] = {}
     stack: list[tuple[Element, list[Element] | None]] = [(x, None) for x in reversed(values)]
@@ -132,7 +132,7 @@ def pull(piece: Piece) -> Pulled:
             stack.extend((x, None) for x in reversed(operands))
         if len(reads) > MAX_READS or len(steps) > _MAX_STATES:
             raise UnsupportedError(f"one element of a result needs over {MAX_READS} reads")
-    return Pulled(piece, tuple(reads), steps, tuple(values), tuple(targets))
+    return Resolved(domain, tuple(reads), steps, tuple(values), tuple(targets))
 
 
 def _origin(node: Node, index: Index, shape: Shape) -> Element:
@@ -152,37 +152,37 @@ def _origin(node: Node, index: Index, shape: Shape) -> Element:
     return node, index
 
 
-def merged(parts: Sequence[Pulled]) -> list[Pulled]:
+def merged(parts: Sequence[Resolved]) -> list[Resolved]:
     """Joins parts of equal size that read the same elements, or write interleaved ones."""
-    groups: list[list[Pulled]] = []
+    groups: list[list[Resolved]] = []
     for part in parts:
         for group in groups:
-            if _gains(group[0], part) and _joined([p.piece for p in (*group, part)]):
+            if _gains(group[0], part) and _joined([p.domain for p in (*group, part)]):
                 group.append(part)
                 break
         else:
             groups.append([part])
-    together = [_joined([p.piece for p in group]) if group[1:] else None for group in groups]
-    return [pull(both) if both else g[0] for both, g in zip(together, groups, strict=True)]
+    together = [_joined([p.domain for p in group]) if group[1:] else None for group in groups]
+    return [resolve(both) if both else g[0] for both, g in zip(together, groups, strict=True)]
 
 
-def _gains(a: Pulled, b: Pulled) -> bool:
-    shape = _common_shape([a.piece.shape, b.piece.shape])
+def _gains(a: Resolved, b: Resolved) -> bool:
+    shape = _common_shape([a.domain.shape, b.domain.shape])
     return shape is not None and not set(_traffic(a, shape)).isdisjoint(_traffic(b, shape))
 
 
-def _traffic(part: Pulled, shape: Shape) -> Iterator[object]:
+def _traffic(part: Resolved, shape: Shape) -> Iterator[object]:
     """What two parts have in common if running them together saves memory traffic."""
 
     def refined(index: Index) -> Index:
-        for axis, extents in reversed(list(enumerate(_factors(part.piece.shape, shape)))):
+        for axis, extents in reversed(list(enumerate(_factors(part.domain.shape, shape)))):
             index = index.split_axis(axis, 0, row_major(extents))
         return index
 
     for node, index in part.reads:
         if any(index.strides):
             yield node, refined(index)
-    for store, target in zip(part.piece.stores, part.targets, strict=True):
+    for store, target in zip(part.domain.stores, part.targets, strict=True):
         gap = min((abs(stride) for stride in target.strides if stride), default=1)
         if gap > 1:
             yield store.result, refined(target).strides, target.offset // gap
@@ -207,18 +207,18 @@ def _factors(coarse: Shape, fine: Shape) -> list[list[int]]:
     return found
 
 
-def _joined(pieces: Sequence[Piece]) -> Piece | None:
-    shape = _common_shape([piece.shape for piece in pieces])
+def _joined(domains: Sequence[Domain]) -> Domain | None:
+    shape = _common_shape([domain.shape for domain in domains])
     # One thread holds all the values of a point, so very many would spill its registers.
-    if shape is None or len(pieces) > 16:
+    if shape is None or len(domains) > 16:
         return None
     stores: list[Store] = []
-    for piece in pieces:
-        refined = piece
-        for axis, extents in reversed(list(enumerate(_factors(piece.shape, shape)))):
+    for domain in domains:
+        refined = domain
+        for axis, extents in reversed(list(enumerate(_factors(domain.shape, shape)))):
             refined = refined.split_axis(axis, 0, extents)
         stores += refined.stores
-    both = Piece(shape, tuple(stores))
+    both = Domain(shape, tuple(stores))
     try:
         both.summed_axis()
     except UnsupportedError:

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jax_elemwise.analysis import aliasing, graph, pieces, sums
+from jax_elemwise.analysis import aliasing, domains, graph, sums
+from jax_elemwise.analysis.domains import Domain, Resolved, Store
 from jax_elemwise.analysis.graph import Node
 from jax_elemwise.analysis.indexing import Index, Start
-from jax_elemwise.analysis.pieces import Piece, Pulled, Store
 from jax_elemwise.ir import program, spec
 from jax_elemwise.ir.errors import UnsupportedError
 
@@ -27,7 +27,7 @@ def describe(
     The jaxpr holds elementwise operations, views (see `jaxprs`) and calls, and its roundings are
     kept. A result may also be a `sums.partial_sum`, or a float32 sum along one short axis. For each
     `(operand, result)` in `aliases`, only the elements that change are written. Results that
-    are made from `together` elements share their sections, even if they share no array.
+    are made from `together` elements share their loop nests, even if they share no array.
 
     Raises:
       UnsupportedError: with the reason why there is no such kernel. It is an
@@ -47,8 +47,8 @@ def describe(
     parts = [part for group in groups for part in _parts(group)]
     changed = [kept for part in parts if (kept := _without_copies(part, overwritten))]
     writer = _Writer(name)
-    sections = tuple(writer.section(part) for part in pieces.merged(changed))
-    kernel = spec.Kernel(name, operands, results, sections, tuple(aliases))
+    nests = tuple(writer.nest(part) for part in domains.merged(changed))
+    kernel = spec.Kernel(name, operands, results, nests, tuple(aliases))
     aliasing.check(kernel)
     return kernel
 
@@ -118,20 +118,20 @@ def _is_uniform(node: Node) -> bool:
     )
 
 
-def _parts(group: Sequence[_Root]) -> list[Pulled]:
-    # A section sums along one axis. The results that are not sums go with the first layout.
+def _parts(group: Sequence[_Root]) -> list[Resolved]:
+    # A loop nest sums along one axis. The results that are not sums go with the first layout.
     first, *others = dict.fromkeys(root.layout for root in group if root.layout) or [None]
     batches = [[root for root in group if root.layout in (first, None)]]
     batches += [[root for root in group if root.layout == layout] for layout in others]
     try:
-        return [part for batch in batches for p in _covering(batch) for part in pieces.divided(p)]
+        return [part for batch in batches for p in _covering(batch) for part in domains.divided(p)]
     except UnsupportedError:
         if len(group) == 1:
             raise
         return [part for root in group for part in _parts([root])]  # their reshapes may conflict
 
 
-def _covering(roots: Sequence[_Root]) -> list[Piece]:
+def _covering(roots: Sequence[_Root]) -> list[Domain]:
     """The whole space: one axis, or for sums the full runs of rows and the shorter last one."""
     layout = next((r.layout for r in roots if r.layout), sums.Layout(1, 1, roots[0].size, 1))
     outer, rows, inner, run = dataclasses.astuple(layout)
@@ -147,36 +147,36 @@ def _covering(roots: Sequence[_Root]) -> list[Piece]:
             for r in roots
         ]
         if count and terms:
-            found.append(pieces.whole((outer, count, terms, inner), stores))
+            found.append(domains.whole((outer, count, terms, inner), stores))
     return found
 
 
-def _without_copies(part: Pulled, overwritten: dict[int, int]) -> Pulled | None:
+def _without_copies(part: Resolved, overwritten: dict[int, int]) -> Resolved | None:
     """Drops the stores of elements that are already in place."""
     needed = tuple(
         store
         for store, (node, index), target in zip(
-            part.piece.stores, part.values, part.targets, strict=True
+            part.domain.stores, part.values, part.targets, strict=True
         )
         if not (_is_operand(node, overwritten.get(store.result)) and index == target)
     )
-    if len(needed) == len(part.piece.stores):
+    if len(needed) == len(part.domain.stores):
         return part
-    return pieces.pull(Piece(part.piece.shape, needed)) if needed else None
+    return domains.resolve(Domain(part.domain.shape, needed)) if needed else None
 
 
 class _Writer:
-    """Turns pulled pieces into sections. Equal start indices share one program."""
+    """Turns resolved domains into loop nests. Equal start indices share one program."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._starts: dict[Any, tuple[program.Program, tuple[spec.View, ...]]] = {}
 
-    def section(self, part: Pulled) -> spec.Section:
-        shape, stores, summed = part.piece.shape, part.piece.stores, part.piece.summed_axis()
+    def nest(self, part: Resolved) -> spec.LoopNest:
+        shape, stores, summed = part.domain.shape, part.domain.stores, part.domain.summed_axis()
         order = sorted(range(len(shape)), key=lambda axis: axis != summed)
         targets = zip(stores, part.targets, strict=True)
-        return spec.Section(
+        return spec.LoopNest(
             tuple(shape[axis] for axis in order),
             self._program(part),
             self._reads(part, order),
@@ -184,23 +184,27 @@ class _Writer:
             frozenset(i for i, store in enumerate(stores) if store.terms > 1),
         )
 
-    def _reads(self, part: Pulled, order: Sequence[int]) -> tuple[spec.View, ...]:
+    def _reads(self, part: Resolved, order: Sequence[int]) -> tuple[spec.View, ...]:
         return tuple(self._view(node.position, index, order) for node, index in part.reads)
 
     def _view(self, buffer: int | None, index: Index, order: Sequence[int]) -> spec.View:
-        shifts = tuple(self._shift(start, stride) for start, stride in index.shifts)
-        return spec.View(buffer, tuple(index.strides[i] for i in order), index.offset, shifts)
+        dynamic_offsets = tuple(
+            self._dynamic_offset(start, stride) for start, stride in index.dynamic_offsets
+        )
+        return spec.View(
+            buffer, tuple(index.strides[i] for i in order), index.offset, dynamic_offsets
+        )
 
-    def _shift(self, start: Start, stride: int) -> spec.Shift:
+    def _dynamic_offset(self, start: Start, stride: int) -> spec.DynamicOffset:
         if start.source not in self._starts:
             origin = Index(0, ())
-            (part,) = pieces.divided(Piece((), (Store(0, start.source, origin, origin),)))
+            (part,) = domains.divided(Domain((), (Store(0, start.source, origin, origin),)))
             code, reads = self._program(part), self._reads(part, ())
-            key = (code.listing(), reads)
+            key = (code.basic_block(), reads)
             self._starts[start.source] = self._starts.setdefault(key, (code, reads))
-        return spec.Shift(*self._starts[start.source], start.limit, stride)
+        return spec.DynamicOffset(*self._starts[start.source], start.limit, stride)
 
-    def _program(self, part: Pulled) -> program.Program:
+    def _program(self, part: Resolved) -> program.Program:
         def compute(*scalars: Any) -> list[Any]:
             values: dict[Any, Any] = dict(zip(part.reads, scalars, strict=True))
             for element, operands in part.steps.items():
