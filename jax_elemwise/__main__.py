@@ -64,8 +64,8 @@ def main(argv: Sequence[str]) -> None:
     measuring.select_platform()
     try:
         demo.show()
-    except (NotImplementedError, ImportError) as refusal:  # The chosen backend cannot run here.
-        sys.exit(f"{parser.prog}: {refusal}")
+    except (NotImplementedError, ImportError) as reason:  # The chosen backend cannot run here.
+        sys.exit(f"{parser.prog}: {reason}")
 
 
 if __name__ == "__main__":

@@ -325,11 +325,11 @@ def intercept_imports(adjust: Callable[[jax.Array, bool], jax.Array]) -> None:
 
 
 # `install` replaces the functions in `jax.nn` with ours, which are defined in terms of JAX's.
-stock_nn = types.SimpleNamespace(**vars(jax.nn))
+original_nn = types.SimpleNamespace(**vars(jax.nn))
 
 
 @functools.cache
-def stock_special() -> types.SimpleNamespace:
+def original_special() -> types.SimpleNamespace:
     """The same for `jax.scipy.special`, which is slow to import and so waits for the first call."""
     return types.SimpleNamespace(**vars(importlib.import_module("jax.scipy.special")))
 

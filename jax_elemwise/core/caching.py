@@ -47,7 +47,7 @@ def _jitted(code: Any, primitive: core.Primitive, name: str, body: str, others: 
 
 def _copied(code: Any) -> Any:
     if isinstance(code, Program):
-        return Program(code.name, code.jaxpr, code.stock)
+        return Program(code.name, code.jaxpr, code.reference)
     return core.ClosedJaxpr(code.jaxpr.replace(), code.consts)
 
 
@@ -86,7 +86,7 @@ def exact_key(value: Any) -> Hashable:
     return value
 
 
-def traced_apart(function: Callable[..., Any]) -> Callable[..., Any]:
+def jit_with_own_traces(function: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit` with a static first argument, and traces of its own that share compiled code."""
     owned = functools.partial(function)
 

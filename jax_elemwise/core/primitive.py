@@ -49,14 +49,14 @@ def inline(program: Program, *operands: Array) -> list[Array]:
     return [_expand(x, aval) for x, aval in zip(results, avals, strict=True)]
 
 
-def as_stock(program: Program, *operands: Array) -> list[Array]:
+def as_reference(program: Program, *operands: Array) -> list[Array]:
     """As `inline`, but with JAX's own formula where there is one."""
     avals = _result_types(*map(jax.typeof, operands), program=program)
-    if program.stock is None:
+    if program.reference is None:
         results: Sequence[Array] = interpret(program, *operands)
     else:
         with jax.numpy_dtype_promotion("standard"):
-            results = program.stock(*jnp.broadcast_arrays(*operands))
+            results = program.reference(*jnp.broadcast_arrays(*operands))
     return [_expand(x, aval) for x, aval in zip(results, avals, strict=True)]
 
 
@@ -218,7 +218,7 @@ def _lower_in_context(
     if backend == "auto" and (tagged := products.folding_tag(ctx, program, values[0])):
         reason = "XLA can fold JAX's own form into the matrix product"
         lowering.record(lowering.Route(program.name, None, reason))
-        return mlir.lower_fun(tagged(functools.partial(as_stock, program)))(ctx, *values)
+        return mlir.lower_fun(tagged(functools.partial(as_reference, program)))(ctx, *values)
     orders: Orders = ()
     eager = lowering.is_eager(ctx)
     wants_kernel = backend in backends.DEMANDING_KERNELS or eager
@@ -278,4 +278,4 @@ compat.register_dce_rule(elementwise_p, _remove_dead_code)
 mlir.register_lowering(elementwise_p, _lower_in_context, cacheable=False)
 _cached_p.def_abstract_eval(_twin_types)
 mlir.register_lowering(_cached_p, _lower)
-interop.register(elementwise_p, lambda *xs, program, backend: as_stock(program, *xs))
+interop.register(elementwise_p, lambda *xs, program, backend: as_reference(program, *xs))

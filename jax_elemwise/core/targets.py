@@ -46,7 +46,7 @@ def _try_compile(kernel: spec.Kernel, gpu: _PresentGpu) -> None:
 
     def compile_() -> None:
         with compat.single_device(), jax.disable_jit(False):
-            launch.lower_alone(kernel, gpu.capability, gpu.device).compile()
+            launch.lower_standalone(kernel, gpu.capability, gpu.device).compile()
 
     # A thread of its own is outside the caller's trace and mesh.
     with futures.ThreadPoolExecutor(1) as pool:

@@ -110,7 +110,7 @@ _ANY_DTYPE: dict[str, Rule] = {
     "bitcast_convert_type": _bitcast,
     "select_n": _select,
     "rare": lambda _, condition, cold, hot: condition.select(cold, hot),
-    "opaque": lambda _, x: x,
+    "barrier": lambda _, x: x,
     "nextafter": _nextafter,
 }
 

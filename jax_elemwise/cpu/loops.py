@@ -182,11 +182,11 @@ class _Generator:
                 return
             cold, hot = function.branches(functools.reduce(operator.or_, flags).any(), rare=True)
             with cold, function.loop(column, column + loop.block, lanes) as index:
-                self._whole_program(scalars, index)
+                self._cold_path(scalars, index)
             with hot:
                 self._store_block(results, column, streams)
 
-    def _whole_program(self, scalars: Values, index: Value) -> None:
+    def _cold_path(self, scalars: Values, index: Value) -> None:
         """One vector again, with the cold paths."""
         code, function, lanes = self._loop.code, self._function, self._lanes
         values = scalars | {

@@ -59,7 +59,7 @@ def screen(nbytes: int, site: Site) -> str | None:
         return None
     if site.kind == "op":
         return "inside jit, XLA fuses it with its neighbours"
-    if nbytes < MIN_BYTES and not (site.alone and site.ops):
+    if nbytes < MIN_BYTES and not (site.sole_launch and site.ops):
         return f"it moves under {MIN_BYTES >> 10} KiB, so the call would dominate"
     if site.reduces:
         return "it holds a reduction"
@@ -87,7 +87,7 @@ def verdict(kernel: spec.Kernel, site: Site) -> Verdict:
         return Verdict(True, "our formula takes fewer instructions in a kernel")
     if spec.traffic(kernel) >= _LARGE_BYTES:
         return Verdict(True, "our kernel writes a large result faster")
-    if site.alone and _gains_alone(kernel, site.outline.length * points, plain):
+    if site.sole_launch and _gains_eagerly(kernel, site.outline.length * points, plain):
         return Verdict(True, "XLA would hand the program to another thread")
     return _NO_GAIN
 
@@ -97,11 +97,11 @@ def _eager_verdict(kernel: spec.Kernel) -> Verdict:
     hot = max((len(x.hot_path(DIALECT).instructions) for x in kernel.programs), default=0)
     # In XLA's count, an instruction may gain two conversions or a barrier.
     operations, plain = 3 * insts * _points(kernel), _is_plain(kernel, max(insts, hot))
-    gains = _gains_alone(kernel, operations, plain) or spec.traffic(kernel) >= _PLAIN_BYTES
+    gains = _gains_eagerly(kernel, operations, plain) or spec.traffic(kernel) >= _PLAIN_BYTES
     return Verdict(True, "") if gains else _NO_GAIN
 
 
-def _gains_alone(kernel: spec.Kernel, operations: int, plain: bool) -> bool:
+def _gains_eagerly(kernel: spec.Kernel, operations: int, plain: bool) -> bool:
     """Whether a program of one kernel gains by running at once, on the thread that calls it."""
     as_jax = plain and _points(kernel) >= _XLA_INLINE_OPERATIONS
     return operations >= _XLA_INLINE_OPERATIONS and (

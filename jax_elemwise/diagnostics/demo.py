@@ -32,8 +32,10 @@ def show() -> None:
     for name, dtype in _CASES:
         options = {"approximate": False} if name == "gelu" else {}
         ours = functools.partial(getattr(je, name), **options)
-        stock = functools.partial(getattr(jnp if hasattr(jnp, name) else jax.nn, name), **options)
-        figures = _comparison(ours, jax.jit(stock), _sample(size, dtype))
+        reference = functools.partial(
+            getattr(jnp if hasattr(jnp, name) else jax.nn, name), **options
+        )
+        figures = _comparison(ours, jax.jit(reference), _sample(size, dtype))
         print(_ROW.format(name, dtype, *figures), flush=True)
 
 
@@ -43,11 +45,11 @@ def _sample(size: int, dtype: str) -> jax.Array:
     return jnp.tile(values, size // period)
 
 
-def _comparison(ours: Callable[..., Any], stock: Callable[..., Any], x: jax.Array) -> list[str]:
-    errors = [measuring.worst_error(function(x), stock, x) for function in (ours, stock)]
-    our_time, stock_time = measuring.seconds_per_call((ours, stock), x)
+def _comparison(ours: Callable[..., Any], reference: Callable[..., Any], x: jax.Array) -> list[str]:
+    errors = [measuring.worst_error(function(x), reference, x) for function in (ours, reference)]
+    our_time, reference_time = measuring.seconds_per_call((ours, reference), x)
     return [
         *(f"{error:.2f}" for error in errors),
-        *(f"{seconds * 1e6:.0f}" for seconds in (our_time, stock_time)),
-        f"{stock_time / our_time:.2f}",
+        *(f"{seconds * 1e6:.0f}" for seconds in (our_time, reference_time)),
+        f"{reference_time / our_time:.2f}",
     ]

@@ -63,17 +63,17 @@ def explain(
                 stack.enter_context(backends.backend("pallas"))
         routes = stack.enter_context(lowering.recording())
         decisions = stack.enter_context(swap.recording())
-        obstacle = passes.unavailable_reason("cuda" if on_gpu else "cpu")
+        unavailable = passes.unavailable_reason("cuda" if on_gpu else "cpu")
         if not on_gpu and isinstance(host := targets.host(), str):
-            obstacle = host
+            unavailable = host
         lowered = _lowered(function, args, kwargs)
         if target is not None:
             stack.enter_context(mosaic_calls.hidden(lowered.compiler_ir()))
         compiled = lowered.compile(dict(mosaic_calls.COMPILER_OPTIONS) if target else None)
     found = launches.Launches(compiled)
     notes = []
-    if obstacle:
-        notes.append(f"XLA's fusions are all kept, because the pass cannot run: {obstacle}.")
+    if unavailable:
+        notes.append(f"XLA's fusions are all kept, because the pass cannot run: {unavailable}.")
     if not on_gpu:
         notes.append('To see what a GPU would run, pass target="h100".')
     return report.Explanation(

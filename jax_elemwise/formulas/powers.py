@@ -139,7 +139,7 @@ def power(x: Array, y: Array, dtype: np.dtype) -> Array:
     if not is_short(dtype):
         return lax.pow(x, y)
     # LLVM would turn bit masks on a widened 16-bit operand into longer 16-bit code.
-    x, y = intrinsics.opaque(x), intrinsics.opaque(y)
+    x, y = intrinsics.barrier(x), intrinsics.barrier(y)
     base, whole = _base_and_parity(x, y)
     return _signed(approx_exp2(_short_exponent(base, y, dtype)), x, whole)
 
@@ -221,7 +221,7 @@ def integer_power(x: Array, n: Array, dtype: np.dtype) -> Array:
 
 def _in_a_word(x: Array) -> Array:
     """LLVM would narrow the arithmetic to 16 bits, which costs a GPU a conversion a step."""
-    return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=intrinsics.opaque(x), otherwise=x)
+    return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=intrinsics.barrier(x), otherwise=x)
 
 
 def wrapping_power(x: Array, n: Array) -> Array:

@@ -18,21 +18,21 @@ from jax_elemwise.ir.features import Feature, if_feature, in_float64
 from jax_elemwise.ir.intrinsics import mad, rare
 
 
-def _opaque(x: Array) -> Array:
+def _barrier(x: Array) -> Array:
     """A finite x, hidden from XLA, which would merge it into the next sum or fold it away."""
     return if_feature(Feature.STRICT, then=x, otherwise=jnp.where(jnp.isfinite(x), x, np.nan))
 
 
 def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     """The rounded sum and its exact error (Knuth)."""
-    total = _opaque(a + b)
+    total = _barrier(a + b)
     from_b = total - a
     return total, (a - (total - from_b)) + (b - from_b)
 
 
 def _two_product(a: Array, b: Array) -> tuple[Array, Array]:
     """The rounded product and its error, which is exact unless it underflows."""
-    product = _opaque(a * b)
+    product = _barrier(a * b)
     # A CPU flushes subnormals, so the factors move toward each other and a small product moves up.
     unit = 2.0 ** (jnp.finfo(a.dtype).nmant + 1)
     faint, ordered = lax.abs(product) < 1, lax.abs(a) < lax.abs(b)
@@ -90,7 +90,7 @@ def _emulated_fma(a: Array, b: Array, c: Array, *, to_odd: bool) -> Array:
     # Far below the product, c only breaks ties. Far above it, c is the result.
     gap = ec - ea - eb
     addend = mc * significands.power_of_two(jnp.clip(gap, -digits - 2, 2 * digits + 2), a.dtype)
-    product = _opaque(ma * mb)
+    product = _barrier(ma * mb)
     high, low = _two_sum(addend, product)
     low = _odd_sum(low, _product_error(ma, mb, product))
     total = significands.scale(_odd_sum(high, low) if to_odd else high + low, ea + eb)
@@ -131,7 +131,7 @@ def two_products(a: Array, b: Array, c: Array, d: Array, *, dtype: np.dtype) -> 
     unit = 2.0 ** (jnp.finfo(a.dtype).maxexp // 2 + 1)
     overflows = ~jnp.isfinite(lax.abs(a * b) + lax.abs(c * d))
     down, up = (jnp.where(overflows, s, 1).astype(a.dtype) for s in (1 / unit, unit))
-    rescaled = compensated(*(_opaque(x * down) for x in (a, b, c, d))) * up * up
+    rescaled = compensated(*(_barrier(x * down) for x in (a, b, c, d))) * up * up
     cold = jnp.where(jnp.isnan(rescaled), _infinite_part(a, b) + _infinite_part(c, d), rescaled)
     xla = in_float64(lambda a, b, c, d: a * b + c * d, a, b, c, d, otherwise=cold)
     return if_feature(Feature.FMA, then=rare(~jnp.isfinite(hot), cold=cold, hot=hot), otherwise=xla)
@@ -158,7 +158,7 @@ def interpolated(start: Array, end: Array, weight: Array, *, dtype: np.dtype) ->
     # The span or its product may overflow although the result does not.
     large = ~(lax.abs(end - start) * jnp.maximum(lax.abs(weight), 1) < jnp.finfo(hot.dtype).max / 2)
     down, up = (jnp.where(large, s, 1).astype(hot.dtype) for s in (0.25, 4))
-    rescaled = compensated(_opaque(start * down), _opaque(end * down)) * up
+    rescaled = compensated(_barrier(start * down), _barrier(end * down)) * up
     ends = jnp.isfinite(start) & jnp.isfinite(end)
     unbounded = _infinite_part(1 - weight, start) + _infinite_part(weight, end)
     plain = jnp.where(ends, start + weight * (end - start), unbounded)

@@ -14,7 +14,7 @@ from jax.extend import core
 from jax_elemwise._jax import compat
 from jax_elemwise.analysis import jaxprs, rows
 from jax_elemwise.core import backends, lowering, targets
-from jax_elemwise.fusion import inlining, refusals, regions
+from jax_elemwise.fusion import fusibility, inlining, regions
 from jax_elemwise.fusion.call import Aliases, Kind, fused_p
 
 P = ParamSpec("P")
@@ -172,7 +172,7 @@ def apply(
     closed, shapes = jax.make_jaxpr(compute, return_shape=True)()
     for eqn in regions.outsiders(inlining.flattened(closed).jaxpr, False) if elementwise else ():
         if eqn.primitive.name != "dim_as_value":
-            raise TypeError(f"{name}: {refusals.operation(eqn)} is not elementwise")
+            raise TypeError(f"{name}: {fusibility.operation(eqn)} is not elementwise")
     results = _bind(name, closed, [], [], "op" if single_op else "function")
     return cast(T, jax.tree.unflatten(jax.tree.structure(shapes), results))
 
@@ -193,9 +193,9 @@ def _bind(
     if not (others := regions.outsiders(flat.jaxpr, with_rows)):
         return call(*operands, jaxpr=flat, aliases=aliases, kind=kind)
     if backend in backends.DEMANDING_KERNELS:
-        raise refusals.error(name, others[0], backend)
+        raise fusibility.error(name, others[0], backend)
     for eqn in others if lowering.is_reporting() else ():
-        what = f"{name}, {refusals.operation(eqn)}"
+        what = f"{name}, {fusibility.operation(eqn)}"
         lowering.record(lowering.Route(what, None, "it is not elementwise"))
     return _bind_regions(call, inlining.flattened(closed, for_regions=True), operands, aliases)
 

@@ -13,7 +13,7 @@ from jax.extend import core, source_info_util
 from jax_elemwise._jax import compat
 from jax_elemwise.analysis import jaxprs
 from jax_elemwise.core import primitive
-from jax_elemwise.fusion import folding, precision, refusals, rewrites
+from jax_elemwise.fusion import folding, fusibility, precision, rewrites
 from jax_elemwise.fusion.rewrites import Operand, Rule
 from jax_elemwise.ir import intrinsics, program
 
@@ -51,7 +51,7 @@ def is_fusible(eqn: core.JaxprEqn) -> bool:
     if name in jaxprs.CALLS:
         rules_fit = name != "custom_vjp_call" or _has_fusible_backward_pass(eqn)
         return _has_fusible_body(eqn) and rules_fit
-    return refusals.is_allowed(eqn) or rewrites.is_default_draw(eqn)
+    return fusibility.is_allowed(eqn) or rewrites.is_default_draw(eqn)
 
 
 def _axis_effects(eqn: core.JaxprEqn) -> set[Any]:
@@ -113,7 +113,7 @@ class _Inliner:
             with eqn.ctx.manager:
                 return [*map(Operand, jaxprs.bind(eqn, [x.array for x in operands]))]
         if name in jaxprs.PLAIN_CALLS and (_is_transparent(eqn) or _has_fusible_body(eqn)):
-            outermost = caller or (eqn if refusals.calls_jax(eqn) else None)
+            outermost = caller or (eqn if fusibility.calls_jax(eqn) else None)
             return self._inline(eqn.params[jaxprs.CALLS[name]], operands, outermost)
         function = caller.params.get("name") if caller else None
         rule = rewrites.horner_steps if (function, name) == ("polyval", "scan") else None
@@ -123,9 +123,9 @@ class _Inliner:
             if (rule := rule or self._rules.get(name)) and (y := rule(eqn, operands)) is not None:
                 wanted: Any = eqn.outvars[0].aval
                 return [Operand(compat.convert(y, wanted.dtype, wanted.weak_type))]
-            with refusals.inside(function):
+            with fusibility.inside(function):
                 results = self._bind(cited, [x.array for x in operands])
-            if caller and jaxprs.is_elementwise(eqn) and refusals.calls_jax(caller, "random"):
+            if caller and jaxprs.is_elementwise(eqn) and fusibility.calls_jax(caller, "random"):
                 results = [*map(_rounded, results)]
         sources = [x.known for x in operands if x.known]
         if name in folding.RULES and len(sources) == len(operands):

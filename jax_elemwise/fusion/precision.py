@@ -52,7 +52,7 @@ class _Value:
     is_sum: bool = False
 
     def held(self) -> Any:
-        return pinned(self.array) if self.is_cast else self.array
+        return rounding_barrier(self.array) if self.is_cast else self.array
 
     def rounded(self) -> Any:
         return _converted(self.array, self.dtype)
@@ -65,7 +65,7 @@ def _converted(x: Any, dtype: Any) -> Any:
     return x if x.dtype == dtype else compat.convert(x, dtype)
 
 
-def pinned(x: Array) -> Array:
+def rounding_barrier(x: Array) -> Array:
     """`x`, with a rounding to its narrow dtype that XLA cannot skip."""
     return x if jnp.finfo(x.dtype).bits < 8 else barriers.through_bits(x)
 

@@ -203,7 +203,9 @@ def _partial_sums(eqns: Sequence[core.JaxprEqn], terms: Sequence[Array]) -> list
 
 def _on_xla(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Array]:
     if eqn.primitive.name in ("elementwise", "convert_element_type"):  # these may widen a cast
-        operands = [precision.pinned(x) if precision.is_narrow(x.dtype) else x for x in operands]
+        operands = [
+            precision.rounding_barrier(x) if precision.is_narrow(x.dtype) else x for x in operands
+        ]
     if eqn.primitive is primitive.elementwise_p:
         return primitive.inline(eqn.params["program"], *operands)
     return jaxprs.bind(eqn, operands)

@@ -116,7 +116,7 @@ truncate_to_integer = _define(
     "truncate_to_integer", lambda x: x.astype(_word(x.dtype)), result=_word
 )
 # Its operand, through which the code generator cannot see.
-opaque = _define("opaque", lambda x: x)
+barrier = _define("barrier", lambda x: x)
 # The upper half of the double-width product of 32-bit or 64-bit integers.
 high_product = _define("high_product", _high_product)
 

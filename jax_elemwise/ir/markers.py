@@ -95,7 +95,7 @@ def register(program: Program, features: frozenset[Feature]) -> Key:
     digest = hashlib.sha256(repr(program.basic_block(dialect)).encode()).digest()
     first, second = (_KEY_BASE + int(x) % _KEY_BASE for x in np.frombuffer(digest[:8], "<u4"))
     with _lock:
-        # A copy without `stock`, which would keep a user's function alive.
+        # A copy without `reference`, which would keep a user's function alive.
         _programs.setdefault((first, second), (Program(program.name, program.jaxpr), dialect))
         _programs.move_to_end((first, second))
         if len(_programs) > _REMEMBERED:

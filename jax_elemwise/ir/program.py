@@ -19,13 +19,13 @@ from jax_elemwise.ir.basic_block import BasicBlock, Constant, Dialect, Operand, 
 class Program:
     """A jaxpr on scalars. Compared by identity: equal code may have unequal derivatives.
 
-    `stock` is the same function as JAX itself writes it, on arrays of one shape. It stands in where
-    another interpreter needs the primitives that it knows.
+    `reference` is the same function as JAX itself writes it, on arrays of one shape. It stands in
+    where another interpreter needs the primitives that it knows.
     """
 
     name: str
     jaxpr: core.ClosedJaxpr
-    stock: Callable[..., Sequence[Array]] | None = None
+    reference: Callable[..., Sequence[Array]] | None = None
     _derived: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
@@ -76,8 +76,10 @@ class Program:
             self._derived[key] = make()
         return self._derived[key]
 
-    def _derive(self, name: str, jaxpr: core.ClosedJaxpr, stock: Callable[..., Any]) -> "Program":
-        return Program(name, jaxpr, self.stock and functools.partial(stock, self.stock))
+    def _derive(
+        self, name: str, jaxpr: core.ClosedJaxpr, reference: Callable[..., Any]
+    ) -> "Program":
+        return Program(name, jaxpr, self.reference and functools.partial(reference, self.reference))
 
     def pruned(
         self, used_outputs: Sequence[bool], *, keep_inputs: bool = False
@@ -89,14 +91,14 @@ class Program:
             if all(used_outputs) and all(used_inputs):
                 return self, used_inputs
 
-            def stock(whole: Callable[..., Any], *arrays: Array) -> list[Array]:
+            def reference(whole: Callable[..., Any], *arrays: Array) -> list[Array]:
                 shape = arrays[0].shape if arrays else ()
                 unused = itertools.compress(self.inputs, (not flag for flag in used_inputs))
                 fillers = (compat.convert(jnp.ones(shape), x.dtype, x.weak_type) for x in unused)
                 results = whole(*_interleave(used_inputs, arrays, fillers))
                 return list(itertools.compress(results, used_outputs))
 
-            return self._derive(self.name, jaxpr, stock), used_inputs
+            return self._derive(self.name, jaxpr, reference), used_inputs
 
         return self._memo(("pruned", *used_outputs, keep_inputs), make)
 
@@ -110,13 +112,13 @@ class Program:
             with compat.neutral_settings():
                 jaxpr, nonzero = transforms.tangent_jaxpr(self.jaxpr, perturbed)
 
-            def stock(whole: Callable[..., Any], *arrays: Array) -> list[Array]:
+            def reference(whole: Callable[..., Any], *arrays: Array) -> list[Array]:
                 primals, tangents = arrays[: len(perturbed)], arrays[len(perturbed) :]
                 varied, fixed = _partition(perturbed, primals)
                 _, results = jax.jvp(_closed_over(whole, perturbed, fixed), varied, tangents)
                 return list(itertools.compress(results, nonzero))
 
-            return self._derive(f"{self.name}_jvp", jaxpr, stock), list(nonzero)
+            return self._derive(f"{self.name}_jvp", jaxpr, reference), list(nonzero)
 
         return self._memo(("tangent", *perturbed), make)
 
@@ -160,11 +162,11 @@ def trace(
     name: str,
     function: Callable[..., Any],
     like: Sequence[Any],
-    stock: Callable[..., Sequence[Array]] | None = None,
+    reference: Callable[..., Sequence[Array]] | None = None,
 ) -> Program:
     """Traces `function` on scalars with the dtypes and weak types of `like`."""
     scalars = [
         jax.ShapeDtypeStruct((), x.dtype, weak_type=getattr(x, "weak_type", False)) for x in like
     ]
     with compat.neutral_settings():
-        return Program(name, jax.make_jaxpr(lambda *xs: function(*xs))(*scalars), stock)
+        return Program(name, jax.make_jaxpr(lambda *xs: function(*xs))(*scalars), reference)

@@ -34,14 +34,14 @@ class Site:
     could fuse that function with some too.
 
     A "fusion" is one that XLA has finished. `ops` names the ops of ours that it holds, `reduces`
-    says if it holds a reduction, `alone` if it is all that the program launches, and `demanded` if
-    a recording asks for a kernel there.
+    says if it holds a reduction, `sole_launch` if it is all that the program launches, and
+    `demanded` if a recording asks for a kernel there.
     """
 
     kind: Literal["eager", "fused", "op", "fusion"]
     ops: tuple[str, ...] = ()
     reduces: bool = False
-    alone: bool = False
+    sole_launch: bool = False
     demanded: bool = False
     outline: Outline | None = None
     has_neighbour: bool = False

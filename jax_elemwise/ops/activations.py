@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_elemwise._jax.compat import stock_nn
+from jax_elemwise._jax.compat import original_nn
 from jax_elemwise.formulas import algebraic, exponential_units, log_differences, logistic, ordering
 from jax_elemwise.formulas import gelu as gelu_forms
 from jax_elemwise.formulas.derivatives import Formula
@@ -58,7 +58,7 @@ def relu(x: ArrayLike) -> Array:
     >>> je.relu(jnp.array([-2.0, 0.0, 3.0]))
     Array([0., 0., 3.], dtype=float32)
     """
-    return elementwise("relu", stock_nn.relu, x)
+    return elementwise("relu", original_nn.relu, x)
 
 
 @op()
@@ -68,7 +68,7 @@ def relu6(x: ArrayLike) -> Array:
     >>> je.relu6(jnp.array([-2.0, 3.0, 8.0]))
     Array([0., 3., 6.], dtype=float32)
     """
-    return elementwise("relu6", stock_nn.relu6, x)
+    return elementwise("relu6", original_nn.relu6, x)
 
 
 @op()
@@ -78,7 +78,7 @@ def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 1e-2) -> Array:
     >>> je.leaky_relu(jnp.array([-2.0, 3.0]), 0.25)
     Array([-0.5,  3. ], dtype=float32)
     """
-    return _with_options("leaky_relu", stock_nn.leaky_relu, x, negative_slope=negative_slope)
+    return _with_options("leaky_relu", original_nn.leaky_relu, x, negative_slope=negative_slope)
 
 
 @op("axis")
@@ -121,7 +121,7 @@ def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     >>> je.elu(jnp.array([-jnp.inf, 0.0, 2.0]))
     Array([-1.,  0.,  2.], dtype=float32)
     """
-    return _with_parameter("elu", exponential_units.elu, x, alpha, stock_nn.elu)
+    return _with_parameter("elu", exponential_units.elu, x, alpha, original_nn.elu)
 
 
 @op()
@@ -135,7 +135,7 @@ def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     """
     # With the default alpha it is elu, whose formula has no quotient.
     formula = exponential_units.elu if _is_literal(alpha) and alpha == 1 else exponential_units.celu
-    return _with_parameter("celu", formula, x, alpha, stock_nn.celu)
+    return _with_parameter("celu", formula, x, alpha, original_nn.celu)
 
 
 @op()
@@ -145,7 +145,7 @@ def selu(x: ArrayLike) -> Array:
     >>> je.selu(jnp.array([-1.0, 1.0], jnp.float16))
     Array([-1.111,  1.051], dtype=float16)
     """
-    return floating("selu", exponential_units.selu, x, like=stock_nn.selu)
+    return floating("selu", exponential_units.selu, x, like=original_nn.selu)
 
 
 def gelu(x: ArrayLike, approximate: bool = True) -> Array:
@@ -162,7 +162,7 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
 
 @op("approximate")
 def _gelu(x: ArrayLike, approximate: bool) -> Array:
-    like = functools.partial(stock_nn.gelu, approximate=approximate)
+    like = functools.partial(original_nn.gelu, approximate=approximate)
     if approximate:
         return floating("gelu_tanh", gelu_forms.tanh_form, x, like=like)
     return floating("gelu", gelu_forms.erf_form, x, like=like)
@@ -175,7 +175,7 @@ def sigmoid(x: ArrayLike) -> Array:
     >>> je.sigmoid(jnp.array([-jnp.inf, 0.0, 1.0], jnp.float16))
     Array([0.   , 0.5  , 0.731], dtype=float16)
     """
-    return floating("sigmoid", logistic.sigmoid, x, like=stock_nn.sigmoid)
+    return floating("sigmoid", logistic.sigmoid, x, like=original_nn.sigmoid)
 
 
 @op()
@@ -185,7 +185,7 @@ def log_sigmoid(x: ArrayLike) -> Array:
     >>> je.log_sigmoid(jnp.array([-200.0, 0.0], jnp.float16))
     Array([-200.   ,   -0.6934], dtype=float16)
     """
-    return floating("log_sigmoid", logistic.log_sigmoid, x, like=stock_nn.log_sigmoid)
+    return floating("log_sigmoid", logistic.log_sigmoid, x, like=original_nn.log_sigmoid)
 
 
 @op()
@@ -195,7 +195,7 @@ def silu(x: ArrayLike) -> Array:
     >>> je.silu(jnp.array([-jnp.inf, 0.0, 1.0], jnp.float16))
     Array([-0.   ,  0.   ,  0.731], dtype=float16)
     """
-    return floating("silu", logistic.silu, x, like=stock_nn.silu)
+    return floating("silu", logistic.silu, x, like=original_nn.silu)
 
 
 swish = silu
@@ -208,7 +208,7 @@ def mish(x: ArrayLike) -> Array:
     >>> je.mish(jnp.array([-1.0, 0.0, 1.0], jnp.float16))
     Array([-0.3035,  0.    ,  0.865 ], dtype=float16)
     """
-    return floating("mish", logistic.mish, x, like=stock_nn.mish)
+    return floating("mish", logistic.mish, x, like=original_nn.mish)
 
 
 @op()
@@ -225,7 +225,7 @@ def softplus(x: ArrayLike, *, beta: ArrayLike = 1, threshold: ArrayLike | None =
     plain = _is_literal(beta) and beta == 1
 
     def like(x: Array, beta: Any, threshold: Any) -> Array:
-        y = stock_nn.softplus(x) if plain else stock_nn.softplus(beta * x) / beta
+        y = original_nn.softplus(x) if plain else original_nn.softplus(beta * x) / beta
         return y if threshold is None else jnp.where(beta * x > threshold, x, y)
 
     def formula(x: Array, beta: Any, threshold: Any) -> Array:
@@ -255,7 +255,7 @@ def soft_sign(x: ArrayLike) -> Array:
     >>> je.soft_sign(jnp.array([-jnp.inf, 1.0, 3.0]))
     Array([-1.  ,  0.5 ,  0.75], dtype=float32)
     """
-    return floating("soft_sign", algebraic.soft_sign, x, like=stock_nn.soft_sign)
+    return floating("soft_sign", algebraic.soft_sign, x, like=original_nn.soft_sign)
 
 
 @op()
@@ -265,7 +265,7 @@ def squareplus(x: ArrayLike, b: ArrayLike = 4) -> Array:
     >>> je.squareplus(jnp.array([-1.5, 0.0, 1.5]))
     Array([0.5, 1. , 2. ], dtype=float32)
     """
-    return _with_parameter("squareplus", algebraic.squareplus, x, b, stock_nn.squareplus)
+    return _with_parameter("squareplus", algebraic.squareplus, x, b, original_nn.squareplus)
 
 
 @op()
@@ -275,7 +275,7 @@ def sparse_plus(x: ArrayLike) -> Array:
     >>> je.sparse_plus(jnp.array([-2.0, 0.0, 3.0]))
     Array([0.  , 0.25, 3.  ], dtype=float32)
     """
-    return floating("sparse_plus", algebraic.sparse_plus, x, like=stock_nn.sparse_plus)
+    return floating("sparse_plus", algebraic.sparse_plus, x, like=original_nn.sparse_plus)
 
 
 @op()
@@ -285,7 +285,7 @@ def sparse_sigmoid(x: ArrayLike) -> Array:
     >>> je.sparse_sigmoid(jnp.array([-2.0, 0.0, 3.0]))
     Array([0. , 0.5, 1. ], dtype=float32)
     """
-    return floating("sparse_sigmoid", algebraic.sparse_sigmoid, x, like=stock_nn.sparse_sigmoid)
+    return floating("sparse_sigmoid", algebraic.sparse_sigmoid, x, like=original_nn.sparse_sigmoid)
 
 
 @op()
@@ -295,7 +295,7 @@ def log1mexp(x: ArrayLike) -> Array:
     >>> je.log1mexp(jnp.array([0.0, 1.0], jnp.float16))
     Array([   -inf, -0.4587], dtype=float16)
     """
-    return floating("log1mexp", log_differences.log1mexp, x, like=stock_nn.log1mexp)
+    return floating("log1mexp", log_differences.log1mexp, x, like=original_nn.log1mexp)
 
 
 @op()
@@ -305,7 +305,7 @@ def hard_sigmoid(x: ArrayLike) -> Array:
     >>> je.hard_sigmoid(jnp.array([-4.0, 0.0, 4.0]))
     Array([0. , 0.5, 1. ], dtype=float32)
     """
-    return floating("hard_sigmoid", algebraic.hard_sigmoid, x, like=stock_nn.hard_sigmoid)
+    return floating("hard_sigmoid", algebraic.hard_sigmoid, x, like=original_nn.hard_sigmoid)
 
 
 @op()
@@ -315,7 +315,7 @@ def hard_swish(x: ArrayLike) -> Array:
     >>> je.hard_swish(jnp.array([-1.5, 0.0, 4.0]))
     Array([-0.375,  0.   ,  4.   ], dtype=float32)
     """
-    return floating("hard_swish", algebraic.hard_swish, x, like=stock_nn.hard_swish)
+    return floating("hard_swish", algebraic.hard_swish, x, like=original_nn.hard_swish)
 
 
 hard_silu = hard_swish
@@ -369,7 +369,7 @@ def add_relu(a: ArrayLike, b: ArrayLike) -> Array:
     >>> je.add_relu(jnp.array([-2.0, 1.0]), 0.5)
     Array([0. , 1.5], dtype=float32)
     """
-    plain = _of_sum(stock_nn.relu)
+    plain = _of_sum(original_nn.relu)
 
     def formula(a: Array, b: Array) -> Array:
         y = plain(a, b)
@@ -388,7 +388,7 @@ def add_sigmoid(a: ArrayLike, b: ArrayLike) -> Array:
     >>> je.add_sigmoid(jnp.array([-1.0, 99.0]), 1.0)
     Array([0.5, 1. ], dtype=float32)
     """
-    return floating("add_sigmoid", logistic.sigmoid_of_sum, a, b, like=_of_sum(stock_nn.sigmoid))
+    return floating("add_sigmoid", logistic.sigmoid_of_sum, a, b, like=_of_sum(original_nn.sigmoid))
 
 
 @op()
@@ -408,5 +408,5 @@ def add_hard_swish(a: ArrayLike, b: ArrayLike) -> Array:
     >>> je.add_hard_swish(jnp.array([-2.5, 3.0]), 1.0)
     Array([-0.375,  4.   ], dtype=float32)
     """
-    like = _of_sum(stock_nn.hard_swish)
+    like = _of_sum(original_nn.hard_swish)
     return floating("add_hard_swish", algebraic.hard_swish_of_sum, a, b, like=like)

@@ -53,17 +53,17 @@ class Ufunc(jnp.ufunc, Generic[P]):
     __name__: str
 
     def __init__(self, function: Callable[P, Array]) -> None:
-        theirs, compiled = getattr(jnp, function.__name__), op()(function)
+        reference, compiled = getattr(jnp, function.__name__), op()(function)
         super().__init__(
             compiled,
-            theirs.nin,
-            theirs.nout,
-            identity=theirs.identity,
+            reference.nin,
+            reference.nout,
+            identity=reference.identity,
             call=compiled,
-            reduce=theirs.reduce,
-            accumulate=theirs.accumulate,
-            at=functools.partial(theirs.at, inplace=False),
-            reduceat=theirs.reduceat,
+            reduce=reference.reduce,
+            accumulate=reference.accumulate,
+            at=functools.partial(reference.at, inplace=False),
+            reduceat=reference.reduceat,
         )
         functools.update_wrapper(self, function)
 
@@ -132,7 +132,7 @@ def _apply(
         pairs = zip(results, expected, strict=True)
         return [compat.convert(y, want.dtype, want.weak_type) for y, want in pairs]
 
-    traced = program.trace(name, typed, avals, stock=lambda *xs: jax.tree.leaves(like(*xs)))
+    traced = program.trace(name, typed, avals, reference=lambda *xs: jax.tree.leaves(like(*xs)))
     return jax.tree.unflatten(structure, primitive.bind(traced, *arrays))
 
 

@@ -33,7 +33,7 @@ _FORMULAS: dict[str, Formula] = {
 
 
 def _scipy(name: str) -> Callable[..., Array]:
-    return getattr(compat.stock_special(), name)
+    return getattr(compat.original_special(), name)
 
 
 @op("name")

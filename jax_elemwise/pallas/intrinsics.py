@@ -46,7 +46,7 @@ TEMPLATES: dict[Intrinsic, str] = {
     intrinsics.with_sign_of: "copysign.{type}",
     intrinsics.truncate: "cvt.rzi.{type}.{type}",
     intrinsics.truncate_to_integer: "cvt.rzi.s{bits}.{type}",
-    intrinsics.opaque: "mov.{type}",  # LLVM cannot see into it, and ptxas removes it
+    intrinsics.barrier: "mov.{type}",  # LLVM cannot see into it, and ptxas removes it
     intrinsics.high_product: "mul.hi.{type}",
     **{
         root: f"sqrt.{mode}{'.ftz' * flush}.{{type}}"

@@ -71,7 +71,9 @@ def call(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
     return [results[i] for i in range(len(kernel.results))]
 
 
-def lower_alone(kernel: Kernel, capability: tuple[int, int], device: Any) -> jax.stages.Lowered:
+def lower_standalone(
+    kernel: Kernel, capability: tuple[int, int], device: Any
+) -> jax.stages.Lowered:
     """A program of this one kernel, whose compile shows whether Mosaic takes it.
 
     There is no `device` in an offline build.

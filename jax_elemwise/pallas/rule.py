@@ -65,7 +65,7 @@ def verdict(kernel: spec.Kernel, ops: tuple[str, ...], reduces: bool) -> Verdict
     """`ops` names the ops of ours that the fusion holds, and `reduces` if it holds a reduction."""
     if small := too_small(traffic(kernel)):
         return Verdict(False, small)
-    if reason := (reduces and _sum_obstacle(kernel, ops)) or _access_obstacle(kernel):
+    if reason := (reduces and _why_sums_lose(kernel, ops)) or _why_accesses_lose(kernel):
         return Verdict(False, reason)
     insts = [inst for s in kernel.nests for inst in s.program.hot_path(DIALECT).instructions]
     routines = any(inst.primitive.name in _ROUTINES for inst in insts)
@@ -110,7 +110,7 @@ def _instructions(inst: Instruction) -> int:
     return _ROUTINES.get(inst.primitive.name, 1) * (2 if inst.result.dtype.itemsize == 8 else 1)
 
 
-def _access_obstacle(kernel: spec.Kernel) -> str | None:
+def _why_accesses_lose(kernel: spec.Kernel) -> str | None:
     """Only whole vectors are known to reach the speed of a copy."""
     chosen = plan.plan(kernel)
     for part in chosen.parts:
@@ -125,7 +125,7 @@ def _access_obstacle(kernel: spec.Kernel) -> str | None:
     return None
 
 
-def _sum_obstacle(kernel: spec.Kernel, ops: tuple[str, ...]) -> str | None:
+def _why_sums_lose(kernel: spec.Kernel, ops: tuple[str, ...]) -> str | None:
     parts = [part for part in plan.plan(kernel).parts if part.nest.summed]
     if not parts or not any(name.endswith("_vjp") for name in ops):
         return OTHER_SUM

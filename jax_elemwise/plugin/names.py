@@ -11,8 +11,8 @@ from jax_elemwise._jax import compat
 
 # JAX's modules, each with the list of the names that are ours and with JAX's own functions.
 _MODULES: dict[str, tuple[str, Callable[[], Any]]] = {
-    "jax.nn": ("jax_elemwise.nn._replaced", lambda: compat.stock_nn),
-    "jax.scipy.special": ("jax_elemwise.scipy._replaced", compat.stock_special),
+    "jax.nn": ("jax_elemwise.nn._replaced", lambda: compat.original_nn),
+    "jax.scipy.special": ("jax_elemwise.scipy._replaced", compat.original_special),
 }
 # Their modules copy JAX's functions when they are imported.
 _LIBRARIES = ("flax", "equinox")
@@ -23,15 +23,15 @@ _redirected = False
 class _Switch:
     """Ours while names are redirected and JAX's otherwise, for a model may keep a reference."""
 
-    def __init__(self, module: str, name: str, stock: Any, ours: Any) -> None:
-        self.stock, self._ours, self._module, self._name = stock, ours, module, name
-        functools.update_wrapper(self, self.stock, updated=())
+    def __init__(self, module: str, name: str, original: Any, ours: Any) -> None:
+        self.original, self._ours, self._module, self._name = original, ours, module, name
+        functools.update_wrapper(self, self.original, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return (self._ours if _redirected else self.stock)(*args, **kwargs)
+        return (self._ours if _redirected else self.original)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._ours if _redirected else self.stock, name)
+        return getattr(self._ours if _redirected else self.original, name)
 
     def __reduce__(self) -> tuple[Callable[[str], Any], tuple[str]]:
         return pkgutil.resolve_name, (f"{self._module}:{self._name}",)
@@ -44,11 +44,11 @@ class _Switch:
 def _switches() -> dict[int, _Switch]:
     """By the identity of JAX's function, so that `swish` stays the same object as `silu`."""
     found = {}
-    for module, (replaced, stock) in _MODULES.items():
+    for module, (replaced, original) in _MODULES.items():
         ours = importlib.import_module(replaced)
         for name in reversed(ours.__all__):
-            if original := getattr(stock(), name, None):  # older versions lack `erfcinv`
-                found[id(original)] = _Switch(module, name, original, getattr(ours, name))
+            if function := getattr(original(), name, None):  # older versions lack `erfcinv`
+                found[id(function)] = _Switch(module, name, function, getattr(ours, name))
     return found
 
 
@@ -64,4 +64,4 @@ def redirect(enabled: bool) -> None:
             if id(value) in switches:
                 setattr(module, key, switches[id(value)])
             elif not enabled and type(value) is _Switch:
-                setattr(module, key, value.stock)
+                setattr(module, key, value.original)

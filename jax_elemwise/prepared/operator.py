@@ -211,7 +211,7 @@ def load_recording(path: recordings.Path, *, device: jax.Device | None = None) -
     """
     recording = recordings.read(path)
     target = device or _default_device()
-    if reason := _replay_obstacle(recording, target):
+    if reason := _unreplayable_reason(recording, target):
         raise ValueError(f"{path} cannot run here: {reason}. Record it again on this machine.")
     if recording.capability is not None:
         # Importing Mosaic tells the compiler where its runtime and libdevice are.
@@ -326,7 +326,7 @@ def _recorded_kernels_only(device: jax.Device) -> Iterator[None]:
         yield
 
 
-def _replay_obstacle(recording: Recording, device: jax.Device) -> str | None:
+def _unreplayable_reason(recording: Recording, device: jax.Device) -> str | None:
     """Found before compiling, since Mosaic ends the process on a GPU that is too old."""
     if (platform := _platform(device)) not in recording.exported.platforms:
         return f"it is for {', '.join(recording.exported.platforms)}, and the device is {platform}"

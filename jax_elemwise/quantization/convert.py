@@ -118,7 +118,7 @@ def quantized(
     name = "quantized"
     function, stored = operators.resolve(name, op), arrays.storage_dtype(name, dtype)
     target = arrays.parameters(name, scale, zero_point, stored)
-    own = caching.traced_apart(_quantized)
+    own = caching.jit_with_own_traces(_quantized)
     shared = _compiled_quantized if operators.is_fixed(function) else own
     on_device: dict[tuple[int, ...], Parameters] = {}
 

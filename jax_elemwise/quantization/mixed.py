@@ -106,7 +106,7 @@ def binary(
     given = [a, b] if condition is None else [a, b, condition]
     sources = [define.operand(_NAME, x, position) for position, x in enumerate(given)]
     fixed = all(map(operators.is_fixed, filter(None, (function, *recipe.post_ops))))
-    call = _compiled_binary if fixed else caching.traced_apart(_binary)
+    call = _compiled_binary if fixed else caching.jit_with_own_traces(_binary)
     return call(recipe, sources, factors, [operands for _, operands in steps])
 
 

@@ -69,7 +69,7 @@ class BenchmarkTest(absltest.TestCase):
         results = models.measure("mish_mlp-training", timed=True, small=True)
         self.assertEqual(tuple(results), measurement.VARIANTS)
         self.assertTrue(all(x["microseconds"] > 0 for x in results.values()))
-        self.assertIs(jax.nn.mish, compat.stock_nn.mish)
+        self.assertIs(jax.nn.mish, compat.original_nn.mish)
 
     def test_a_wrong_result_is_not_timed(self):
         with (

@@ -35,7 +35,7 @@ def faulty(backend):
         Case("op/nan", je.log, np.abs, X),
         Case("op/plain", jnp.exp, np.exp, X),
         Case("op/crash", lambda x: os.kill(os.getpid(), signal.SIGKILL), np.exp, X),
-        Case("speed/exp", je.exp, np.exp, X, "eager", stock=jnp.exp),
+        Case("speed/exp", je.exp, np.exp, X, "eager", baseline=jnp.exp),
     ]
 
 

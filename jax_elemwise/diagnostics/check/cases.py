@@ -32,7 +32,7 @@ class Case:
     """`reference` gives the right results from NumPy arrays, of which floats are in float64.
 
     `bound` is in ULP, and is by default the contract's for the result's dtype. Below `floor` in
-    magnitude the ULP stops shrinking. With a `stock` function, the case is timed beside that.
+    magnitude the ULP stops shrinking. With a `baseline` function, the case is timed beside that.
     """
 
     name: str
@@ -42,7 +42,7 @@ class Case:
     route: Route = "demanded"
     bound: float | None = None
     floor: float = 0.0
-    stock: Callable[..., Any] | None = None
+    baseline: Callable[..., Any] | None = None
 
     @property
     def id(self) -> str:
@@ -227,10 +227,10 @@ def _routes() -> Iterator[Case]:
 
 
 def _timed(rows: int) -> Iterator[Case]:
-    def timed(name: str, dtype: str, reference: Any, stock: Any, **options: Any) -> Case:
+    def timed(name: str, dtype: str, reference: Any, baseline: Any, **options: Any) -> Case:
         function = _exact_gelu if name == "gelu" else getattr(je, name)
         operands = (Operand((rows, 2**14 // jnp.dtype(dtype).itemsize), dtype, **options),)
-        return Case(f"speed/{name}", function, reference, operands, "eager", stock=stock)
+        return Case(f"speed/{name}", function, reference, operands, "eager", baseline=baseline)
 
     yield timed("gelu", BF16, _gelu, functools.partial(jax.nn.gelu, approximate=False))
     yield timed("mish", BF16, _mish, jax.nn.mish)

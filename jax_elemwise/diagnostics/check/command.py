@@ -95,7 +95,7 @@ def run(
         _save(path, device, outcomes)
         print(f"{device.name}, JAX {jax.__version__}, the {device.backend!r} backend", flush=True)
         with contextlib.suppress(KeyboardInterrupt):
-            for index, case in enumerate(() if device.obstacle else device.case_ids):
+            for index, case in enumerate(() if device.unsupported_reason else device.case_ids):
                 if index and time.monotonic() > deadline:
                     break
                 print(f"[{index + 1}/{len(device.case_ids)}] {case}", end=" ", file=sys.stderr)
@@ -119,7 +119,7 @@ def _outcome(process: _Worker, index: int, case: str) -> Outcome:
 
 
 def _status(device: Device, outcomes: Sequence[Outcome]) -> Status:
-    if device.obstacle:
+    if device.unsupported_reason:
         return Status.NO_KERNELS
     if any(x.status in ("failed", "crashed") for x in outcomes):
         return Status.FAILED
@@ -136,7 +136,7 @@ def _save(path: pathlib.Path, device: Device, outcomes: Sequence[Outcome]) -> No
         "device": device.name,
         "backend": device.backend,
         "jax": jax.__version__,
-        "obstacle": device.obstacle,
+        "unsupported_reason": device.unsupported_reason,
         # JSON has no infinity.
         "cases": [row | {"error": None} if row["error"] == math.inf else row for row in rows],
         "not_run": device.case_ids[len(outcomes) :],
@@ -147,8 +147,8 @@ def _save(path: pathlib.Path, device: Device, outcomes: Sequence[Outcome]) -> No
 
 
 def _summary(device: Device, outcomes: Sequence[Outcome]) -> Iterator[str]:
-    if device.obstacle:
-        yield f"There are no kernels to check: {device.obstacle}"
+    if device.unsupported_reason:
+        yield f"There are no kernels to check: {device.unsupported_reason}"
         return
     groups = collections.defaultdict(list)
     for outcome in outcomes:

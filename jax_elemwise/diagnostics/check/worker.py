@@ -29,12 +29,12 @@ _IMPORT_OFFSET = 16
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    """`obstacle` says why there are no kernels here, if there are none."""
+    """`unsupported_reason` says why there are no kernels here, if there are none."""
 
     name: str
     backend: str
     case_ids: list[str]
-    obstacle: str = ""
+    unsupported_reason: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,13 +59,13 @@ def serve(connection: Connection, catalogue: Catalogue) -> None:
     on_cpu = device.platform == "cpu"
     backend = chosen if chosen in backends.DEMANDING_KERNELS else "cpu" if on_cpu else "pallas"
     name = measuring.processor() if on_cpu else device.device_kind
-    cases, obstacle = catalogue(backend), ""
+    cases, unsupported_reason = catalogue(backend), ""
     try:
         with je.backend(backend):
             jax.jit(je.relu).lower(np.ones(8, np.float32))
     except (NotImplementedError, ImportError, ValueError) as error:
-        obstacle = str(error)
-    connection.send(Device(name, backend, [case.id for case in cases], obstacle))
+        unsupported_reason = str(error)
+    connection.send(Device(name, backend, [case.id for case in cases], unsupported_reason))
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while True:
             connection.send(_outcome(cases[connection.recv()], backend))
@@ -90,7 +90,7 @@ def _checked(case: Case, backend: backends.Backend) -> Outcome:
     operands = list(map(_imported if case.route == "imported" else jnp.array, arrays))
     with _on_route(case, backend):
         results, kernels = _run(case, operands, simulated=backend == "simulate")
-    if case.stock:
+    if case.baseline:
         arrays, results = ([_ends(x) for x in group] for group in (arrays, results))
     wide = (x.astype(np.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arrays)
     with np.errstate(all="ignore"):
@@ -103,7 +103,7 @@ def _checked(case: Case, backend: backends.Backend) -> Outcome:
     if not kernels:
         return failed("none of our kernels ran")
     with _on_route(case, backend):
-        times = _microseconds(case.function, case.stock, *operands) if case.stock else {}
+        times = _microseconds(case.function, case.baseline, *operands) if case.baseline else {}
     return Outcome(case.id, "passed", "", error, kernels, times)
 
 
@@ -156,11 +156,11 @@ _owners: list[jax.Array] = []
 
 
 def _microseconds(
-    ours: Callable[..., Any], stock: Callable[..., Any], x: jax.Array
+    ours: Callable[..., Any], baseline: Callable[..., Any], x: jax.Array
 ) -> dict[str, float]:
     """Wall-clock times, turn about. The copy is the faster of XLA's and ours."""
     words = jnp.zeros(x.nbytes // 4, np.uint32)
-    theirs, copies = jax.jit(stock), (jax.jit(jnp.invert), je.invert)
+    theirs, copies = jax.jit(baseline), (jax.jit(jnp.invert), je.invert)
     calls = [lambda: ours(x), lambda: theirs(x), *(functools.partial(f, words) for f in copies)]
     own, reference, *copying = measuring.seconds_per_call(calls, seconds=0.25)
     return {"ours": 1e6 * own, "jax": 1e6 * reference, "copy": 1e6 * min(copying)}

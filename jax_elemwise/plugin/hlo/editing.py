@@ -55,7 +55,7 @@ def replace(fusion: hlo.Fusion, call: Call) -> None:
     instruction.custom_call_target = call.target
     instruction.custom_call_api_version = call.api_version
     editor.commit()
-    fusion.graph.launch_apart(fusion.computation)
+    fusion.graph.launch_separately(fusion.computation)
 
 
 class _Editor:

@@ -200,7 +200,7 @@ class Graph:
                     around[computation.id].append((call, count))
         return dict(around)
 
-    def launch_apart(self, computation: Message) -> None:
+    def launch_separately(self, computation: Message) -> None:
         """Has XLA launch its instructions one by one, as a custom call among them needs."""
         for call, _ in self.outlined.get(computation.id, ()):
             attributes = call.frontend_attributes.map

@@ -34,8 +34,8 @@ def start(key: Hashable, compute: Callable[[], T]) -> Callable[[], T]:
         try:
             with _workers, compat.single_device(), jax.disable_jit(False):
                 outcome.set_result(compute())
-        except UnsupportedError as obstacle:  # without the traceback, which holds the module
-            outcome.set_result(str(obstacle))  # type: ignore[arg-type]
+        except UnsupportedError as reason:  # without the traceback, which holds the module
+            outcome.set_result(str(reason))  # type: ignore[arg-type]
         except Exception as error:
             outcome.set_exception(error)
 

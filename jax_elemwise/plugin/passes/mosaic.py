@@ -17,7 +17,7 @@ def build(kernel: spec.Kernel, capability: Capability, device: Any) -> Call:
     Mosaic keeps what it compiles, so the program's own compile does not repeat the work. There is
     no `device` in an offline build.
     """
-    lowered = launch.lower_alone(kernel, capability, device)
+    lowered = launch.lower_standalone(kernel, capability, device)
     computation: Any = lowered.compiler_ir("hlo")
     call = _find_call(hlo.Graph(computation.as_serialized_hlo_module_proto()), kernel)
     if device:

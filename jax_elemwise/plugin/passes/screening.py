@@ -46,7 +46,7 @@ def site(fusion: hlo.Fusion) -> Site:
         "fusion",
         fusion.ops,
         reduces=any(x.opcode in ("reduce", "reduce-window") for x in body),
-        alone=fusion.graph.launch_count == 1,
+        sole_launch=fusion.graph.launch_count == 1,
         demanded=any(tag.target == tags.RECORDED for tag in fusion.tags),
         outline=outline,
     )

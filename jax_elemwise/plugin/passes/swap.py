@@ -109,8 +109,8 @@ def _regrouped(
 
     try:
         return regrouping.regrouped(graph, joining.Criteria(target, gains))
-    except UnsupportedError as obstacle:
-        log.debug("Keeping XLA's fusions as they are: %s", obstacle)
+    except UnsupportedError as reason:
+        log.debug("Keeping XLA's fusions as they are: %s", reason)
     except Exception:
         log.warning("Keeping XLA's fusions as they are.", exc_info=True)
     return hlo.Graph(serialized), {}
