@@ -72,7 +72,7 @@ def _single(coefficients: Any) -> Coefficients:
     return tuple(float(str(np.float32(c))) for c in coefficients)
 
 
-def _short(name: str, meaning: str, *problem: Any) -> Fit:
+def _low_precision(name: str, meaning: str, *problem: Any) -> Fit:
     p, q, error = minimax(*problem)
     return Fit(name, f"{meaning}, within {error:.0e}.", (p, q) if len(q) > 1 else p)
 
@@ -109,22 +109,24 @@ def _erfcx_correction(q: Any) -> Any:
     return ((1 + 2 * a) * mp.erfc(a) * mp.exp(a * a) - 1) / t
 
 
-def short_fits() -> Iterator[Fit]:
+def low_precision_fits() -> Iterator[Fit]:
     """Float32 coefficients for results of 16 bits or fewer."""
     log2 = lambda d: np.log1p(d) / np.log(2) / d
-    yield _short("LOG2", "log2(1 + d) / d for |d| < 1/16", log2, -1 / 16, 1 / 16, (3, 0))
-    yield _short("LOG2_CLOSE", "The same for |d| < 1/32", log2, -1 / 32, 1 / 32, (2, 0))
-    yield _short("SIN", "sin(x) / x in x² for |x| < 1.6", _odd(np.sin), 0, 1.6**2, (3, 0))
-    yield _short("TAN", "tan(x) / x in x² for |x| < 0.81", _odd(np.tan), 0, 0.81**2, (4, 0))
+    yield _low_precision("LOG2", "log2(1 + d) / d for |d| < 1/16", log2, -1 / 16, 1 / 16, (3, 0))
+    yield _low_precision("LOG2_CLOSE", "The same for |d| < 1/32", log2, -1 / 32, 1 / 32, (2, 0))
+    yield _low_precision("SIN", "sin(x) / x in x² for |x| < 1.6", _odd(np.sin), 0, 1.6**2, (3, 0))
+    yield _low_precision("TAN", "tan(x) / x in x² for |x| < 0.81", _odd(np.tan), 0, 0.81**2, (4, 0))
     arccos = lambda x: np.arccos(x) / np.sqrt(1 - x)
-    yield _short("ARCCOS", "arccos(x) / sqrt(1 - x) on [0, 1]", arccos, 0, 1, (5, 0))
-    yield _short("ARCTAN", "arctan(x) / x in x² for |x| < 1", _odd(np.arctan), 0, 1, (5, 0))
-    yield _short("TANH", "tanh(x) / x in x² for |x| < 5", _odd(np.tanh), 0, 25, (2, 2))
-    yield _short("ERF", "erf(x) / x in x² for |x| < 2.8", _odd(special.erf), 0, 2.8**2, (2, 3))
-    yield _short("ERFCX", "erfc(x) exp(x²) on [0, 9.4]", special.erfcx, 0, 9.4, (3, 3))
+    yield _low_precision("ARCCOS", "arccos(x) / sqrt(1 - x) on [0, 1]", arccos, 0, 1, (5, 0))
+    yield _low_precision("ARCTAN", "arctan(x) / x in x² for |x| < 1", _odd(np.arctan), 0, 1, (5, 0))
+    yield _low_precision("TANH", "tanh(x) / x in x² for |x| < 5", _odd(np.tanh), 0, 25, (2, 2))
+    yield _low_precision(
+        "ERF", "erf(x) / x in x² for |x| < 2.8", _odd(special.erf), 0, 2.8**2, (2, 3)
+    )
+    yield _low_precision("ERFCX", "erfc(x) exp(x²) on [0, 9.4]", special.erfcx, 0, 9.4, (3, 3))
     meaning = "erfinv(x) / x in sqrt(8 - log2(1 - x²)), down to the smallest float32"
     inverse = lambda s: _erfinv_ratio((s * s - 8) * np.log(2))
-    yield _short("ERFINV", meaning, inverse, 8**0.5, 157**0.5, (4, 3))
+    yield _low_precision("ERFINV", meaning, inverse, 8**0.5, 157**0.5, (4, 3))
 
 
 def wide_fits() -> Iterator[Fit]:
@@ -150,7 +152,7 @@ def wide_fits() -> Iterator[Fit]:
     yield _wide("ERF_NEAR", "erf(x) / x - 1 in x² for |x| < 1", erf, (0, 1), slack=0.25)
     root = lambda d: special.erfc(d + 1) ** 0.25
     meaning = "The fourth root of erfc(x) in x - 1 on [1, 4], in float32, which gives erfc(x)"
-    yield _short("ERF_FAR", meaning, root, 0, 3, (7, 0), lambda d: 4 * root(d) ** 3)
+    yield _low_precision("ERF_FAR", meaning, root, 0, 3, (7, 0), lambda d: 4 * root(d) ** 3)
     meaning = "((1 + 2x) erfc(x) exp(x²) - 1) / t in 2t - 1, where t = x / (x + 3)"
     yield _wide("ERFCX_CORRECTION", meaning, _erfcx_correction, (-1, 0.55), (-1, 0.81), slack=0.5)
 
@@ -197,4 +199,4 @@ def render(fits: list[Fit]) -> str:
 
 
 if __name__ == "__main__":
-    TARGET.write_text(render([*short_fits(), *wide_fits()]))
+    TARGET.write_text(render([*low_precision_fits(), *wide_fits()]))

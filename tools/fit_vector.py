@@ -85,7 +85,7 @@ TABLES = [
         lambda r: r * r / mp.expm1(r),
     ),
     table(
-        "EXP_SHORT",
+        "EXP_LOW_PRECISION",
         "(exp(r) - 1) / r for |r| up to ln(2) / 2",
         lambda r: mp.expm1(r) / r,
         AROUND_ZERO,
@@ -130,7 +130,7 @@ TABLES = [
         lambda z: z / 2,
     ),
     table(
-        "ARTANH_SHORT",
+        "ARTANH_LOW_PRECISION",
         "2 artanh(s) / s in s², for s up to 1/3",
         lambda z: 2 + 8 * z * log_ratio(4 * z),
         (0, 1 / 9),

@@ -15,7 +15,7 @@ from jax_elemwise.ir.features import Feature, if_feature, in_float64
 
 # A quotient beyond this saturates whatever the zero point is.
 _BEYOND = 256.0
-# Between this and its reciprocal, a scale leaves the short formulas room in float32.
+# Between this and its reciprocal, a scale leaves the low-precision formulas room in float32.
 _HUGE = 2.0**100
 
 
@@ -31,7 +31,7 @@ def nearly_real(q: Array, scale: Array, zero_point: Array) -> Array:
     is still zero, and equal scales still cancel.
     """
     short = narrowing.as_float((bits_of(scale) + 2) & ~3)
-    fast = intrinsics.mad(narrowing.lifted(q, zero_point), short, -ROUNDER * short)
+    fast = intrinsics.mad(narrowing.biased(q, zero_point), short, -ROUNDER * short)
     plain = real(q, scale, zero_point)
     return if_feature(
         Feature.FMA, then=intrinsics.rare(scale > _HUGE, cold=plain, hot=fast), otherwise=plain

@@ -6,13 +6,13 @@ from jax import Array, lax
 
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.pairs import product_minus, sum_pair, upper_half
-from jax_elemwise.formulas.precision import digits, is_short
+from jax_elemwise.formulas.precision import digits, is_low_precision
 from jax_elemwise.ir.intrinsics import approx_reciprocal, approx_sqrt, mad
 
 
 def _divide(a: Array | float, b: Array, dtype: np.dtype) -> Array:
     """For 2^-126 <= b <= 2^126."""
-    return a * approx_reciprocal(b) if is_short(dtype) else a / b
+    return a * approx_reciprocal(b) if is_low_precision(dtype) else a / b
 
 
 def _hard_sigmoid_slope(x: Array, dtype: np.dtype) -> Array:
@@ -85,7 +85,7 @@ def _normalized(x: Array, b: Array) -> tuple[Array, Array, Array]:
 
 
 def _root(square: Array, dtype: np.dtype) -> Array:
-    return approx_sqrt(square) if is_short(dtype) else lax.sqrt(square)
+    return approx_sqrt(square) if is_low_precision(dtype) else lax.sqrt(square)
 
 
 def _squareplus_slope(x: Array, b: Array, dtype: np.dtype) -> Array:
@@ -127,7 +127,7 @@ def _fast_tanh_slope(x: Array, dtype: np.dtype) -> Array:
     x = _bounded(x)
     divisor = mad(3 * x, x, 9)
     w = _divide((3 - x) * (3 + x), divisor, dtype)
-    if is_short(dtype):
+    if is_low_precision(dtype):
         return w * w
     # Squaring would double five roundings. On a coarse grid, w has an exact residual and square.
     grid = 2.0 ** (digits(x) // 2 - 2)

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jax_elemwise.formulas import significands
 from jax_elemwise.formulas.pairs import upper_half
-from jax_elemwise.formulas.precision import bits, digits, is_short
+from jax_elemwise.formulas.precision import bits, digits, is_low_precision
 from jax_elemwise.formulas.significands import copysign
 from jax_elemwise.ir.features import Feature, if_feature, in_float64
 from jax_elemwise.ir.intrinsics import mad
@@ -36,7 +36,7 @@ def rounded(x: Array, decimals: int, dtype: np.dtype) -> Array:
         # The product is exact, and the last step is never close enough to a tie to cross it.
         power = 10.0**decimals
         general = in_float64(lambda v: _nearest(v * power) * (1 / power), x, otherwise=general)
-    if is_short(dtype) and abs(decimals) <= 3:
+    if is_low_precision(dtype) and abs(decimals) <= 3:
         # No step's rounding can reach a digit that 16 bits keep.
         power = 10.0 ** abs(decimals)
         plain = _nearest(x * power) / power if decimals > 0 else _nearest(x / power) * power

@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.exponentials import gaussian_times
-from jax_elemwise.formulas.lifted_exponentials import LN2, horizon, limited
 from jax_elemwise.formulas.pairs import reciprocal
 from jax_elemwise.formulas.polynomials import horner, ratio
-from jax_elemwise.formulas.precision import is_short
+from jax_elemwise.formulas.precision import is_low_precision
+from jax_elemwise.formulas.scaled_exponentials import LN2, cutoff, limited
 from jax_elemwise.formulas.significands import bits_of, copysign
 from jax_elemwise.formulas.vector import error_functions as vector
 from jax_elemwise.formulas.vector import on_vector_unit
@@ -36,7 +36,7 @@ def _erf_slope(x: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(_erf_slope)
 def erf(x: Array, dtype: np.dtype) -> Array:
-    if is_short(dtype):
+    if is_low_precision(dtype):
         return jnp.where(abs(x) > 2.8, copysign(1.0, x), x * ratio(x * x, fits.ERF))
     if dtype == np.float64:
         return _double_erf(x, dtype=dtype)
@@ -60,8 +60,8 @@ def _erf_from(x: Array, tail: Array) -> Array:
 
 def _erfcx(x: Array, dtype: np.dtype, factor: float = 1) -> Array:
     """`factor erfc(a) exp(a²)` for a = |x|, until erfc(a) is 0. It nears factor / (1 + 2a)."""
-    a = jnp.minimum(abs(x), horizon(x) ** 0.5)
-    if is_short(dtype):
+    a = jnp.minimum(abs(x), cutoff(x) ** 0.5)
+    if is_low_precision(dtype):
         return ratio(a, fits.ERFCX) * factor
     t = a * (approx_reciprocal(a + 3) if dtype == np.float32 else 1 / (a + 3))
     correction = t * horner(mad(t, 2, -1), fits.ERFCX_CORRECTION[x.dtype.itemsize])
@@ -84,7 +84,7 @@ def scaled_inverse(x: Array, below: Array, above: Array, dtype: np.dtype) -> Arr
 
     The ratio to x is smooth in w = -log(1 - x²), and tends to sqrt(w).
     """
-    if is_short(dtype):
+    if is_low_precision(dtype):
         # The factor keeps a subnormal operand out of the logarithm.
         s = approx_sqrt(32 - approx_log2(below * (above * 2.0**24)))
         numerator, denominator = fits.ERFINV  # only the first may become infinite
@@ -127,7 +127,7 @@ def _inverse_slope(y: Array, tail: Array, dtype: np.dtype) -> Array:
     """1 / erf'(y), given erfc(|y|). Computing exp(y²) alone would magnify the error of y."""
     scaled = _erfcx(y, dtype, 1 / _SLOPE_AT_ZERO)
     slope = scaled / tail
-    if is_short(dtype):
+    if is_low_precision(dtype):
         return slope
     # That error moves the two forms in opposite directions, and cancels in their blend.
     change = mad(-slope, _erf_slope(y, dtype=dtype), 1) * mad(abs(y), -2 * scaled, 1)

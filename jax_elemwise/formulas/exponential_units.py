@@ -8,19 +8,19 @@ from jax import Array
 
 from jax_elemwise.formulas import logistic
 from jax_elemwise.formulas.derivatives import with_derivatives
-from jax_elemwise.formulas.lifted_exponentials import (
+from jax_elemwise.formulas.pairs import product_minus, quotient, sum_pair
+from jax_elemwise.formulas.polynomials import horner
+from jax_elemwise.formulas.precision import bits, digits, is_low_precision
+from jax_elemwise.formulas.scaled_exponentials import (
     DROP,
     HEADROOM,
     HEADROOM_BITS,
     LOG2E,
+    cutoff,
     exponential,
     far_exponential,
-    horizon,
     limited,
 )
-from jax_elemwise.formulas.pairs import product_minus, quotient, sum_pair
-from jax_elemwise.formulas.polynomials import horner
-from jax_elemwise.formulas.precision import bits, digits, is_short
 from jax_elemwise.formulas.vector import activations as vector
 from jax_elemwise.formulas.vector import on_vector_unit
 from jax_elemwise.ir.intrinsics import approx_exp2, approx_reciprocal, mad
@@ -39,9 +39,9 @@ def _times_exp(factor: Array, z: Array, low: Array | None, dtype: np.dtype) -> A
 
 def _expm1_below_zero(x: Array, low: Array | None, dtype: np.dtype) -> Array:
     """expm1(x + low) for x <= 0."""
-    if is_short(dtype):
+    if is_low_precision(dtype):
         return jnp.where(x > -_SERIES_BELOW, x * mad(x, 0.5, 1), approx_exp2(x * LOG2E) - 1)
-    power = exponential(jnp.maximum(x, -40), low, lift=0)
+    power = exponential(jnp.maximum(x, -40), low, shift=0)
     return jnp.where(x == 0, x, mad(power.scale, power.fraction, power.scale - 1))
 
 
@@ -77,11 +77,11 @@ def selu(x: Array, dtype: np.dtype) -> Array:
 
 def _ratio_pair(x: Array, alpha: Array, dtype: np.dtype) -> tuple[Array, Array | None]:
     """x / alpha, and for a long result what its rounding lost."""
-    if is_short(dtype):
+    if is_low_precision(dtype):
         return x * (1 / alpha), None
     z = x * (1 / alpha)
     low = product_minus(z, alpha, x) * -(1 / alpha)
-    return z, jnp.where((abs(z) < horizon(z)) & jnp.isfinite(low), low, 0)
+    return z, jnp.where((abs(z) < cutoff(z)) & jnp.isfinite(low), low, 0)
 
 
 def _celu_curvature(x: Array, alpha: Array, dtype: np.dtype) -> Array:
@@ -114,15 +114,15 @@ def _celu_alpha_slope(x: Array, alpha: Array, dtype: np.dtype) -> Array:
 def celu(x: Array, alpha: Array, dtype: np.dtype) -> Array:
     """A negative alpha makes z = x / alpha positive, so both signs are covered."""
     z, low = _ratio_pair(x, alpha, dtype)
-    if is_short(dtype):
+    if is_low_precision(dtype):
         # Halving the exponent lets a small alpha bring an overflowing exponential back in range.
         root = approx_exp2(z * (LOG2E / 2))
         curved = mad(root * alpha, root, -alpha)
         return jnp.where(x > 0, x, jnp.where(abs(z) < _SERIES_BELOW, x * mad(z, 0.5, 1), curved))
     unit = jnp.where(z > 40, DROP, 1).astype(x.dtype)
-    lift = jnp.where(z > 40, -HEADROOM_BITS, 0).astype(x.dtype)
-    power = exponential(jnp.clip(z, -40, horizon(z)), low, lift=lift)
-    grown = jnp.where(z > horizon(z), jnp.inf, mad(power.scale, power.fraction, power.scale - unit))
+    shift = jnp.where(z > 40, -HEADROOM_BITS, 0).astype(x.dtype)
+    power = exponential(jnp.clip(z, -40, cutoff(z)), low, shift=shift)
+    grown = jnp.where(z > cutoff(z), jnp.inf, mad(power.scale, power.fraction, power.scale - unit))
     curved = alpha * grown * jnp.where(z > 40, HEADROOM, 1).astype(x.dtype)
     return jnp.where((x > 0) | (abs(z) < 2.0 ** -(digits(x) + 1)), x, curved)
 
@@ -138,5 +138,5 @@ def tanh_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
     total, low = sum_pair(a, b)
     low = jnp.where(abs(total) < 20, jnp.where(total < 0, low, -low), 0)
     m = _expm1_below_zero(-2 * abs(total), 2 * low, dtype)
-    size = m * approx_reciprocal(m + 2) if is_short(dtype) else quotient(m, 2, m)
+    size = m * approx_reciprocal(m + 2) if is_low_precision(dtype) else quotient(m, 2, m)
     return jnp.copysign(size, total)

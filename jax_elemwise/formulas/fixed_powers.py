@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax_elemwise.formulas import powers
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.pairs import upper_half
-from jax_elemwise.formulas.precision import bits, is_short
+from jax_elemwise.formulas.precision import bits, is_low_precision
 from jax_elemwise.formulas.significands import copysign
 from jax_elemwise.ir.features import in_float64
 from jax_elemwise.ir.intrinsics import mad
@@ -28,9 +28,9 @@ def _slope(x: Array, n: int, dtype: np.dtype) -> Array:
 
 @with_derivatives(_slope)
 def power(x: Array, n: int, dtype: np.dtype) -> Array:
-    if -1 <= n <= 5 or (is_short(dtype) and 0 < n <= LARGEST):
+    if -1 <= n <= 5 or (is_low_precision(dtype) and 0 < n <= LARGEST):
         return lax.integer_pow(x, n)
-    if is_short(dtype) and -LARGEST <= n < 0:
+    if is_low_precision(dtype) and -LARGEST <= n < 0:
         return lax.integer_pow(1 / x, -n)
     if n in (-2, -3):  # doubled, so that the divisor is normal wherever the result is finite
         return 2.0**-n / lax.integer_pow(x + x, -n)
@@ -60,9 +60,9 @@ def _by_pairs(x: Array, n: int) -> Array:
         if digit == "1":
             half = _renormalized(_product(half, base))
     other = _renormalized(_product(half, base)) if count % 2 else half
-    # The last product is lifted, or its smaller part would be flushed near the bottom of the range.
-    lift = 2.0 ** bits(x)
-    up, down = (jnp.where(x < 1, factor, jnp.ones_like(x)) for factor in (lift, 1 / lift))
+    # The last product is scaled, or its smaller part would be flushed near the bottom of the range.
+    prescale = 2.0 ** bits(x)
+    up, down = (jnp.where(x < 1, factor, jnp.ones_like(x)) for factor in (prescale, 1 / prescale))
     high, low = _product((half[0] * up, half[1] * up), other)
     return (high + low) * down if n > 0 else up / (high + low)
 

@@ -14,18 +14,18 @@ from jax import Array, lax
 from jax_elemwise.formulas import activation_fits as fits
 from jax_elemwise.formulas import logistic
 from jax_elemwise.formulas.derivatives import with_derivatives
-from jax_elemwise.formulas.lifted_exponentials import (
+from jax_elemwise.formulas.pairs import constant_times, quotient, split_constant, square_plus
+from jax_elemwise.formulas.polynomials import horner
+from jax_elemwise.formulas.precision import bits, digits, is_low_precision
+from jax_elemwise.formulas.scaled_exponentials import (
     DROP,
     EXACT_LN2,
     LOG2E,
     Exponential,
+    cutoff,
     exp2_of_product,
-    horizon,
-    short_exponential,
+    low_precision_exponential,
 )
-from jax_elemwise.formulas.pairs import constant_times, quotient, split_constant, square_plus
-from jax_elemwise.formulas.polynomials import horner
-from jax_elemwise.formulas.precision import bits, digits, is_short
 from jax_elemwise.formulas.vector import activations as vector
 from jax_elemwise.formulas.vector import on_vector_unit
 from jax_elemwise.formulas.vector.activations import GELU_CUBIC, GELU_LINEAR
@@ -33,8 +33,8 @@ from jax_elemwise.ir.features import Feature, if_feature, in_float64
 from jax_elemwise.ir.intrinsics import approx_exp2, approx_reciprocal, mad
 
 
-def _normal_horizon(x: Array) -> float:
-    return math.sqrt(2 * horizon(x))
+def _normal_cutoff(x: Array) -> float:
+    return math.sqrt(2 * cutoff(x))
 
 
 def _gaussian_times(a: Array, fit: dict[int, tuple[float, ...]], constant: float) -> Exponential:
@@ -49,16 +49,16 @@ def _gaussian_times(a: Array, fit: dict[int, tuple[float, ...]], constant: float
 
 
 def _erf_curvature(x: Array, dtype: np.dtype) -> Array:
-    square = jnp.square(jnp.clip(x, -_normal_horizon(x), _normal_horizon(x)))
+    square = jnp.square(jnp.clip(x, -_normal_cutoff(x), _normal_cutoff(x)))
     return lax.exp(square * -0.5) * ((2 - square) * (2 * math.pi) ** -0.5)
 
 
 @with_derivatives(_erf_curvature)
 def _erf_slope(x: Array, dtype: np.dtype) -> Array:
     """The slope's zero is factored out, so the relative error is small around it too."""
-    a = jnp.minimum(abs(x), _normal_horizon(x))
+    a = jnp.minimum(abs(x), _normal_cutoff(x))
     zero, zero_low = split_constant(Fraction(fits.GELU_MINIMUM), digits(x))
-    if is_short(dtype):
+    if is_low_precision(dtype):
         slope = (zero - a) * approx_exp2(horner(a, fits.LOG2_GELU_SLOPE[16]))
     else:
         power = _gaussian_times(a, fits.GELU_SLOPE, float(1 / Fraction(fits.GELU_MINIMUM) - 1))
@@ -70,16 +70,16 @@ def _erf_slope(x: Array, dtype: np.dtype) -> Array:
 @with_derivatives(_erf_slope)
 @on_vector_unit(vector.gelu)
 def erf_form(x: Array, dtype: np.dtype) -> Array:
-    a = jnp.minimum(abs(x), _normal_horizon(x))
-    if is_short(dtype):
+    a = jnp.minimum(abs(x), _normal_cutoff(x))
+    if is_low_precision(dtype):
         probability = approx_exp2(horner(a, (-1, *fits.LOG2_NORMAL_TAIL[16])))
         return mad(-a, probability, logistic.positive_part(x))
     tail = quotient(_gaussian_times(a, fits.NORMAL_TAIL, 0).times(a), 1, a)
     return mad(abs(tail), -0.5 * DROP, logistic.positive_part(x))
 
 
-def _tanh_horizon(x: Array) -> float:
-    """Where z reaches the exponential's horizon."""
+def _tanh_cutoff(x: Array) -> float:
+    """Where z reaches the exponential's cutoff."""
     return 11.1 if bits(x) == 32 else 21.7
 
 
@@ -100,7 +100,7 @@ def _a_times_rate(a: Array) -> Array:
 
 def _tanh_curvature(x: Array, dtype: np.dtype) -> Array:
     """sigmoid'(z) (2 z' + x z'' - x z'^2 tanh(z / 2))."""
-    x = jnp.clip(x, -_tanh_horizon(x), _tanh_horizon(x))
+    x = jnp.clip(x, -_tanh_cutoff(x), _tanh_cutoff(x))
     z, rate = x * _z_over_x(x), float(GELU_LINEAR) + float(3 * GELU_CUBIC) * x * x
     bracket = 4 * rate - float(2 * GELU_LINEAR) - x * rate * rate * lax.tanh(z * 0.5)
     return logistic.sigmoid_slope(z, dtype=dtype) * bracket
@@ -108,10 +108,10 @@ def _tanh_curvature(x: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(_tanh_curvature)
 def _tanh_slope(x: Array, dtype: np.dtype) -> Array:
-    a = jnp.minimum(abs(x), _tanh_horizon(x))
-    if is_short(dtype):
-        lifted = short_exponential(a, _z_over_x(a, -LOG2E))
-        return logistic.short_self_gated_slope(x, lifted, _a_times_rate(a))
+    a = jnp.minimum(abs(x), _tanh_cutoff(x))
+    if is_low_precision(dtype):
+        scaled = low_precision_exponential(a, _z_over_x(a, -LOG2E))
+        return logistic.low_precision_self_gated_slope(x, scaled, _a_times_rate(a))
     u, v = constant_times(3 * GELU_CUBIC, a), square_plus(a, GELU_LINEAR / (3 * GELU_CUBIC))
 
     def bracket(e: Array) -> Array:
@@ -125,8 +125,8 @@ def _tanh_slope(x: Array, dtype: np.dtype) -> Array:
 @with_derivatives(_tanh_slope)
 @on_vector_unit(vector.gelu_tanh)
 def tanh_form(x: Array, dtype: np.dtype) -> Array:
-    if is_short(dtype):
-        x = jnp.maximum(x, -_tanh_horizon(x))
+    if is_low_precision(dtype):
+        x = jnp.maximum(x, -_tanh_cutoff(x))
         return x * approx_reciprocal(approx_exp2(x * _z_over_x(x, -LOG2E)) + 1)
-    a = jnp.minimum(abs(x), _tanh_horizon(x))
+    a = jnp.minimum(abs(x), _tanh_cutoff(x))
     return logistic.self_gated(x, a, _tanh_decay(a))

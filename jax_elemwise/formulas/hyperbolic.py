@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.exponentials import exp
-from jax_elemwise.formulas.lifted_exponentials import LN2, LOG2E
 from jax_elemwise.formulas.logarithms import log2_near_one
 from jax_elemwise.formulas.polynomials import horner, odd_series, ratio
-from jax_elemwise.formulas.precision import is_short
+from jax_elemwise.formulas.precision import is_low_precision
+from jax_elemwise.formulas.scaled_exponentials import LN2, LOG2E
 from jax_elemwise.formulas.significands import copysign
 from jax_elemwise.formulas.vector import exponentials as vector
 from jax_elemwise.ir.features import Feature, if_feature, variant
@@ -28,7 +28,7 @@ from jax_elemwise.ir.intrinsics import (
 
 def _halves(x: Array, dtype: np.dtype) -> tuple[Array, Array]:
     """exp(|x|) / 2 and exp(-|x|) / 2. The first is finite a little beyond where exp overflows."""
-    if is_short(dtype):
+    if is_low_precision(dtype):
         growing = approx_exp2(mad(abs(x), LOG2E, -1))
         return growing, approx_reciprocal(growing) * 0.25
     large = abs(x) > 64
@@ -40,7 +40,7 @@ def _halves(x: Array, dtype: np.dtype) -> tuple[Array, Array]:
 @with_derivatives(lambda x, dtype: cosh(x, dtype=dtype))
 def sinh(x: Array, dtype: np.dtype) -> Array:
     growing, decaying = _halves(x, dtype)
-    if is_short(dtype):
+    if is_low_precision(dtype):
         series = x * mad(x * x, 1 / 6, 1)
         return jnp.where(abs(x) < 1 / 8, series, copysign(growing - decaying, x))
     size = jnp.where(abs(x) < 1, odd_series(x, fits.SINH_TAIL), growing - decaying)
@@ -58,12 +58,12 @@ def _sech_squared(x: Array, dtype: np.dtype) -> Array:
     """4e / (1 + e)² with e = exp(-2|x|). Unlike 1 - tanh², it is accurate in the tails."""
     e = exp(-2 * abs(x), dtype=dtype)
     quarter = horner(e, (1 / 4, 1 / 2, 1 / 4))
-    return e * approx_reciprocal(quarter) if is_short(dtype) else e / quarter
+    return e * approx_reciprocal(quarter) if is_low_precision(dtype) else e / quarter
 
 
 @with_derivatives(_sech_squared)
 def tanh(x: Array, dtype: np.dtype) -> Array:
-    if is_short(dtype):
+    if is_low_precision(dtype):
         # The hardware's tanh is promised only to 2^-11, which is too loose for float16.
         return jnp.where(abs(x) > 5, copysign(1.0, x), x * ratio(x * x, fits.TANH))
     # The quotient is under 1/2, which damps the errors of the approximate instructions.
@@ -102,7 +102,7 @@ def _log2_of_sum(a: Array, b: Array) -> Array:
 
 @with_derivatives(lambda x, dtype: _inverse_root(x, offset=1))
 def arcsinh(x: Array, dtype: np.dtype) -> Array:
-    if not is_short(dtype):
+    if not is_low_precision(dtype):
         return lax.asinh(x)
     root = jnp.minimum(approx_sqrt(mad(x, x, 1)), abs(x) + 1)  # the bound replaces an overflow
     far = copysign(_log2_of_sum(abs(x), root) * LN2, x)
@@ -121,7 +121,7 @@ def _long_arccosh(x: Array) -> Array:
 
 @with_derivatives(lambda x, dtype: _inverse_root(x, offset=-1))
 def arccosh(x: Array, dtype: np.dtype) -> Array:
-    if not is_short(dtype):
+    if not is_low_precision(dtype):
         return if_feature(Feature.STRICT, then=lax.acosh(x), otherwise=_long_arccosh(x))
     # The bound replaces an overflow, and makes the sum negative where x <= -1.
     root = jnp.minimum(approx_sqrt((x - 1) * (x + 1)), x)
@@ -130,7 +130,7 @@ def arccosh(x: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(lambda x, dtype: 1 / ((1 - x) * (1 + x)))
 def arctanh(x: Array, dtype: np.dtype) -> Array:
-    if not is_short(dtype):
+    if not is_low_precision(dtype):
         return lax.atanh(x)
     far = (approx_log2(1 + x) - approx_log2(1 - x)) * (LN2 / 2)
     return jnp.where(abs(x) < 1 / 8, x * horner(x * x, (1, 1 / 3, 1 / 5)), far)

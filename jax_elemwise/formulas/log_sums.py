@@ -13,11 +13,11 @@ from jax import Array
 from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.exponentials import exp, exp2
-from jax_elemwise.formulas.lifted_exponentials import LN2, LOG2E
 from jax_elemwise.formulas.logarithms import log1p_below_one, log2_near_one
 from jax_elemwise.formulas.pairs import sum_pair
 from jax_elemwise.formulas.polynomials import horner
-from jax_elemwise.formulas.precision import is_short
+from jax_elemwise.formulas.precision import is_low_precision
+from jax_elemwise.formulas.scaled_exponentials import LN2, LOG2E
 from jax_elemwise.formulas.significands import power_of_two
 from jax_elemwise.formulas.vector import activations as vector
 from jax_elemwise.formulas.vector import on_vector_unit
@@ -34,7 +34,7 @@ def _ordered(a: Array, b: Array) -> tuple[Array, Array]:
 
 def _odds(a: Array, b: Array, dtype: np.dtype, base: float) -> Array:
     """The smaller power over the larger. Equal infinities count as any other equal pair."""
-    if is_short(dtype):
+    if is_low_precision(dtype):
         return full_range_exp2(jnp.where(a == b, 0, abs(a - b)) * -math.log2(base))
     larger, smaller = _ordered(a, b)
     gap, lost = sum_pair(smaller, -larger)
@@ -58,7 +58,7 @@ def _share(a: Array, b: Array, dtype: np.dtype, base: float) -> Array:
 
 @with_derivatives(_share, lambda a, b, **static: _share(b, a, **static))
 def log_sum(a: Array, b: Array, dtype: np.dtype, base: float) -> Array:
-    if not is_short(dtype):
+    if not is_low_precision(dtype):
         return _long_sum(a, b, dtype, base) if base == 2 else _natural_sum(a, b, dtype=dtype)
     larger, smaller = _ordered(a, b)
     odds = _odds(a, b, dtype, base)

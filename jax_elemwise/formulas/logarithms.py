@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax_elemwise.formulas import activation_fits
 from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
-from jax_elemwise.formulas.lifted_exponentials import EXACT_LN2, EXACT_LN10, LN2, LOG2E
 from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner, odd_series
-from jax_elemwise.formulas.precision import bits, digits, is_short
+from jax_elemwise.formulas.precision import bits, digits, is_low_precision
+from jax_elemwise.formulas.scaled_exponentials import EXACT_LN2, EXACT_LN10, LN2, LOG2E
 from jax_elemwise.formulas.significands import bits_of, power_of_two
 from jax_elemwise.formulas.vector import logarithms as vector
 from jax_elemwise.formulas.vector import on_vector_unit
@@ -31,7 +31,7 @@ def log2_near_one(d: Array, elsewhere: Array) -> Array:
     return jnp.where(abs(d) < 1 / 16, d * horner(d, fits.LOG2), elsewhere)
 
 
-def short_log2(x: Array, dtype: np.dtype) -> Array:
+def low_precision_log2(x: Array, dtype: np.dtype) -> Array:
     """Within 2^-17, for a power to magnify."""
     d = x - 1
     return jnp.where(abs(d) < 1 / 32, d * horner(d, fits.LOG2_CLOSE), _hardware_log2(x, dtype))
@@ -42,7 +42,7 @@ def _hardware_log2(x: Array, dtype: np.dtype) -> Array:
     return full_range_log2(x) if dtype == jnp.bfloat16 else approx_log2(x)
 
 
-def _short_log(d: Array, log2: Array, dtype: np.dtype, unit: float = 1) -> Array:
+def _low_precision_log(d: Array, log2: Array, dtype: np.dtype, unit: float = 1) -> Array:
     """`unit log(1 + d)`, given the hardware's log2, whose error near 1 is only absolute."""
     if dtype == jnp.bfloat16:  # within 2^-11, where 2^-9 would do
         return jnp.where(abs(d) < 2.0**-11, d * unit, log2 * (unit * LN2))
@@ -50,9 +50,9 @@ def _short_log(d: Array, log2: Array, dtype: np.dtype, unit: float = 1) -> Array
 
 
 def _log(x: Array, dtype: np.dtype, unit: float) -> Array:
-    """`unit log(x)`, for a short result."""
-    short = _short_log(x - 1, _hardware_log2(x, dtype), dtype, unit)
-    return variant(Feature.VECTOR_MATH, lambda v: lax.log(v) * unit, x, otherwise=short)
+    """`unit log(x)`, for a low-precision result."""
+    rough = _low_precision_log(x - 1, _hardware_log2(x, dtype), dtype, unit)
+    return variant(Feature.VECTOR_MATH, lambda v: lax.log(v) * unit, x, otherwise=rough)
 
 
 def log1p_below_one(scaled: Array, e: Array, dtype: np.dtype) -> Array:
@@ -60,7 +60,7 @@ def log1p_below_one(scaled: Array, e: Array, dtype: np.dtype) -> Array:
 
     It is a polynomial because the approximate logarithm's error near 1 is only absolute.
     """
-    if is_short(dtype):
+    if is_low_precision(dtype):
         return scaled * horner(e, (1, *activation_fits.LOG1P[16]))
     return mad(scaled, e * horner(e, activation_fits.LOG1P[bits(e)]), scaled)
 
@@ -77,7 +77,7 @@ def precise_log1p(x: Array) -> Array:
 @with_derivatives(lambda x, dtype: 1 / x)
 @on_vector_unit(vector.log)
 def log(x: Array, dtype: np.dtype) -> Array:
-    return _log(x, dtype, 1) if is_short(dtype) else lax.log(x)
+    return _log(x, dtype, 1) if is_low_precision(dtype) else lax.log(x)
 
 
 def _long_log10(x: Array) -> Array:
@@ -96,7 +96,7 @@ def _long_log10(x: Array) -> Array:
 @with_derivatives(lambda x, dtype: LOG2E / x)
 @on_vector_unit(vector.log2)
 def log2(x: Array, dtype: np.dtype) -> Array:
-    if is_short(dtype):
+    if is_low_precision(dtype):
         return _log(x, dtype, LOG2E)
     near = if_feature(Feature.STRICT, then=intrinsics.log2(x), otherwise=lax.log(x) * LOG2E)
     # A power of two has no fraction bits, or only one if it is subnormal.
@@ -110,13 +110,17 @@ def log2(x: Array, dtype: np.dtype) -> Array:
 @with_derivatives(lambda x, dtype: _LOG10E / x)
 @on_vector_unit(vector.log10)
 def log10(x: Array, dtype: np.dtype) -> Array:
-    return _log(x, dtype, _LOG10E) if is_short(dtype) else _long_log10(x)
+    return _log(x, dtype, _LOG10E) if is_low_precision(dtype) else _long_log10(x)
 
 
 @with_derivatives(lambda x, dtype: 1 / (1 + x))
 @on_vector_unit(vector.log1p)
 def log1p(x: Array, dtype: np.dtype) -> Array:
-    return _short_log(x, approx_log2(1 + x), dtype) if is_short(dtype) else lax.log1p(x)
+    return (
+        _low_precision_log(x, approx_log2(1 + x), dtype)
+        if is_low_precision(dtype)
+        else lax.log1p(x)
+    )
 
 
 @with_derivatives(lambda x, dtype: mad(x, 2, -1) * _logit_slope(x, dtype=dtype) ** 2)
@@ -128,7 +132,7 @@ def _logit_slope(x: Array, dtype: np.dtype) -> Array:
 def logit(x: Array, dtype: np.dtype) -> Array:
     """Near 1/2 the logarithm would magnify its operand's error. There it is 2 arctanh(2x - 1)."""
     centred = mad(x, 2, -1)
-    if not is_short(dtype):
+    if not is_low_precision(dtype):
         series = 2 * odd_series(centred, fits.ARCTANH_TAIL)
         return jnp.where(abs(centred) < 0.5, series, lax.log(x / (1 - x)))
     difference = (_hardware_log2(x, dtype) - approx_log2(1 - x)) * LN2

@@ -13,24 +13,24 @@ from jax import Array, lax
 
 from jax_elemwise.formulas import activation_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
-from jax_elemwise.formulas.lifted_exponentials import (
-    DROP,
-    HEADROOM,
-    LOG2E,
-    SHORT_DROP,
-    SHORT_HEADROOM,
-    Exponential,
-    decay,
-    exponential,
-    far_exponential,
-    horizon,
-    limited,
-    short_exponential,
-)
 from jax_elemwise.formulas.logarithms import log1p_below_one
 from jax_elemwise.formulas.pairs import product_minus, quotient, reciprocal, sum_pair, upper_half
 from jax_elemwise.formulas.polynomials import horner
-from jax_elemwise.formulas.precision import bits, is_short
+from jax_elemwise.formulas.precision import bits, is_low_precision
+from jax_elemwise.formulas.scaled_exponentials import (
+    DROP,
+    HEADROOM,
+    LOG2E,
+    LOW_PRECISION_DROP,
+    LOW_PRECISION_HEADROOM,
+    Exponential,
+    cutoff,
+    decay,
+    exponential,
+    far_exponential,
+    limited,
+    low_precision_exponential,
+)
 from jax_elemwise.formulas.vector import activations as vector
 from jax_elemwise.formulas.vector import on_vector_unit
 from jax_elemwise.ir.features import Feature, if_feature
@@ -43,10 +43,10 @@ def positive_part(x: Array) -> Array:
 
 
 def _sigmoid(x: Array, low: Array | None, dtype: np.dtype) -> Array:
-    if is_short(dtype):
+    if is_low_precision(dtype):
         return approx_reciprocal(approx_exp2(x * -LOG2E) + 1)
-    lifted = decay(x, low)[1].value
-    return quotient(jnp.where(x < 0, lifted, HEADROOM), HEADROOM, lifted)
+    scaled = decay(x, low)[1].value
+    return quotient(jnp.where(x < 0, scaled, HEADROOM), HEADROOM, scaled)
 
 
 def _over_one_plus(numerator: Array, part: Array) -> Array:
@@ -65,7 +65,7 @@ def _over_square(factor: Array | None, power: Exponential) -> Array:
 
 
 def _sigmoid_slope(x: Array, low: Array | None, dtype: np.dtype) -> Array:
-    if is_short(dtype):
+    if is_low_precision(dtype):
         e = approx_exp2(abs(x) * -LOG2E)
         inverse = approx_reciprocal(e + 1)
         return e * inverse * inverse
@@ -91,7 +91,7 @@ def sigmoid(x: Array, dtype: np.dtype) -> Array:
 def expit(x: Array, dtype: np.dtype) -> Array:
     """`sigmoid`, but a GPU spends no instructions on results below the normal range."""
     general = sigmoid(x, dtype=dtype)
-    if is_short(dtype):
+    if is_low_precision(dtype):
         return general
     if dtype == np.float64:
         plain = 1 / (1 + lax.exp(-x))
@@ -130,10 +130,10 @@ def self_gated_slope(x: Array, power: Exponential, bracket: Callable[[Array], Ar
     return mirrored_slope(x, _over_square(bracket(_dropped(power.value)), power))
 
 
-def short_self_gated_slope(x: Array, lifted: Array, w: Array) -> Array:
-    """`lifted` is the short exponential of -z(a)."""
-    inverse = approx_reciprocal(lifted + SHORT_HEADROOM)
-    return mirrored_slope(x, lifted * mad(w * inverse, -SHORT_HEADROOM, 1) * inverse)
+def low_precision_self_gated_slope(x: Array, scaled: Array, w: Array) -> Array:
+    """`scaled` is the low-precision exponential of -z(a)."""
+    inverse = approx_reciprocal(scaled + LOW_PRECISION_HEADROOM)
+    return mirrored_slope(x, scaled * mad(w * inverse, -LOW_PRECISION_HEADROOM, 1) * inverse)
 
 
 def mirrored_slope(x: Array, slope_at_minus_a: Array) -> Array:
@@ -147,18 +147,18 @@ def _silu_curvature(x: Array, dtype: np.dtype) -> Array:
 @with_derivatives(_silu_curvature)
 def _silu_slope(x: Array, dtype: np.dtype) -> Array:
     a, power = decay(x)
-    if is_short(dtype):
-        return short_self_gated_slope(x, short_exponential(a, -LOG2E), a)
+    if is_low_precision(dtype):
+        return low_precision_self_gated_slope(x, low_precision_exponential(a, -LOG2E), a)
     return self_gated_slope(x, power, lambda e: 1 - a + e)
 
 
 @with_derivatives(_silu_slope)
 @on_vector_unit(vector.silu)
 def silu(x: Array, dtype: np.dtype) -> Array:
-    if is_short(dtype):
+    if is_low_precision(dtype):
         # x / (1 + exp(-x)), with both terms scaled down so that the reciprocal is not flushed.
-        divisor = approx_exp2(mad(x, -LOG2E, -np.log2(SHORT_HEADROOM))) + SHORT_DROP
-        return jnp.maximum(x, -horizon(x)) * SHORT_DROP * approx_reciprocal(divisor)
+        divisor = approx_exp2(mad(x, -LOG2E, -np.log2(LOW_PRECISION_HEADROOM))) + LOW_PRECISION_DROP
+        return jnp.maximum(x, -cutoff(x)) * LOW_PRECISION_DROP * approx_reciprocal(divisor)
     return self_gated(x, *decay(x))
 
 
@@ -166,11 +166,11 @@ def silu(x: Array, dtype: np.dtype) -> Array:
 @on_vector_unit(vector.softplus)
 def softplus(x: Array, dtype: np.dtype) -> Array:
     """max(x, 0) + log1p(e)."""
-    if is_short(dtype):
+    if is_low_precision(dtype):
         e = approx_exp2(abs(x) * -LOG2E)
         return mad(e, horner(e, (1, *fits.LOG1P[16])), jnp.maximum(x, 0))
-    lifted = decay(x)[1].value
-    return mad(log1p_below_one(lifted, lifted * DROP, dtype), DROP, jnp.maximum(x, 0))
+    scaled = decay(x)[1].value
+    return mad(log1p_below_one(scaled, scaled * DROP, dtype), DROP, jnp.maximum(x, 0))
 
 
 def log_sigmoid(x: Array, dtype: np.dtype) -> Array:
@@ -178,7 +178,7 @@ def log_sigmoid(x: Array, dtype: np.dtype) -> Array:
 
 
 def _product_pair(x: Array, beta: Array, dtype: np.dtype) -> tuple[Array, Array | None]:
-    if is_short(dtype):
+    if is_low_precision(dtype):
         return x * beta, None
     high = upper_half(x * beta)
     return high, jnp.where(jnp.isfinite(high), product_minus(x, beta, high), 0)
@@ -188,7 +188,7 @@ def _scaled_decay(x: Array, beta: Array, dtype: np.dtype) -> tuple[Array, Array]
     """The far exponential of -|beta x|."""
     z, low = _product_pair(x, beta, dtype)
     if low is not None:
-        low = jnp.where(abs(z) < horizon(z), jnp.where(z < 0, low, -low), 0)
+        low = jnp.where(abs(z) < cutoff(z), jnp.where(z < 0, low, -low), 0)
     return far_exponential(-abs(z), low, dtype)
 
 
@@ -219,7 +219,7 @@ def _beta_slope(x: Array, beta: Array, dtype: np.dtype) -> Array:
 def scaled_softplus(x: Array, beta: Array, dtype: np.dtype) -> Array:
     """log1p(exp(beta x)) / beta."""
     linear = jnp.where(x * beta > 0, x, -0.0)
-    if is_short(dtype):
+    if is_low_precision(dtype):
         # This much headroom covers a beta down to 2^-36.
         scaled = approx_exp2(mad(abs(x * beta), -LOG2E, 30))
         return mad(log1p_below_one(scaled, scaled * 2.0**-30, dtype), 2.0**-30 / beta, linear)
@@ -242,14 +242,14 @@ def _mish_curvature(x: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(_mish_curvature)
 def _mish_slope(x: Array, dtype: np.dtype) -> Array:
-    if is_short(dtype):
+    if is_low_precision(dtype):
         # With E = exp(x) and r = 1 / (n + 2), it is E r (E + 2 + 4 x (E + 1) r).
-        x = jnp.clip(x, -horizon(x), _MISH_LINEAR)
-        lifted = short_exponential(x)
-        plus_two = mad(lifted, SHORT_DROP, 2)
-        inverse = approx_reciprocal(mad(lifted, plus_two, 2 * SHORT_HEADROOM))
-        bracket = mad(x * inverse, mad(lifted, 4, 4 * SHORT_HEADROOM), plus_two)
-        return lifted * bracket * inverse
+        x = jnp.clip(x, -cutoff(x), _MISH_LINEAR)
+        scaled = low_precision_exponential(x)
+        plus_two = mad(scaled, LOW_PRECISION_DROP, 2)
+        inverse = approx_reciprocal(mad(scaled, plus_two, 2 * LOW_PRECISION_HEADROOM))
+        bracket = mad(x * inverse, mad(scaled, 4, 4 * LOW_PRECISION_HEADROOM), plus_two)
+        return scaled * bracket * inverse
     # For x <= 0 it is e (1 - a + e (3/2 - a + e + e^2 / 4)) / (1 + m)^2 with m = e + e^2 / 2,
     # and otherwise 1 + 4 e^2 (a - 1/2 + e (a - 1 - e)) / (1 + m)^2 with m = 2 e + 2 e^2.
     a, power = decay(x)
@@ -269,20 +269,20 @@ def _mish_slope(x: Array, dtype: np.dtype) -> Array:
 @with_derivatives(_mish_slope)
 @on_vector_unit(vector.mish)
 def mish(x: Array, dtype: np.dtype) -> Array:
-    finite = jnp.maximum(x, -horizon(x))
-    if is_short(dtype):
-        lifted = short_exponential(jnp.minimum(x, _MISH_LINEAR))
-        n = lifted * mad(lifted, SHORT_DROP, 2)
-        t = n * approx_reciprocal(mad(n, SHORT_DROP, 2))
-        return finite * SHORT_DROP * t
+    finite = jnp.maximum(x, -cutoff(x))
+    if is_low_precision(dtype):
+        scaled = low_precision_exponential(jnp.minimum(x, _MISH_LINEAR))
+        n = scaled * mad(scaled, LOW_PRECISION_DROP, 2)
+        t = n * approx_reciprocal(mad(n, LOW_PRECISION_DROP, 2))
+        return finite * LOW_PRECISION_DROP * t
     # n reaches exp(2 x), which leaves float32 less headroom than usual.
-    lift = 32 + bits(x)
-    lifted, drop = exponential(finite, lift=lift).value, 2.0**-lift
-    n = mad(lifted, lifted * drop, lifted + lifted)
+    shift = 32 + bits(x)
+    scaled, drop = exponential(finite, shift=shift).value, 2.0**-shift
+    n = mad(scaled, scaled * drop, scaled + scaled)
     return jnp.where(x > _MISH_LINEAR, x, finite * quotient(n, 2, n * drop) * drop)
 
 
-def _dropped(lifted: Array) -> Array:
-    """`lifted * DROP`, safe to square. For scalars XLA would square each factor, giving inf * 0."""
-    e = lifted * DROP
+def _dropped(scaled: Array) -> Array:
+    """`scaled * DROP`, safe to square. For scalars XLA would square each factor, giving inf * 0."""
+    e = scaled * DROP
     return if_feature(Feature.STRICT, then=e, otherwise=jnp.maximum(e, 0))

@@ -17,16 +17,16 @@ def as_float(bits: Array) -> Array:
     return lax.bitcast_convert_type(bits, np.float32)
 
 
-def lifted(q: Array, origin: Array | int) -> Array:
+def biased(q: Array, origin: Array | int) -> Array:
     """`q - origin + ROUNDER` in float32, for integers of up to 16 bits and an int32 `origin`."""
     return as_float(q.astype(np.int32) + (_ROUNDER_BITS - origin))
 
 
 def offset_from(q: Array, origin: Array | int = 0) -> Array:
-    """`q - origin` in float32, for the same operands as `lifted`."""
+    """`q - origin` in float32, for the same operands as `biased`."""
     plain = (q.astype(np.int32) - origin).astype(np.float32)
     return if_feature(
-        Feature.SPECIAL_FUNCTION_UNIT, then=lifted(q, origin) - ROUNDER, otherwise=plain
+        Feature.SPECIAL_FUNCTION_UNIT, then=biased(q, origin) - ROUNDER, otherwise=plain
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas.polynomials import horner
-from jax_elemwise.formulas.precision import is_short, working
+from jax_elemwise.formulas.precision import is_low_precision, working
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import mad, recast
@@ -51,7 +51,7 @@ def sine_and_cosine(
     square = angle * angle
     sine = mad(angle * square, _series(square, 3, dtype), angle)
     cosine = mad(square, _series(square, 2, dtype), 1)
-    if is_short(dtype):
+    if is_low_precision(dtype):
         # The instructions' error is absolute, so a small angle stands for its own sine.
         quick = jnp.where(abs(angle) < 2.0**-7, angle, intrinsics.approx_sin(angle))
         sine = if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=quick, otherwise=sine)

@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas.derivatives import with_derivatives
-from jax_elemwise.formulas.logarithms import log, short_log2
-from jax_elemwise.formulas.precision import bits, digits, is_short
+from jax_elemwise.formulas.logarithms import log, low_precision_log2
+from jax_elemwise.formulas.precision import bits, digits, is_low_precision
 from jax_elemwise.formulas.significands import bits_of, copysign, integer_type
 from jax_elemwise.formulas.vector import on_vector_unit
 from jax_elemwise.formulas.vector import powers as vector
@@ -40,7 +40,7 @@ def _cbrt_slope(x: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(_cbrt_slope)
 def cbrt(x: Array, dtype: np.dtype) -> Array:
-    if is_short(dtype):
+    if is_low_precision(dtype):
         return copysign(approx_exp2(full_range_log2(abs(x)) * (1 / 3)), x)
     # Where a subnormal number is flushed, the C library takes it for neither zero nor itself.
     flushing = jnp.where(x == 0, x * 0, lax.cbrt(x))
@@ -72,7 +72,7 @@ def _cosine(x: Array, y: Array, dtype: np.dtype) -> Array:
 @with_derivatives(_cosine, lambda x, y, dtype: _cosine(y, x, dtype))
 def hypot(x: Array, y: Array, dtype: np.dtype) -> Array:
     squares, _, unscale = scaled_squares(x, y)
-    root = approx_sqrt(squares) if is_short(dtype) else lax.sqrt(squares)
+    root = approx_sqrt(squares) if is_low_precision(dtype) else lax.sqrt(squares)
     return jnp.where(jnp.isinf(x) | jnp.isinf(y), np.inf, root * unscale)
 
 
@@ -91,9 +91,9 @@ def _signed(size: Array, x: Array, n: Array) -> Array:
     return lax.bitcast_convert_type(bits_of(size) ^ sign, x.dtype)
 
 
-def _short_exponent(base: Array, y: Array, dtype: np.dtype) -> Array:
+def _low_precision_exponent(base: Array, y: Array, dtype: np.dtype) -> Array:
     """log2(base^y). It stays under 128, so the logarithm's relative error is what matters."""
-    size = short_log2(base, dtype)
+    size = low_precision_log2(base, dtype)
     return jnp.where((size == 0) | (y == 0), 0, y * size)
 
 
@@ -108,7 +108,7 @@ def _base_slope(x: Array, y: Array, dtype: np.dtype) -> Array:
     exponent, divisor = _lowered(x, y)
     lowered = power(x, exponent, dtype=dtype)
     slope = y * lowered / divisor
-    if is_short(dtype):
+    if is_low_precision(dtype):
         return slope
     # A large y would bring a subnormal power back into range without its lost digits.
     faint = (lowered != 0) & (abs(lowered) < jnp.finfo(x.dtype).tiny)
@@ -136,15 +136,15 @@ def _exponent_slope(x: Array, y: Array, dtype: np.dtype) -> Array:
 @with_derivatives(_base_slope, _exponent_slope)
 @on_vector_unit(vector.power)
 def power(x: Array, y: Array, dtype: np.dtype) -> Array:
-    if not is_short(dtype):
+    if not is_low_precision(dtype):
         return lax.pow(x, y)
     # LLVM would turn bit masks on a widened 16-bit operand into longer 16-bit code.
     x, y = intrinsics.barrier(x), intrinsics.barrier(y)
     base, whole = _base_and_parity(x, y)
-    return _signed(approx_exp2(_short_exponent(base, y, dtype)), x, whole)
+    return _signed(approx_exp2(_low_precision_exponent(base, y, dtype)), x, whole)
 
 
-def _lift(alpha: Array, shrinking: Array) -> Array:
+def _prescale(alpha: Array, shrinking: Array) -> Array:
     """A factor for alpha, where a later product may bring back a value that has underflowed."""
     room = abs(alpha) < 2.0 ** (jnp.finfo(alpha.dtype).maxexp - 28)
     return jnp.where(shrinking & room, 2.0**24, jnp.ones_like(alpha))
@@ -152,20 +152,20 @@ def _lift(alpha: Array, shrinking: Array) -> Array:
 
 def _scaled_base_slope(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
     exponent, divisor = _lowered(x, beta)
-    lift = _lift(alpha, (abs(beta) > 1) & ((abs(x) > 1) == (beta < 0)))
+    prescale = _prescale(alpha, (abs(beta) > 1) & ((abs(x) > 1) == (beta < 0)))
     # Here it is the division that brings a value back, so alpha comes last.
     late = (abs(divisor) < 1) & (beta > 0) & (beta < 1)
-    value = scaled_power(x, jnp.where(late, 1, alpha * lift), exponent, dtype=dtype)
+    value = scaled_power(x, jnp.where(late, 1, alpha * prescale), exponent, dtype=dtype)
     # Where the two factors pull in opposite directions, either alone could leave the range.
     opposed = (abs(divisor) < 1) == (abs(beta) < 1)
-    factor = beta * (1 / lift) / jnp.where(opposed, divisor, 1)
+    factor = beta * (1 / prescale) / jnp.where(opposed, divisor, 1)
     return value / jnp.where(opposed, 1, divisor) * factor * jnp.where(late, alpha, 1)
 
 
 def _scaled_exponent_slope(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
     size = _log_of_base(x, dtype)
-    lift = _lift(alpha, beta * size < 1)
-    return size / lift * scaled_power(x, alpha * lift, beta, dtype=dtype)
+    prescale = _prescale(alpha, beta * size < 1)
+    return size / prescale * scaled_power(x, alpha * prescale, beta, dtype=dtype)
 
 
 @with_derivatives(
@@ -179,8 +179,8 @@ def scaled_power(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
     # A zero or infinite alpha decides the result, unless the power is exactly one of those.
     ordinary = (base > 0) & (base < np.inf) & jnp.isfinite(beta)
     decided = ((alpha == 0) | jnp.isinf(alpha)) & ordinary
-    if is_short(dtype):
-        size, offset = short_log2(base, dtype), full_range_log2(abs(alpha))
+    if is_low_precision(dtype):
+        size, offset = low_precision_log2(base, dtype), full_range_log2(abs(alpha))
         # Only an unfused product can overflow, and so cancel an infinite offset.
         unit = if_feature(Feature.FMA, then=size == 0, otherwise=(size == 0) | decided) | (
             beta == 0
@@ -205,8 +205,8 @@ def integer_power(x: Array, n: Array, dtype: np.dtype) -> Array:
     """x^n for a float x and an integer n, which need not fit in the float."""
     spare = max(8 * n.dtype.itemsize - int(jnp.finfo(x.dtype).nmant) - 1, 0)
     y = n.astype(x.dtype)
-    if is_short(dtype):
-        size = approx_exp2(_short_exponent(abs(x), y, dtype))
+    if is_low_precision(dtype):
+        size = approx_exp2(_low_precision_exponent(abs(x), y, dtype))
     elif not spare:
         size = lax.pow(abs(x), y)
     else:

@@ -1,9 +1,9 @@
-"""The working precision, and the two lengths in which formulas come.
+"""The working precision, and the two precisions in which formulas come.
 
 A result of 16 bits or fewer is under 1 ULP if its float32 value is within 2^-12, relatively. A
-*short* formula aims at 2^-14, which the GPU's approximate instructions and a few fitted terms
-reach. A float32 or float64 result has no bits to spare. It comes from libdevice in a kernel and
-from XLA elsewhere, or from a formula that carries its rounding errors where those are not enough.
+*low-precision* formula aims at 2^-14, which approximate instructions and a few fitted terms reach.
+A float32 or float64 result has no bits to spare. It comes from the target's math library or from
+XLA, or from a formula that carries its rounding errors where those are not enough.
 """
 
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ def widen(x: Array) -> Array:
     return intrinsics.recast(x, working(x.dtype))
 
 
-def is_short(dtype: np.dtype) -> bool:
+def is_low_precision(dtype: np.dtype) -> bool:
     return dtype.itemsize < 4
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas import significands
-from jax_elemwise.formulas.precision import is_short
+from jax_elemwise.formulas.precision import is_low_precision
 from jax_elemwise.formulas.significands import bits_of, copysign
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.features import Feature, if_feature, in_float64
@@ -175,7 +175,7 @@ def _float64_interpolated(start: Array, end: Array, weight: Array, *, dtype: np.
     """For float32 operands. Each form is exact up to its last sum where its terms can cancel."""
     span = end - start
     stepped, mixed = start + weight * span, (1 - weight) * start + weight * end
-    if not is_short(dtype):
+    if not is_low_precision(dtype):
         small = (start + weight * end) - weight * start
         inner = jnp.where(abs(weight) < 0.5, small, mixed)
         stepped = jnp.where((abs(weight) < 2) & (span != 0), inner, stepped)  # a zero's sign too

@@ -67,7 +67,7 @@ def _by_reciprocal(x: Array, y: Array, direction: Direction) -> tuple[Array, Arr
     """
     # Converting small integers shares the reciprocal's slow unit, which has room for only one.
     numerator = x.astype(np.float32)
-    divisor = narrowing.lifted(y, 0) - ROUNDER
+    divisor = narrowing.biased(y, 0) - ROUNDER
     reciprocal = intrinsics.approx_reciprocal(divisor)
     toward_floor = intrinsics.mad(lax.abs(reciprocal), 0.5, -0.5)
     offset = {
@@ -104,9 +104,9 @@ def float_remainder(x: Array, y: Array) -> Array:
     wraps = (size != 0) & ((bits_of(x) ^ bits_of(y)) < 0)
     # A CPU would take a subnormal `truncated` for zero. Its bits, scaled up, say what it is.
     info = jnp.finfo(x.dtype)
-    lifted = (lax.abs(y) * 2.0**info.nmant - size.astype(x.dtype) * info.tiny) * 2.0**-info.nmant
+    scaled = (lax.abs(y) * 2.0**info.nmant - size.astype(x.dtype) * info.tiny) * 2.0**-info.nmant
     faint = (size < 1 << info.nmant) & (lax.abs(y) < 1)
-    general = jnp.where(wraps, jnp.where(faint, lifted, truncated + y), truncated)
+    general = jnp.where(wraps, jnp.where(faint, scaled, truncated + y), truncated)
     cold = if_feature(Feature.SUBNORMALS, then=general, otherwise=_scaled_remainder(x, y))
     kernel = intrinsics.rare(unusual, cold=cold, hot=rest)
     return copysign(if_feature(Feature.FMA, then=kernel, otherwise=general), y)

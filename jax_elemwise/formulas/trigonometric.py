@@ -11,7 +11,7 @@ from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.polynomials import horner, odd_series
 from jax_elemwise.formulas.powers import scaled_squares
-from jax_elemwise.formulas.precision import ROUNDER, is_short
+from jax_elemwise.formulas.precision import ROUNDER, is_low_precision
 from jax_elemwise.formulas.significands import bits_of, copysign
 from jax_elemwise.ir.features import Feature, if_feature, variant
 from jax_elemwise.ir.intrinsics import approx_reciprocal, approx_sqrt, mad, rare
@@ -28,38 +28,38 @@ def _minus_multiple_of_pi(x: Array, count: Array, unit: float = 1) -> Array:
     return x
 
 
-def _short_sine(r: Array, shifted: Array) -> Array:
+def _low_precision_sine(r: Array, shifted: Array) -> Array:
     """sin(r + nπ) for |r| < 1.6, given n + `ROUNDER`. The fit may not overshoot 1."""
     sine = jnp.clip(r * horner(r * r, fits.SIN), -1, 1)
     return lax.bitcast_convert_type(bits_of(sine) ^ (bits_of(shifted) << 31), np.float32)
 
 
-def _within_reach(x: Array, short: Array, general: Callable[[Array], Array]) -> Array:
-    """The short formula in a kernel. XLA would compute both, and may not fuse the reduction."""
+def _within_reach(x: Array, rough: Array, general: Callable[[Array], Array]) -> Array:
+    """`rough` in a kernel. XLA would compute both, and may not fuse the range reduction."""
     return if_feature(
         Feature.FMA,
-        then=rare(abs(x) > _REDUCIBLE, cold=general(x), hot=short),
+        then=rare(abs(x) > _REDUCIBLE, cold=general(x), hot=rough),
         otherwise=general(x),
     )
 
 
 @with_derivatives(lambda x, dtype: cos(x, dtype=dtype))
 def sin(x: Array, dtype: np.dtype) -> Array:
-    if not is_short(dtype):
+    if not is_low_precision(dtype):
         return lax.sin(x)
     shifted = mad(x, 1 / math.pi, ROUNDER)
     r = _minus_multiple_of_pi(x, shifted - ROUNDER)
-    return _within_reach(x, _short_sine(r, shifted), lax.sin)
+    return _within_reach(x, _low_precision_sine(r, shifted), lax.sin)
 
 
 @with_derivatives(lambda x, dtype: -sin(x, dtype=dtype))
 def cos(x: Array, dtype: np.dtype) -> Array:
-    if not is_short(dtype):
+    if not is_low_precision(dtype):
         return lax.cos(x)
     # cos(r + (n - 1/2)π) = sin(r + nπ)
     shifted = mad(x, 1 / math.pi, 0.5) + ROUNDER
     r = _minus_multiple_of_pi(x, (shifted - ROUNDER) - 0.5)
-    return _within_reach(x, _short_sine(r, shifted), lax.cos)
+    return _within_reach(x, _low_precision_sine(r, shifted), lax.cos)
 
 
 def _secant_squared(x: Array) -> Array:
@@ -71,7 +71,7 @@ def _secant_squared(x: Array) -> Array:
 def _tan_slope(x: Array, dtype: np.dtype) -> Array:
     tangent, cosine = tan(x, dtype=dtype), cos(x, dtype=dtype)
     plain = mad(tangent, tangent, 1)
-    if is_short(dtype):
+    if is_low_precision(dtype):
         return plain
     # Squaring doubles an error, which takes libdevice's float32 functions past 4 ULP.
     if dtype == np.float32:
@@ -87,37 +87,37 @@ def _tan_slope(x: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(_tan_slope)
 def tan(x: Array, dtype: np.dtype) -> Array:
-    if not is_short(dtype):
+    if not is_low_precision(dtype):
         return lax.tan(x)
     # tan(r + nπ/2) is tan(r) for an even n, and -1 / tan(r) for an odd one.
     shifted = mad(x, 2 / math.pi, ROUNDER)
     r = _minus_multiple_of_pi(x, shifted - ROUNDER, unit=0.5)
     tangent = r * horner(r * r, fits.TAN)
-    short = jnp.where(bits_of(shifted) & 1 == 0, tangent, approx_reciprocal(-tangent))
-    return _within_reach(x, short, lax.tan)
+    rough = jnp.where(bits_of(shifted) & 1 == 0, tangent, approx_reciprocal(-tangent))
+    return _within_reach(x, rough, lax.tan)
 
 
 def _arcsin_slope(x: Array, dtype: np.dtype) -> Array:
     return 1 / lax.sqrt((1 - x) * (1 + x))
 
 
-def _short_arccos_of_size(x: Array) -> Array:
+def _low_precision_arccos_of_size(x: Array) -> Array:
     return approx_sqrt(1 - abs(x)) * horner(abs(x), fits.ARCCOS)
 
 
 @with_derivatives(_arcsin_slope)
 def arcsin(x: Array, dtype: np.dtype) -> Array:
-    if not is_short(dtype):
+    if not is_low_precision(dtype):
         return lax.asin(x)
-    far = copysign(math.pi / 2 - _short_arccos_of_size(x), x)
+    far = copysign(math.pi / 2 - _low_precision_arccos_of_size(x), x)
     return jnp.where(abs(x) < 1 / 8, x * mad(x * x, 1 / 6, 1), far)
 
 
 @with_derivatives(lambda x, dtype: -_arcsin_slope(x, dtype))
 def arccos(x: Array, dtype: np.dtype) -> Array:
-    if not is_short(dtype):
+    if not is_low_precision(dtype):
         return lax.acos(x)
-    angle = _short_arccos_of_size(x)
+    angle = _low_precision_arccos_of_size(x)
     return jnp.where(x < 0, math.pi - angle, angle)
 
 
@@ -135,7 +135,7 @@ def _arctan_slope(x: Array, dtype: np.dtype) -> Array:
 def arctan(x: Array, dtype: np.dtype) -> Array:
     # arctan(a) = π/2 - arctan(1 / a)
     a = abs(x)
-    if is_short(dtype):
+    if is_low_precision(dtype):
         t = jnp.minimum(a, approx_reciprocal(a))
         angle = t * horner(t * t, fits.ARCTAN)
         return copysign(jnp.where(a > 1, math.pi / 2 - angle, angle), x)
@@ -152,7 +152,7 @@ def _over_squares(x: Array, y: Array) -> Array:
 
 @with_derivatives(lambda y, x, dtype: _over_squares(x, y), lambda y, x, dtype: -_over_squares(y, x))
 def arctan2(y: Array, x: Array, dtype: np.dtype) -> Array:
-    if not is_short(dtype):
+    if not is_low_precision(dtype):
         return lax.atan2(y, x)
     larger = jnp.maximum(abs(x), abs(y))
     t = jnp.minimum(abs(x), abs(y)) * approx_reciprocal(larger)

@@ -106,10 +106,10 @@ def isclose(
         # A Python float takes the dtype of the array, as in a comparison.
         x, y = (v.astype(common) if is_float(v) else v for v in (a, b))
         size, rtol, atol = (compat.convert(v, wide) for v in (y, rtol, atol))
-        if is_float(x) and is_float(y):  # lifted where their difference could be flushed
+        if is_float(x) and is_float(y):  # scaled where their difference could be flushed
             x = compat.convert(x, wide)
-            lift = jnp.where(abs(x) + abs(size) < 2.0**-60, 2.0**60, jnp.ones_like(x))
-            x, y, size, atol = x * lift, size * lift, size * lift, atol * lift
+            prescale = jnp.where(abs(x) + abs(size) < 2.0**-60, 2.0**60, jnp.ones_like(x))
+            x, y, size, atol = x * prescale, size * prescale, size * prescale, atol * prescale
         near = jnp.isfinite(size) & (ordering.distance(x, y, wide) <= atol + rtol * abs(size))
         same = ordering.compared(jnp.equal, a, b)
         return near | same | (jnp.isnan(a) & jnp.isnan(b)) if equal_nan else near | same

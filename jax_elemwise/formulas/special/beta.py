@@ -5,10 +5,10 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas.derivatives import with_derivatives
-from jax_elemwise.formulas.lifted_exponentials import LN2
 from jax_elemwise.formulas.logarithms import precise_log1p
 from jax_elemwise.formulas.polynomials import horner, ratio, rough_quotient
-from jax_elemwise.formulas.precision import digits, is_short
+from jax_elemwise.formulas.precision import digits, is_low_precision
+from jax_elemwise.formulas.scaled_exponentials import LN2
 from jax_elemwise.formulas.special import fits
 from jax_elemwise.formulas.special.gamma import (
     LOG_ROOT_TWO_PI,
@@ -55,9 +55,9 @@ def _digamma_gap(x: Array, h: Array) -> Array:
     has a closed form, which for a polynomial is the divided difference.
     """
     # It is linear in a tiny h, and scaling that keeps the terms from being flushed.
-    lift, one = 2.0 ** (digits(x) + 6), jnp.ones_like(x)
-    tiny = h * lift**2 < x
-    h *= jnp.where(tiny, lift, one)
+    prescale, one = 2.0 ** (digits(x) + 6), jnp.ones_like(x)
+    tiny = h * prescale**2 < x
+    h *= jnp.where(tiny, prescale, one)
     t, t_next = rough_quotient(1, x + 0.5), rough_quotient(1, (x + h) + 0.5)
     z, z_next = t * t, t_next * t_next
     above, below = fits.DIGAMMA_REST[x.dtype.itemsize]
@@ -67,7 +67,9 @@ def _digamma_gap(x: Array, h: Array) -> Array:
     small = slope * (t + t_next) * (share * mad(t_next, -0.5, 1) * t)
     huge = (h > 2.0**100) & (x < 1)
     log = precise_log1p(jnp.where(huge, h * 0.5, h) / (x + 0.5))
-    return (jnp.where(huge, log + LN2, log) + (share / x - small)) * jnp.where(tiny, 1 / lift, one)
+    return (jnp.where(huge, log + LN2, log) + (share / x - small)) * jnp.where(
+        tiny, 1 / prescale, one
+    )
 
 
 def _divided(u: Array, v: Array, terms: fits.Polynomial) -> tuple[Array, Array]:
@@ -90,7 +92,7 @@ def _slope(a: Array, b: Array, dtype: np.dtype) -> Array:
 @with_derivatives(_slope, lambda a, b, dtype: _slope(b, a, dtype=dtype))
 def betaln(x: Array, y: Array, dtype: np.dtype) -> Array:
     value = _betaln(x, y)
-    if is_short(dtype):  # near a zero, float32's absolute error is too large for these
+    if is_low_precision(dtype):  # near a zero, float32's absolute error is too large for these
         precise = variant(Feature.FAST_FLOAT64, _double_betaln, x, y, otherwise=value)
         precise = variant(Feature.STRICT, _double_betaln, x, y, otherwise=precise)
         value = rare(abs(value) < 2.0**-6, cold=precise, hot=value)
@@ -104,10 +106,12 @@ def _double_betaln(x: Array, y: Array) -> Array:
 
 def _betaln(x: Array, y: Array) -> Array:
     """Beside a tiny operand B is 1/x + 1/y. Scaling the terms that count keeps all steps normal."""
-    lift = 2.0 ** digits(x)
-    bound = 4 * lift * float(jnp.finfo(x.dtype).tiny)
+    prescale = 2.0 ** digits(x)
+    bound = 4 * prescale * float(jnp.finfo(x.dtype).tiny)
     tiny = jnp.minimum(abs(x), abs(y)) < bound
-    value = _of_any_sign(*(jnp.where(tiny & (abs(v) < bound**0.5), v * lift, v) for v in (x, y)))
+    value = _of_any_sign(
+        *(jnp.where(tiny & (abs(v) < bound**0.5), v * prescale, v) for v in (x, y))
+    )
     return jnp.where(tiny, value + digits(x) * LN2, value)
 
 

@@ -5,10 +5,10 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas.derivatives import with_derivatives
-from jax_elemwise.formulas.lifted_exponentials import LN2
 from jax_elemwise.formulas.logarithms import log, log1p, precise_log1p
 from jax_elemwise.formulas.polynomials import rough_quotient
-from jax_elemwise.formulas.precision import is_short
+from jax_elemwise.formulas.precision import is_low_precision
+from jax_elemwise.formulas.scaled_exponentials import LN2
 from jax_elemwise.formulas.significands import copysign
 from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import rare
@@ -32,10 +32,10 @@ def _log_ratio(x: Array, y: Array) -> Array:
     bounded = jnp.where(smaller < np.inf, jnp.minimum(smaller, 8), smaller)
     wide = larger * float(jnp.finfo(x.dtype).tiny) > bounded
     shift = 76 if x.dtype == np.float32 else 540
-    lift = jnp.where(larger < 2.0**-20, 2.0**60, jnp.ones_like(x))
-    gap = x * lift - y * lift
+    prescale = jnp.where(larger < 2.0**-20, 2.0**60, jnp.ones_like(x))
+    gap = x * prescale - y * prescale
     above = jnp.where(wide, larger * 2.0**-shift, abs(gap))
-    t = above / jnp.where(wide, bounded * 2.0**shift, smaller * lift)
+    t = above / jnp.where(wide, bounded * 2.0**shift, smaller * prescale)
     total = jnp.where(wide, t, 1 + t)
     lost = jnp.where(t < 2.0**20, rough_quotient(t - (total - 1), total), 0)
     return copysign(lax.log(total) + jnp.where(wide, 2 * shift * LN2, lost), gap)
@@ -56,7 +56,7 @@ def rel_entr(x: Array, y: Array, dtype: np.dtype) -> Array:
 
     # Zeros are common in a distribution, so the usual path takes them too.
     gap, smaller = abs(x - y), jnp.where(x == 0, 1, jnp.where(x < y, x, y))
-    t = rough_quotient(gap, smaller) if is_short(dtype) else gap / smaller
+    t = rough_quotient(gap, smaller) if is_low_precision(dtype) else gap / smaller
     hot = jnp.where(x == 0, 0, x * copysign(log1p(t, dtype=dtype), x - y))
     usual = (smaller > 2.0**-60) & (x + y < 2.0**60) & (y >= 0)
     return if_feature(Feature.STRICT, then=rare(~usual, cold=general, hot=hot), otherwise=general)

@@ -10,10 +10,10 @@ from jax import Array, lax
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.error_functions import scaled_inverse
 from jax_elemwise.formulas.exponentials import exp_of_square, gaussian_times
-from jax_elemwise.formulas.lifted_exponentials import limited
 from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner, ratio, rough_quotient
 from jax_elemwise.formulas.precision import digits
+from jax_elemwise.formulas.scaled_exponentials import limited
 from jax_elemwise.formulas.special import fits
 from jax_elemwise.ir.intrinsics import mad
 
@@ -39,7 +39,7 @@ def _inverse_erfcx(a: Array, rate: Fraction | int = 1, times: Fraction | int = 1
 def _growth(a: Array, factor: Array | float) -> Array:
     """`4 factor exp(a²)`."""
     end = math.sqrt(math.log(jnp.finfo(a.dtype).max) + 0.1)
-    power = exp_of_square(jnp.minimum(a, end), 1, lift=-1)
+    power = exp_of_square(jnp.minimum(a, end), 1, prescale=-1)
     return power.times(jnp.asarray(factor, a.dtype)) * 8
 
 

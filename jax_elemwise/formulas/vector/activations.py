@@ -6,9 +6,9 @@ from fractions import Fraction
 from jax import Array, lax
 
 from jax_elemwise.formulas import activation_fits
-from jax_elemwise.formulas.lifted_exponentials import EXACT_LN2, LN2
 from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner
+from jax_elemwise.formulas.scaled_exponentials import EXACT_LN2, LN2
 from jax_elemwise.formulas.vector import fits
 from jax_elemwise.formulas.vector.exponentials import exp_parts, exp_terms, nearest_power, reduced
 from jax_elemwise.formulas.vector.words import at_least, at_most, bias, by_width, select
@@ -37,17 +37,17 @@ def sigmoid(x: Array, size: int) -> Array:
 
 def silu(x: Array, size: int) -> Array:
     # In float64, exp(-x) overflows while the result is still far from zero.
-    lift = by_width(x, 0, -4)
-    x = at_least(x, -(bias(x) + 1 - lift) * LN2)
-    divisor = mad(*exp_parts(at_most(x, _SATURATED), size, rate=-1, lift=lift), 2.0**lift)
-    return (x * 2.0**lift if lift else x) / divisor
+    shift = by_width(x, 0, -4)
+    x = at_least(x, -(bias(x) + 1 - shift) * LN2)
+    divisor = mad(*exp_parts(at_most(x, _SATURATED), size, rate=-1, shift=shift), 2.0**shift)
+    return (x * 2.0**shift if shift else x) / divisor
 
 
 def mish(x: Array, size: int) -> Array:
-    """x n / (n + 2), with n = e (e + 2) and e = exp(x). Lifting e keeps it from being flushed."""
-    lift = 4
-    x, drop = at_least(x, -(bias(x) + lift) * LN2), 2.0**-lift
-    significand, scale = exp_parts(at_most(x, 21), size, lift=lift)
+    """x n / (n + 2), with n = e (e + 2) and e = exp(x). Scaling e keeps it from being flushed."""
+    shift = 4
+    x, drop = at_least(x, -(bias(x) + shift) * LN2), 2.0**-shift
+    significand, scale = exp_parts(at_most(x, 21), size, shift=shift)
     e = significand * scale
     if size < 4:
         n = e * mad(e, drop, 2)
@@ -74,7 +74,7 @@ def _plus_log1p(base: Array, e: Array, size: int) -> Array:
     s = e / (e + 2)
     z = s * s
     if size < 4:
-        return mad(s, horner(z, fits.ARTANH_SHORT[size]), base)
+        return mad(s, horner(z, fits.ARTANH_LOW_PRECISION[size]), base)
     return base + mad(s, mad(z, horner(z, fits.ARTANH[size]), -e), e)
 
 
@@ -103,7 +103,7 @@ def gelu(x: Array, size: int) -> Array:
         significand, scale = exp_parts(exponent, size, rate=EXACT_LN2)
         return mad(-(a * significand), scale, _positive_part(x))
     a = at_most(abs(x), math.sqrt(2 * (bias(x) - 1) * LN2))
-    r, half_scale = reduced(a, size, rate=Fraction(-1, 2), lift=-1, times=a)
+    r, half_scale = reduced(a, size, rate=Fraction(-1, 2), shift=-1, times=a)
     fraction = r * horner(r, exp_terms(size, rate=Fraction(-1, 2))[1:])
     above, below = (horner(a, terms) for terms in fits.MILLS[size])
     lead = a * below

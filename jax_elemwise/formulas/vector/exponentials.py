@@ -8,10 +8,10 @@ from fractions import Fraction
 
 from jax import Array, lax
 
-from jax_elemwise.formulas.lifted_exponentials import EXACT_LN2, LN2, LOG2E
 from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import rounder
+from jax_elemwise.formulas.scaled_exponentials import EXACT_LN2, LN2, LOG2E
 from jax_elemwise.formulas.significands import bits_of, copysign
 from jax_elemwise.formulas.vector import fits
 from jax_elemwise.formulas.vector.words import (
@@ -36,9 +36,9 @@ def ln2_parts(x: Array, rate: Rate = 1) -> tuple[float, float]:
     return split_constant(EXACT_LN2 / rate, by_width(x, 15, 41))
 
 
-def nearest_power(x: Array, factor: float = LOG2E, lift: Value = 0) -> tuple[Array, Array]:
+def nearest_power(x: Array, factor: float = LOG2E, shift: Value = 0) -> tuple[Array, Array]:
     """The integer n nearest to `factor x`, and 2^(n + lift)."""
-    offset = lift + (rounder(x.dtype) + bias(x))
+    offset = shift + (rounder(x.dtype) + bias(x))
     total = mad(x, factor, offset)
     return total - offset, _power_from(total)
 
@@ -48,13 +48,13 @@ def _power_from(total: Array) -> Array:
 
 
 def reduced(
-    x: Array, size: int, rate: Rate = 1, lift: int = 0, times: Array | None = None
+    x: Array, size: int, rate: Rate = 1, shift: int = 0, times: Array | None = None
 ) -> tuple[Array, Array]:
     """r and 2^(n + lift), with exp(rate x) = 2^n exp(rate r).
 
     With `times`, x stands for its product with that, which is never rounded.
     """
-    n, scale = nearest_power(x if times is None else x * times, float(rate / EXACT_LN2), lift)
+    n, scale = nearest_power(x if times is None else x * times, float(rate / EXACT_LN2), shift)
     if size < 4:
         return mad(n, -float(EXACT_LN2 / rate), x), scale
     high, low = ln2_parts(x, rate)
@@ -63,20 +63,20 @@ def reduced(
 
 def exp_terms(size: int, rate: Rate = 1) -> list[float]:
     """The coefficients of exp(rate r)."""
-    terms = (1, *fits.EXP_SHORT[size]) if size < 4 else (1, 1, *fits.EXP[size])
+    terms = (1, *fits.EXP_LOW_PRECISION[size]) if size < 4 else (1, 1, *fits.EXP[size])
     return [float(Fraction(c) * rate**k) for k, c in enumerate(terms)]
 
 
-def exp_parts(x: Array, size: int, rate: Rate = 1, lift: int = 0) -> tuple[Array, Array]:
-    """`2^lift exp(rate x)` as a factor near 1 and a power of two."""
-    r, scale = reduced(x, size, rate, lift)
+def exp_parts(x: Array, size: int, rate: Rate = 1, shift: int = 0) -> tuple[Array, Array]:
+    """`2^shift exp(rate x)` as a factor near 1 and a power of two."""
+    r, scale = reduced(x, size, rate, shift)
     return horner(r, exp_terms(size, rate)), scale
 
 
 def exp(x: Array, size: int) -> Array:
     """2^(n - 1) is finite wherever the result is. Results under 1.42 times the smallest are 0."""
     x = at_most(at_least(x, (1 - bias(x)) * LN2), (bias(x) + 2) * LN2)
-    r, half_scale = reduced(x, size, lift=-1)
+    r, half_scale = reduced(x, size, shift=-1)
     return horner(r, [2 * c for c in exp_terms(size)]) * half_scale
 
 
@@ -106,7 +106,7 @@ def expm1_of_rest(x: Array, n: Array, x_low: Array | None = None) -> tuple[Array
 
 def expm1(x: Array) -> Array:
     bounded = at_most(at_least(x, -64), (bias(x) + 1.25) * LN2)
-    n, half_scale = nearest_power(bounded, lift=-1)
+    n, half_scale = nearest_power(bounded, shift=-1)
     lead, tail = expm1_of_rest(bounded, n)
     # Where n is 0, halving would flush the smallest numbers.
     half = mad(half_scale, tail, mad(half_scale, lead, half_scale - 0.5))
@@ -117,7 +117,7 @@ def _hyperbolic(x: Array, sign: float) -> Array:
     """(exp(a) + sign exp(-a)) / 2 for a = |x|, as `even cosh(r) + odd sinh(r)`."""
     a = at_most(abs(x), (bias(x) + 2.25) * LN2)
     large = a > 64  # there exp(-a) is negligible, and the scale is lowered to stay finite
-    n, rising = nearest_power(a, lift=select(large, -3, -1, like=x))
+    n, rising = nearest_power(a, shift=select(large, -3, -1, like=x))
     falling = (0.25 * sign) / rising
     even, odd = rising + falling, rising - falling
     high, low = ln2_parts(x)

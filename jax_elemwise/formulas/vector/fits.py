@@ -40,7 +40,7 @@ EXPM1: dict[int, Polynomial] = {
 }
 
 # (exp(r) - 1) / r for |r| up to ln(2) / 2.
-EXP_SHORT: dict[int, Polynomial] = {
+EXP_LOW_PRECISION: dict[int, Polynomial] = {
     # Within 2^-13.3.
     1: (
         1.0001962, 0.5041338, 0.16517812,
@@ -190,7 +190,7 @@ ARTANH: dict[int, Polynomial] = {
 }
 
 # 2 artanh(s) / s in s², for s up to 1/3.
-ARTANH_SHORT: dict[int, Polynomial] = {
+ARTANH_LOW_PRECISION: dict[int, Polynomial] = {
     # Within 2^-11.5.
     1: (
         1.9993145, 0.71472454,

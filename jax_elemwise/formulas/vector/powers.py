@@ -5,10 +5,10 @@ from fractions import Fraction
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas.lifted_exponentials import EXACT_LN2, LN2
 from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import digits, rounder
+from jax_elemwise.formulas.scaled_exponentials import EXACT_LN2, LN2
 from jax_elemwise.formulas.significands import bits_of, copysign
 from jax_elemwise.formulas.vector import fits
 from jax_elemwise.formulas.vector.exponentials import (
@@ -65,10 +65,10 @@ def _precise_log(x: Array) -> tuple[Array, Array]:
 
 
 def power(x: Array, y: Array, size: int) -> Array:
-    return _short_power(x, y, size) if size < 4 else _precise_power(x, y)
+    return _low_precision_power(x, y, size) if size < 4 else _precise_power(x, y)
 
 
-def _short_power(x: Array, y: Array, size: int) -> Array:
+def _low_precision_power(x: Array, y: Array, size: int) -> Array:
     k, f = reduced(abs(x))
     exponent = y * mad(f, horner(f, fits.LOG2_RELATIVE[2]), k)
     significand, scale = exp_parts(exponent, size, rate=EXACT_LN2)
@@ -89,8 +89,8 @@ def _precise_power(x: Array, y: Array) -> Array:
     significand = head + (tail + ((1 - head) + lead))
 
     # The cold path scales in two steps, as 2^n may be out of range where the result is not.
-    lift = select(z > 0, -8, 8, like=x)
-    size = significand * nearest_power(z, lift=lift)[1] * select(z > 0, 2.0**8, 2.0**-8, like=x)
+    shift = select(z > 0, -8, 8, like=x)
+    size = significand * nearest_power(z, shift=shift)[1] * select(z > 0, 2.0**8, 2.0**-8, like=x)
     exponent = y * select(a == 0, -np.inf, select(a < np.inf, log, a))
     ends = select(exponent < 0, 0, exponent * np.inf)
     size = select(abs(exponent) < (bias(x) + 4) * LN2, size, ends)

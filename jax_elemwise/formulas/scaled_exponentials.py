@@ -1,4 +1,4 @@
-"""Exponentials lifted by a power of two, so that a later step can still use a tiny one.
+"""Exponentials scaled by a power of two, so that a later step can still use a tiny one.
 
 Everything here stays accurate whether or not `mad` is fused, as the XLA route requires.
 """
@@ -16,7 +16,7 @@ from jax_elemwise.formulas import activation_fits as fits
 from jax_elemwise.formulas.derivatives import Formula
 from jax_elemwise.formulas.pairs import Pair, leading_product_minus, split_constant
 from jax_elemwise.formulas.polynomials import horner
-from jax_elemwise.formulas.precision import bits, digits, is_short, rounder
+from jax_elemwise.formulas.precision import bits, digits, is_low_precision, rounder
 from jax_elemwise.formulas.significands import bits_of
 from jax_elemwise.ir.features import Feature, if_feature, in_float64
 from jax_elemwise.ir.intrinsics import approx_exp2, mad
@@ -30,19 +30,22 @@ LN2 = float(EXACT_LN2)
 # it, x exp(x) would lose exp(x) to underflow while the product is still a normal number.
 HEADROOM_BITS = 80
 HEADROOM, DROP = 2.0**HEADROOM_BITS, 2.0**-HEADROOM_BITS
-# The short formulas divide x by theirs, which must not take a small x out of the normal range.
-_SHORT_HEADROOM_BITS = 6
-SHORT_HEADROOM, SHORT_DROP = 2.0**_SHORT_HEADROOM_BITS, 2.0**-_SHORT_HEADROOM_BITS
+# Low-precision formulas divide x by the exponential, which must leave a small x normal.
+_LOW_PRECISION_HEADROOM_BITS = 6
+LOW_PRECISION_HEADROOM, LOW_PRECISION_DROP = (
+    2.0**_LOW_PRECISION_HEADROOM_BITS,
+    2.0**-_LOW_PRECISION_HEADROOM_BITS,
+)
 
 
-def horizon(x: Array) -> float:
+def cutoff(x: Array) -> float:
     """The largest a for which `exponential(-a)` holds. Even 1000 exp(-a) rounds to zero there."""
     return 115.0 if bits(x) == 32 else 760.0
 
 
 def limited(x: Array) -> Array:
     """x, kept finite for a product with a factor that decays like exp(-|x|)."""
-    return jnp.clip(x, -horizon(x), horizon(x))
+    return jnp.clip(x, -cutoff(x), cutoff(x))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,19 +64,19 @@ class Exponential:
         return mad(self.scale, self.fraction, self.scale)
 
 
-def _nearest_power(a: Array, b: Any, lift: Any) -> tuple[Array, Array]:
+def _nearest_power(a: Array, b: Any, shift: Any) -> tuple[Array, Array]:
     """The integer n nearest to a b, and 2^(n + lift), which must be a normal number."""
     info = jnp.finfo(a.dtype)
-    offset = rounder(a.dtype) + (info.maxexp - 1) + lift
+    offset = rounder(a.dtype) + (info.maxexp - 1) + shift
     total = mad(a, b, offset)
     exponent = bits_of(total) << info.nmant
     # `abs` is free, and keeps XLA from cancelling the offset.
     return abs(total) - offset, lax.bitcast_convert_type(exponent, a.dtype)
 
 
-def exponential(x: Array, low: Array | None = None, *, lift: Any = HEADROOM_BITS) -> Exponential:
-    """`2^lift exp(x + low)` for |low| < 1, from x + low = n ln(2) + r."""
-    n, scale = _nearest_power(x if low is None else x + low, LOG2E, lift)
+def exponential(x: Array, low: Array | None = None, *, shift: Any = HEADROOM_BITS) -> Exponential:
+    """`2^shift exp(x + low)` for |low| < 1, from x + low = n ln(2) + r."""
+    n, scale = _nearest_power(x if low is None else x + low, LOG2E, shift)
     ln2_high, ln2_low = split_constant(EXACT_LN2, digits(x) - 1 - int(jnp.finfo(x.dtype).nexp))
     r = mad(n, -ln2_high, x)
     r = mad(n, -ln2_low, r) if low is None else r + mad(n, -ln2_low, low)
@@ -97,29 +100,29 @@ def exp2_of_product(u: Pair, w: Pair | Array, product: Formula, x: Array) -> Exp
     return Exponential(scale, r * horner(r, fits.EXP2M1[bits(r)]))
 
 
-def short_exponential(x: Array, factor: Any = LOG2E) -> Array:
-    """`SHORT_HEADROOM 2^(factor x)`, which by default is an `exp`."""
-    return approx_exp2(mad(x, factor, _SHORT_HEADROOM_BITS))
+def low_precision_exponential(x: Array, factor: Any = LOG2E) -> Array:
+    """`LOW_PRECISION_HEADROOM 2^(factor x)`, which by default is an `exp`."""
+    return approx_exp2(mad(x, factor, _LOW_PRECISION_HEADROOM_BITS))
 
 
 def far_exponential(x: Array, low: Array | None, dtype: np.dtype) -> tuple[Array, Array]:
     """`exp(x + low)` as a number near the middle of the range, and a power of two to scale it by.
 
     The caller's parameter multiplies the first, so it can make up for an overflow or underflow.
-    Past the horizon the second is zero or infinity.
+    Past the cutoff the second is zero or infinity.
     """
     far, positive = abs(x) > 56, x > 0
-    lift = jnp.where(far, jnp.where(positive, -HEADROOM_BITS, HEADROOM_BITS), 0).astype(x.dtype)
+    shift = jnp.where(far, jnp.where(positive, -HEADROOM_BITS, HEADROOM_BITS), 0).astype(x.dtype)
     drop = jnp.where(far, jnp.where(positive, HEADROOM, DROP), 1).astype(x.dtype)
-    drop = jnp.where(abs(x) < horizon(x), drop, jnp.where(positive, jnp.inf, 0).astype(x.dtype))
-    if is_short(dtype):
-        return approx_exp2(mad(limited(x), LOG2E, lift)), drop
-    return exponential(limited(x), low, lift=lift).value, drop
+    drop = jnp.where(abs(x) < cutoff(x), drop, jnp.where(positive, jnp.inf, 0).astype(x.dtype))
+    if is_low_precision(dtype):
+        return approx_exp2(mad(limited(x), LOG2E, shift)), drop
+    return exponential(limited(x), low, shift=shift).value, drop
 
 
 def decay(x: Array, low: Array | None = None) -> tuple[Array, Exponential]:
-    """a = |x|, limited to the horizon, and `HEADROOM exp(-|x + low|)`."""
-    a = jnp.minimum(abs(x), horizon(x))
+    """a = |x|, limited to the cutoff, and `HEADROOM exp(-|x + low|)`."""
+    a = jnp.minimum(abs(x), cutoff(x))
     if low is not None:
-        low = jnp.where(a < horizon(x), jnp.where(x < 0, low, -low), 0)
+        low = jnp.where(a < cutoff(x), jnp.where(x < 0, low, -low), 0)
     return a, exponential(-a, low)
