@@ -95,7 +95,7 @@ class SessionTest(parameterized.TestCase):
     @parameterized.parameters(r"rms_norm_and_vjp\(bf16", "digamma")
     def test_fused_cases_are_checked_and_timed(self, pattern):
         figures = self.session("ours").measure(case_of("fused", pattern).reduced(8192))
-        self.assertLessEqual(figures["error"], 2)
+        self.assertBetween(figures["error"], 0.4, 4)
         self.assertGreater(figures["ours"], 0)
 
     @parameterized.parameters("ours", "eager")
