@@ -39,7 +39,7 @@ def _inverse_erfcx(a: Array, rate: Fraction | int = 1, times: Fraction | int = 1
 def _growth(a: Array, factor: Array | float) -> Array:
     """`4 factor exp(a²)`."""
     end = math.sqrt(math.log(jnp.finfo(a.dtype).max) + 0.1)
-    power = exp_of_square(jnp.minimum(a, end), 1, prescale=-1)
+    power = exp_of_square(jnp.minimum(a, end), 1, shift=-1)
     return power.times(jnp.asarray(factor, a.dtype)) * 8
 
 
