@@ -65,7 +65,7 @@ class Exponential:
 
 
 def _nearest_power(a: Array, b: Any, shift: Any) -> tuple[Array, Array]:
-    """The integer n nearest to a b, and 2^(n + lift), which must be a normal number."""
+    """The integer n nearest to a b, and 2^(n + shift), which must be a normal number."""
     info = jnp.finfo(a.dtype)
     offset = rounder(a.dtype) + (info.maxexp - 1) + shift
     total = mad(a, b, offset)

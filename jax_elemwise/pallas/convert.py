@@ -16,7 +16,7 @@ _OVERFLOW_MARK = "float8_overflow"
 
 
 class Float8(NamedTuple):
-    """A format. The hardware only saturates to it; overflow gives the code after `largest`."""
+    """A float8 format. The hardware saturates at the code `largest`; overflow is the next code."""
 
     name: str
     largest: int
@@ -59,7 +59,7 @@ def convert(x: Value, source: np.dtype, target: np.dtype) -> Value:
     if source == F16:
         return convert(arith.extf(b.register_type(F32), x), F32, target)
     if source in FLOAT8:
-        # Named, because LLVM would turn masks on the result into longer 16-bit code.
+        # Inline PTX, because LLVM would turn masks on the result into longer 16-bit code.
         wide = b.ptx("cvt.f32.f16", b.register_type(F32), _from_float8(x, source))
         return convert(wide, F32, target)
     if target == BOOL:
@@ -163,7 +163,7 @@ def float8_rounding(x: Value) -> Float8Rounding | None:
 
 
 def _to_byte(x: Value, dtype: np.dtype) -> Value:
-    """From Hopper on these two become one instruction, off the special-function unit."""
+    """From Hopper on, ptxas joins the conversion and the packing into one ALU instruction."""
     word, (mnemonic, operands) = b.integer_type(32), instruction_of(x)
     mode, source = ("rni", operands[0]) if mnemonic == "cvt.rni.f32.f32" else ("rzi", x)
     whole = b.ptx(f"cvt.{mode}.s32.f32", word, source)

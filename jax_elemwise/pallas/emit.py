@@ -11,14 +11,14 @@ from jax_elemwise.ir.spec import Kernel, LoopNest
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas import staging, summing
 from jax_elemwise.pallas.access import THREADS
-from jax_elemwise.pallas.boxes import Boxes
 from jax_elemwise.pallas.builder import Value
 from jax_elemwise.pallas.indices import Coordinates, Index, all_of
 from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.pallas.memory import Memory, Point
 from jax_elemwise.pallas.plan import TABLE_BYTES, Columns, Part, Runs, plan
 from jax_elemwise.pallas.scalar import Emitter
-from jax_elemwise.pallas.space import Tile
+from jax_elemwise.pallas.space import ThreadTile
+from jax_elemwise.pallas.thread_tiling import ThreadTiling
 
 
 def body(
@@ -49,13 +49,13 @@ def body(
         if isinstance(layout, Columns):
             summing.sum_columns(part, layout, memory(part.nest), number, thread)
             return
-        nests = [boxes.nest for boxes in layout.boxes]
-        patch = staging.Patch(layout, memory(*nests), number, thread)
-        patch.load()
-        for boxes in layout.boxes:
-            work = functools.partial(_map_box, boxes, memory(boxes.nest), patch)
-            staging.share_out(math.prod(boxes.grid), thread, work)
-        patch.store()
+        nests = [tiling.nest for tiling in layout.thread_tilings]
+        block_tile = staging.BlockTile(layout, memory(*nests), number, thread)
+        block_tile.load()
+        for tiling in layout.thread_tilings:
+            work = functools.partial(_map_thread_tile, tiling, memory(tiling.nest), block_tile)
+            staging.distribute(math.prod(tiling.grid), thread, work)
+        block_tile.store()
 
     def memory(*nests: LoopNest) -> Memory:
         return Memory(kernel, nests, operands, results, shared, index_type)
@@ -64,7 +64,8 @@ def body(
 
 
 def _map_runs(part: Part, runs: Runs, memory: Memory, block: Index, thread: Index) -> None:
-    # A last block that is not full closes ranks, so that a thread has all its runs or none.
+    # A thread's runs lie `width` runs apart. In a partial last block that is the number of active
+    # threads, so each thread has all its runs or none, and one test guards them all.
     active, lanes = None, part.tile.points
     width: Index | int = THREADS
     if runs.threads % THREADS:
@@ -108,31 +109,35 @@ def _fill_table(
     gpu.barrier()
 
 
-def _map_box(boxes: Boxes, memory: Memory, patch: staging.Patch, number: Index) -> None:
-    position = dict(zip(boxes.order, number.unravel(boxes.grid), strict=True))
-    corner = [position[i] * side for i, side in enumerate(boxes.sides)]
-    # Where a box may reach past the patch, and how many of its points lie within.
-    limits = {i: number.constant(n) for i, n in enumerate(boxes.shape) if n % boxes.sides[i]}
-    limits |= patch.limits
-    inside = {i: (limits[i] + corner[i] * -1).at_most(boxes.sides[i]) for i in limits}
+def _map_thread_tile(
+    tiling: ThreadTiling, memory: Memory, block_tile: staging.BlockTile, number: Index
+) -> None:
+    position = dict(zip(tiling.order, number.unravel(tiling.grid), strict=True))
+    corner = [position[i] * side for i, side in enumerate(tiling.sides)]
+    # The axes on which a thread's tile may overhang the block's, and how many points lie within.
+    limits = {i: number.constant(n) for i, n in enumerate(tiling.shape) if n % tiling.sides[i]}
+    limits |= block_tile.limits
+    inside = {i: (limits[i] + corner[i] * -1).at_most(tiling.sides[i]) for i in limits}
 
     def redo() -> None:
         def point(n: Index) -> None:
-            steps = n.unravel(boxes.sides)
+            steps = n.unravel(tiling.sides)
             with b.when(all_of(steps[i].below(count) for i, count in inside.items())):
-                at = Coordinates((*patch.place, *map(Index.__add__, corner, steps)), n)
-                _map_point(boxes.nest, boxes.point, memory, at)
+                at = Coordinates((*block_tile.place, *map(Index.__add__, corner, steps)), n)
+                _map_point(tiling.nest, tiling.point, memory, at)
 
-        _repeat(boxes.tile.points, number, point)
+        _repeat(tiling.tile.points, number, point)
 
     def whole() -> None:
-        first = Coordinates((*patch.place, *corner), number)
-        _map_tiles(boxes.nest, boxes.tile, memory, [first], redo)
+        first = Coordinates((*block_tile.place, *corner), number)
+        _map_tiles(tiling.nest, tiling.tile, memory, [first], redo)
 
     with b.when(all_of(corner[i].below(limit) for i, limit in limits.items())):
-        if short := [i for i in inside if boxes.extents[i] % boxes.sides[i]]:
+        if ragged := [i for i in inside if tiling.extents[i] % tiling.sides[i]]:
             b.either(
-                all_of(b.compare("eq", inside[i].value, boxes.sides[i]) for i in short), whole, redo
+                all_of(b.compare("eq", inside[i].value, tiling.sides[i]) for i in ragged),
+                whole,
+                redo,
             )
         else:
             whole()
@@ -146,16 +151,20 @@ def _repeat(count: int, like: Index, work: Callable[[Index], None]) -> None:
     b.loop(like.value.type, count, 1, step)
 
 
-def _map_point(nest: LoopNest, tile: Tile, memory: Memory, point: Point) -> None:
+def _map_point(nest: LoopNest, tile: ThreadTile, memory: Memory, point: Point) -> None:
     (values,) = memory.load(tile, point, None)
     results = Emitter(nest.program.basic_block(DIALECT))(values)
     memory.store(tile, point, None, [dict(enumerate(results))])
 
 
 def _map_tiles(
-    nest: LoopNest, tile: Tile, memory: Memory, corners: Sequence[Point], redo: Callable[[], None]
+    nest: LoopNest,
+    tile: ThreadTile,
+    memory: Memory,
+    corners: Sequence[Point],
+    redo: Callable[[], None],
 ) -> None:
-    """`redo` takes the same points one at a time, for a thread that meets a rare input."""
+    """Runs the hot path. A thread that meets a rare input calls `redo` in place of storing."""
     hot = nest.program.hot_path(DIALECT)
     deferred = tile.points > 1 and not isinstance(hot.outputs[-1], Constant)
     emit = Emitter(hot if deferred else nest.program.basic_block(DIALECT))

@@ -12,13 +12,13 @@ from jax_elemwise.ir.dtypes import BOOL
 from jax_elemwise.ir.spec import DynamicOffset, Kernel, LoopNest
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas import packing
-from jax_elemwise.pallas.access import VECTOR_BYTES, Chunk, Stream
+from jax_elemwise.pallas.access import VECTOR_BYTES, AccessGroup, Chunk
 from jax_elemwise.pallas.builder import Value
 from jax_elemwise.pallas.convert import convert
 from jax_elemwise.pallas.indices import Coordinates, Index
 from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.pallas.scalar import Emitter
-from jax_elemwise.pallas.space import Tile
+from jax_elemwise.pallas.space import ThreadTile
 
 Point = Index | Coordinates
 
@@ -26,9 +26,9 @@ _DYNAMIC_INDEX = -(2**31)  # in `getelementptr`'s list of constant indices
 
 
 class Memory:
-    """The first loop nest's views of the kernel's buffers, and the run-time offsets of all.
+    """Loads and stores thread tiles of `nests[0]`, each given by its first point, the `corner`.
 
-    Tiles are named by their first point.
+    It evaluates the dynamic offsets of all the `nests` once, when it is made.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Memory:
         return sum((self._dynamic_offsets[dynamic] for dynamic in dynamic_offsets), base)
 
     def entry(self, key: Value) -> Value:
-        """The byte for this byte, in a table at the start of shared memory."""
+        """Looks a byte up in the table at the start of shared memory."""
         return llvm.load(key.type, self._entry_address(key), alignment=1)
 
     def set_entry(self, key: Value, value: Value) -> None:
@@ -84,47 +84,49 @@ class Memory:
         )
         return Index(convert(start, np.dtype(np.int64), self._index_dtype)) * dynamic.stride
 
-    def load(self, tile: Tile, corner: Point, row: Index | None) -> list[dict[int, Value]]:
+    def load(self, tile: ThreadTile, corner: Point, row: Index | None) -> list[dict[int, Value]]:
         """The program's inputs at each point of a tile."""
         lanes: dict[int, list[Value]] = {}
-        for stream in tile.reads:
-            lanes |= self._load_stream(stream, tile.points, corner, row)
+        for group in tile.reads:
+            lanes |= self._load_group(group, tile.points, corner, row)
         return [{i: values[k] for i, values in lanes.items()} for k in range(tile.points)]
 
-    def _load_stream(
-        self, stream: Stream, points: int, corner: Point, row: Index | None
+    def _load_group(
+        self, group: AccessGroup, points: int, corner: Point, row: Index | None
     ) -> dict[int, list[Value]]:
-        fetch = functools.partial(self._load_piece, stream, row=row)
-        if stream.pieces == 1 or isinstance(corner, Coordinates):
-            pieces = [fetch(corner.along(stream.axes))]
-        elif stream.axes[-1].stride == 0 and stream.axes[-1].extent >= points:
+        fetch = functools.partial(self._load_segment, group, row=row)
+        if group.segments == 1 or isinstance(corner, Coordinates):
+            segments = [fetch(corner.along(group.axes))]
+        elif group.axes[-1].stride == 0 and group.axes[-1].extent >= points:
             # The tile holds at most two distinct elements: those of its first and last points.
-            first, last = (fetch((corner + k).along(stream.axes)) for k in (0, points - 1))
-            extent = stream.axes[-1].extent
-            inner, pieces = corner % extent, []
-            for k in range(0, points, points // stream.pieces):
+            first, last = (fetch((corner + k).along(group.axes)) for k in (0, points - 1))
+            extent = group.axes[-1].extent
+            inner, segments = corner % extent, []
+            for k in range(0, points, points // group.segments):
                 early = inner.below(extent - k)
-                pieces.append(
+                segments.append(
                     {i: [arith.select(early, x[0], last[i][0])] * len(x) for i, x in first.items()}
                 )
         else:
-            pieces = [fetch(base) for base in _piece_bases(stream, points, corner)]
-        lanes = {i: [x for piece in pieces for x in piece[i]] for i, _ in stream.offsets}
+            segments = [fetch(base) for base in _segment_bases(group, points, corner)]
+        lanes = {i: [x for segment in segments for x in segment[i]] for i, _ in group.offsets}
         # A space of one point has no axes, and so one offset.
         return {i: values * (points // len(values)) for i, values in lanes.items()}
 
-    def _load_piece(self, stream: Stream, base: Index, row: Index | None) -> dict[int, list[Value]]:
-        base = self._shifted(stream, base, row)
-        if stream.buffer is None:
+    def _load_segment(
+        self, group: AccessGroup, base: Index, row: Index | None
+    ) -> dict[int, list[Value]]:
+        base = self._shifted(group, base, row)
+        if group.buffer is None:
             return {
                 i: [self._read(None, base, Chunk(k, 1), self._inputs[i].dtype)[0] for k in offsets]
-                for i, offsets in stream.offsets
+                for i, offsets in group.offsets
             }
         elements: dict[int, Value] = {}
-        for chunk in stream.chunks:
-            values = self._read(stream.buffer, base, chunk, stream=stream)
+        for chunk in group.chunks:
+            values = self._read(group.buffer, base, chunk, group=group)
             elements.update(enumerate(values, chunk.start))
-        return {i: [elements[k] for k in offsets] for i, offsets in stream.offsets}
+        return {i: [elements[k] for k in offsets] for i, offsets in group.offsets}
 
     def _read(
         self,
@@ -132,16 +134,16 @@ class Memory:
         base: Index,
         chunk: Chunk,
         as_: Any = None,
-        stream: Stream | None = None,
+        group: AccessGroup | None = None,
     ) -> list[Value]:
         if buffer is None:
             return [convert((base + chunk.start).value, self._index_dtype, np.dtype(as_))]
         pointer, dtype = self._operands[buffer]
         element, size = b.memory_type(dtype), chunk.width * dtype.itemsize
-        shared = stream is not None and stream.shared
+        shared = group is not None and group.shared
         at = address(self.shared if shared else pointer, element, base, chunk.start)
         # LLVM would join narrow neighbours and fill their gaps, even past the buffer's end.
-        isolated = size < VECTOR_BYTES and (stream is None or len(stream.chunks) > 1)
+        isolated = size < VECTOR_BYTES and (group is None or len(group.chunks) > 1)
         if isolated and not shared:
             at = llvm.inline_asm(at.type, [at], "mov.b64 $0, $1;", "=l,l")
         load = functools.partial(llvm.load, addr=at, alignment=size, volatile_=isolated and shared)
@@ -153,26 +155,26 @@ class Memory:
         return [b.compare("ne", x, 0) for x in values] if dtype == BOOL else values
 
     def store(
-        self, tile: Tile, corner: Point, row: Index | None, points: Sequence[dict[int, Value]]
+        self, tile: ThreadTile, corner: Point, row: Index | None, points: Sequence[dict[int, Value]]
     ) -> None:
         """Writes those of the program's outputs that `points` holds."""
-        for stream in tile.writes:
-            assert stream.buffer is not None
-            assert stream.pieces == 1
+        for group in tile.writes:
+            assert group.buffer is not None
+            assert group.segments == 1
             elements = {
-                k: convert(point[i], self._outputs[i].dtype, self._results[stream.buffer][1])
-                for i, offsets in stream.offsets
+                k: convert(point[i], self._outputs[i].dtype, self._results[group.buffer][1])
+                for i, offsets in group.offsets
                 for k, point in zip(offsets, points, strict=True)
                 if i in point
             }
             if not elements:
                 continue
-            base = self._shifted(stream, corner.along(stream.axes), row)
-            for start, width in stream.chunks:
-                self._write(stream, base, start, [elements[start + k] for k in range(width)])
+            base = self._shifted(group, corner.along(group.axes), row)
+            for start, width in group.chunks:
+                self._write(group, base, start, [elements[start + k] for k in range(width)])
 
-    def _write(self, stream: Stream, base: Index, start: int, values: list[Value]) -> None:
-        pointer, dtype = self._results[stream.buffer or 0]
+    def _write(self, group: AccessGroup, base: Index, start: int, values: list[Value]) -> None:
+        pointer, dtype = self._results[group.buffer or 0]
         element, size = b.memory_type(dtype), len(values) * dtype.itemsize
         if dtype == BOOL:
             values = [arith.extui(element, x) for x in values]
@@ -181,20 +183,20 @@ class Memory:
             values = packing.words(values) or values
             lanes = vector.from_elements(ir.VectorType.get([len(values)], values[0].type), values)
             raw = b.bitcast(raw_type(size), lanes)
-        at = address(self.shared if stream.shared else pointer, element, base, start)
+        at = address(self.shared if group.shared else pointer, element, base, start)
         llvm.store(raw, at, alignment=size)
 
-    def _shifted(self, stream: Stream, base: Index, row: Index | None) -> Index:
-        base = self.shifted(base, stream.dynamic_offsets)
-        return base if row is None else base + row * stream.row_stride
+    def _shifted(self, group: AccessGroup, base: Index, row: Index | None) -> Index:
+        base = self.shifted(base, group.dynamic_offsets)
+        return base if row is None else base + row * group.row_stride
 
 
-def _piece_bases(stream: Stream, points: int, corner: Index) -> Iterator[Index]:
-    """The base of each piece of a gather, with one division for each row that the tile meets."""
-    *outer, (extent, stride) = stream.axes
+def _segment_bases(group: AccessGroup, points: int, corner: Index) -> Iterator[Index]:
+    """The base of each segment of a gather, with one division for each row that the tile meets."""
+    *outer, (extent, stride) = group.axes
     first_row, inner = corner // extent, corner % extent
     row_base = functools.cache(lambda n: (first_row + n).along(outer) + inner * stride)
-    for k in range(0, points, points // stream.pieces):
+    for k in range(0, points, points // group.segments):
         rows, along = divmod(k, extent)
         wrapped = row_base(rows + 1) + -extent * stride
         base = arith.select(inner.below(extent - along), row_base(rows).value, wrapped.value)

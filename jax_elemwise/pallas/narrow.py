@@ -27,7 +27,7 @@ def _times(x: Value, factor: float) -> Value:
     return _instruction("mul.rn", x, b.literal(x.type, factor))
 
 
-def _refined(estimate: Value, factor: Value, product: Value, inverse: Value) -> Value:
+def _newton_step(estimate: Value, factor: Value, product: Value, inverse: Value) -> Value:
     """Newton's step toward `estimate * factor = product`. Zeros and infinities need none."""
     residual = _instruction("fma.rn", arith.negf(estimate), factor, product)
     better = _instruction("fma.rn", residual, inverse, estimate)
@@ -49,11 +49,11 @@ def _divide(dtype: np.dtype, x: Value, y: Value) -> Value:
     if dtype == BF16:
         return _divide_over_the_whole_range(x, y)
     inverse = _instruction("rcp.approx.ftz", y)
-    return _refined(arith.mulf(x, inverse), y, x, inverse)
+    return _newton_step(arith.mulf(x, inverse), y, x, inverse)
 
 
 def _divide_over_the_whole_range(x: Value, y: Value) -> Value:
-    """For bfloat16, which has no float32 exponents to spare, but many digits."""
+    """For bfloat16, whose reciprocal can underflow float32, but which needs only 8 of its bits."""
     # A scale near |y|^(-1/4) keeps the reciprocal normal, and the product between x and x/y.
     number = functools.partial(b.integer, b.integer_type(32))
     flipped = arith.andi(arith.xori(b.bits_of(y), number(-1)), number(_MAGNITUDE))
@@ -69,7 +69,7 @@ def _square_root(dtype: np.dtype, x: Value) -> Value:
         return _instruction("sqrt.approx" if dtype == BF16 else "sqrt.approx.ftz", x)
     inverse = _instruction("rsqrt.approx.ftz", x)
     root = _instruction("sqrt.approx.ftz", x)
-    return _refined(root, root, x, _times(inverse, 0.5))
+    return _newton_step(root, root, x, _times(inverse, 0.5))
 
 
 def _masked(operation: Callable[[Value, Value], Value], offset: int, x: Value) -> Value:

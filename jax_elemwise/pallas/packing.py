@@ -2,6 +2,7 @@
 
 A program is emitted one lane after another. This module looks at how a store's lanes were made, and
 where all were made alike it emits a packed equivalent. The compiler drops the unused originals.
+Eight `truncf` from float32 to bfloat16, for example, become four `cvt.rn.bf16x2.f32`.
 """
 
 import functools
@@ -18,7 +19,7 @@ from jax_elemwise.pallas.builder import Value
 from jax_elemwise.pallas.convert import operand_of
 
 _EACH_BYTE = 0x01010101
-_DEEPEST = 64  # steps of logic, which keeps the search within Python's stack
+_DEEPEST = 64  # nested logical operations, so that the search stays within Python's stack
 _LOGIC = {f"arith.{name}": getattr(arith, name) for name in ("andi", "ori", "xori")}
 
 

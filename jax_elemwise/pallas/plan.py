@@ -1,26 +1,28 @@
-"""Shares a kernel's loop nests among threads. Pure Python that knows no op."""
+"""A kernel's schedule on a GPU: which thread takes which points. It generates no code."""
 
 import dataclasses
 import functools
 
 from jax_elemwise.ir.spec import Kernel, LoopNest
-from jax_elemwise.pallas import access, patches
-from jax_elemwise.pallas.access import THREADS, VECTOR_BYTES, Walk
+from jax_elemwise.pallas import access, block_tiling
+from jax_elemwise.pallas.access import THREADS, VECTOR_BYTES, AccessPattern
+from jax_elemwise.pallas.block_tiling import BlockTiling
 from jax_elemwise.pallas.intrinsics import DIALECT
-from jax_elemwise.pallas.patches import Patches
-from jax_elemwise.pallas.space import Space, Tile
+from jax_elemwise.pallas.space import Space, ThreadTile
 
 THREAD_BYTES = 2 * VECTOR_BYTES
 _MAX_UNROLL = 8
-# With more streams than this a thread has enough loads in flight, and registers run short.
-_MANY_STREAMS = 8
-# A byte in and a byte out leave time for 14 instructions, of which addressing takes a few, and
-# for only one approximation.
-_MAX_BYTE_STEPS = 10
+# With more large views than this a thread has enough loads in flight, and registers run short.
+_MANY_VIEWS = 8
+# Moving a byte in and a byte out takes as long as 14 instructions, a few of them for addressing, or
+# as one approximate instruction. A longer program from byte to byte becomes a lookup table.
+_MAX_BYTE_INSTRUCTIONS = 10
 TABLE_BYTES = 256
-# Sums are shared among teams until there are so many threads, while each thread has a few rows,
-# each team reads whole cache lines, and their exchange leaves room for several blocks on a core.
-_SUMMING_THREADS, _FEWEST_ROWS, _MOST_TEAMS, _MOST_EXCHANGED = 1 << 16, 16, 8, 1 << 15
+# A column sum is split among more teams until it has this many threads, within three limits.
+_SUMMING_THREADS = 1 << 16
+_FEWEST_ROWS = 16  # for each thread
+_MOST_TEAMS = 8  # so that a team still reads whole cache lines
+_MOST_EXCHANGED = 1 << 15  # bytes of shared memory, so that a multiprocessor fits several blocks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,13 +74,13 @@ class Columns:
 class Part:
     """Blocks that run the same code. `point` is the tile of one point, for the cold path.
 
-    Patches may serve several loop nests, and then these are the largest one and its tiles.
+    If a `BlockTiling` serves several loop nests, the other fields are those of the largest.
     """
 
     nest: LoopNest
-    layout: Runs | Columns | Patches
-    tile: Tile
-    point: Tile
+    layout: Runs | Columns | BlockTiling
+    tile: ThreadTile
+    point: ThreadTile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,10 +109,10 @@ def plan(kernel: Kernel) -> Plan:
         ]
     spaces = [Space(kernel, nest) for nest in nests]
     parts = []
-    for layout in patches.choose(spaces):
-        first = layout.boxes[0]
+    for layout in block_tiling.choose(spaces):
+        first = layout.thread_tilings[0]
         parts.append(Part(first.nest, layout, first.tile, first.point))
-        spaces = [x for x in spaces if all(x.nest is not y.nest for y in layout.boxes)]
+        spaces = [x for x in spaces if all(x.nest is not y.nest for y in layout.thread_tilings)]
         sizes.append(max(sizes) + layout.shared_bytes)  # the idle threads beyond a row's end
     parts += [part for space in spaces for part in _runs(space)]
     return Plan(tuple(parts), 32 if max(sizes, default=0) < 2**31 else 64)
@@ -122,7 +124,7 @@ def _runs(space: Space) -> list[Part]:
     unroll = _unroll(space, lanes)
     threads, left = divmod(space.size, lanes * unroll)
 
-    def part(runs: Runs, tile: Tile) -> Part:
+    def part(runs: Runs, tile: ThreadTile) -> Part:
         nest = space.nest
         return Part(nest, _columns(nest, runs, tile) if nest.summed else runs, tile, point)
 
@@ -135,7 +137,7 @@ def _runs(space: Space) -> list[Part]:
     return parts
 
 
-def _columns(nest: LoopNest, runs: Runs, tile: Tile) -> Columns:
+def _columns(nest: LoopNest, runs: Runs, tile: ThreadTile) -> Columns:
     slots = tile.points * len(nest.summed)
     size = max(nest.program.outputs[i].dtype.itemsize for i in nest.summed)
     most = min(_MOST_TEAMS, nest.shape[0] // _FEWEST_ROWS)
@@ -153,16 +155,16 @@ def _lanes(space: Space) -> int:
     partial store would reach L2 as it is.
     """
     lanes = min(
-        *(max(1, VECTOR_BYTES // (x.itemsize * _interleaving(x.walk))) for x in space.written),
+        *(max(1, VECTOR_BYTES // (x.itemsize * _interleaving(x.pattern))) for x in space.written),
         *(THREAD_BYTES // x.itemsize for x in space.streamed),
         1 << (space.size.bit_length() - 1),
         VECTOR_BYTES,
     )
 
-    def aligned(walk: Walk) -> bool:
-        walk = _merged(walk)
-        counts = access.run_counts(walk.axes, lanes)
-        return counts is not None and access.alignment(walk, counts) % lanes == 0
+    def aligned(pattern: AccessPattern) -> bool:
+        pattern = _merged(pattern)
+        counts = access.run_counts(pattern.axes, lanes)
+        return counts is not None and access.alignment(pattern, counts) % lanes == 0
 
     while not all(map(aligned, space.writes.values())):
         lanes //= 2
@@ -171,16 +173,16 @@ def _lanes(space: Space) -> int:
 
 def _unroll(space: Space, lanes: int) -> int:
     moved = space.written + space.streamed
-    if space.nest.summed or len(moved) > _MANY_STREAMS:
+    if space.nest.summed or len(moved) > _MANY_VIEWS:
         return 1
-    wanted = THREAD_BYTES // (lanes * max(x.itemsize * _interleaving(x.walk) for x in moved))
+    wanted = THREAD_BYTES // (lanes * max(x.itemsize * _interleaving(x.pattern) for x in moved))
     return max(1, min(wanted, _MAX_UNROLL, space.size // lanes))
 
 
 def _table_key(space: Space) -> int | None:
     """The position of the only read that varies, if a long program maps it from byte to byte."""
     code = space.nest.program.hot_path(DIALECT)
-    varying = [i for i, walk in space.reads.items() if any(axis.stride for axis in walk.axes)]
+    varying = [i for i, pattern in space.reads.items() if any(axis.stride for axis in pattern.axes)]
     if len(varying) != 1 or len(space.writes) != 1 or space.nest.summed:
         return None
     if any(
@@ -192,13 +194,13 @@ def _table_key(space: Space) -> int | None:
         if not dependent.isdisjoint(inst.operands):
             dependent.add(inst.result)
             approximations += bool(inst.intrinsic and inst.intrinsic.error)
-    return varying[0] if len(dependent) - 1 > _MAX_BYTE_STEPS or approximations > 1 else None
+    return varying[0] if len(dependent) - 1 > _MAX_BYTE_INSTRUCTIONS or approximations > 1 else None
 
 
-def _merged(walk: Walk) -> Walk:
-    return dataclasses.replace(walk, axes=access.merged(walk.axes))
+def _merged(pattern: AccessPattern) -> AccessPattern:
+    return dataclasses.replace(pattern, axes=access.merged(pattern.axes))
 
 
-def _interleaving(walk: Walk) -> int:
+def _interleaving(pattern: AccessPattern) -> int:
     """How many views share a vector with this one, as when pairs are stacked on the last axis."""
-    return walk.axes[-1].stride if walk.axes and walk.axes[-1].stride in (2, 4) else 1
+    return pattern.axes[-1].stride if pattern.axes and pattern.axes[-1].stride in (2, 4) else 1

@@ -1,4 +1,8 @@
-"""When a swap pays. Neither kernel can beat a copy, so ours must remove something XLA loses to."""
+"""The cost model that says whether our GPU kernel should replace one of XLA's fusions.
+
+No kernel is faster than a copy. Ours gains only where XLA's is slower than one: through long
+formulas, or through accesses narrower than a vector.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +18,7 @@ from jax_elemwise.pallas.space import Space, Use
 
 # Our launch costs about 0.4 µs more than XLA's, and the smallest gain is a fifth of a copy's time.
 MIN_BYTES = 8 << 20
-# It takes this many threads, each walking down its columns, to keep a GPU's memory busy.
+# It takes this many threads, each summing its own columns, to keep a GPU's memory busy.
 MIN_SUM_THREADS = 32768
 # What an H200 can execute while it moves one byte.
 _INSTRUCTIONS_PER_BYTE = 7
@@ -38,8 +42,8 @@ def too_small(nbytes: int) -> str | None:
     return None
 
 
-def evident(site: Site) -> str | None:
-    """Why to keep a fusion without our ops, if that takes no translation to see."""
+def keep_untranslated(site: Site) -> str | None:
+    """Why to keep a fusion that holds none of our ops, where its outline is enough to tell."""
     if site.ops or site.outline is None:
         return None
     if site.reduces:
@@ -53,11 +57,11 @@ def evident(site: Site) -> str | None:
 
 
 def regrouping_pays(new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> bool:
-    """Whether kernels move a tenth less than others, in no more passes, and hide any extra work."""
+    """Whether `new` moves a tenth fewer bytes, in no more nests, and any extra work is hidden."""
     return (
         sum(map(traffic, new)) <= 0.9 * sum(map(traffic, old))
         and max(len(x.nests) for x in new) <= max(len(x.nests) for x in old)
-        and (all(map(_keeps_up, new)) or sum(map(_work, new)) <= sum(map(_work, old)))
+        and (all(map(_is_memory_bound, new)) or sum(map(_work, new)) <= sum(map(_work, old)))
     )
 
 
@@ -70,7 +74,7 @@ def verdict(kernel: spec.Kernel, ops: tuple[str, ...], reduces: bool) -> Verdict
     insts = [inst for s in kernel.nests for inst in s.program.hot_path(DIALECT).instructions]
     routines = any(inst.primitive.name in _ROUTINES for inst in insts)
     shortened = any(inst.intrinsic for inst in insts)
-    if not _keeps_up(kernel) and (routines or not shortened):
+    if not _is_memory_bound(kernel) and (routines or not shortened):
         return Verdict(False, "it is bound by arithmetic that our kernel would not shorten")
     if shortened:
         return Verdict(True, "our formula takes fewer instructions in a kernel")
@@ -93,7 +97,7 @@ def _xla_access_bytes(kernel: spec.Kernel) -> int:
     return max(widths) * math.gcd(XLA_ELEMENTS_PER_THREAD, *(b.size for b in kernel.results))
 
 
-def _keeps_up(kernel: spec.Kernel) -> bool:
+def _is_memory_bound(kernel: spec.Kernel) -> bool:
     """Whether its arithmetic hides behind its loads and stores."""
     return _work(kernel) <= _INSTRUCTIONS_PER_BYTE * traffic(kernel)
 
@@ -116,11 +120,11 @@ def _why_accesses_lose(kernel: spec.Kernel) -> str | None:
     for part in chosen.parts:
         if 16 * part.layout.blocks < chosen.blocks:
             continue  # a remainder, or the edge of a padded array
-        if isinstance(part.layout, plan.Patches):
+        if isinstance(part.layout, plan.BlockTiling):
             return TRANSPOSES
-        large = [use.walk.view.buffer for use in _streamed(kernel, [part.nest])]
-        streams = [*part.tile.writes, *(x for x in part.tile.reads if x.buffer in large)]
-        if any(stream.kind in ("gather", "scalar") for stream in streams):
+        large = [use.pattern.view.buffer for use in _streamed(kernel, [part.nest])]
+        groups = [*part.tile.writes, *(x for x in part.tile.reads if x.buffer in large)]
+        if any(group.kind in ("gather", "scalar") for group in groups):
             return "its accesses do not line up as vectors"
     return None
 

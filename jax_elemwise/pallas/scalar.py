@@ -21,7 +21,7 @@ Rule = Callable[..., Value]
 
 
 class Emitter:
-    """Emits a basic block for lane after lane, all in one block of code.
+    """Emits a scalar program once for each lane of a thread, as straight-line code.
 
     An instruction whose operands are those of an earlier lane is not emitted again, so whatever
     depends only on broadcast operands is computed once.

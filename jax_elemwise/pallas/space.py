@@ -8,10 +8,10 @@ from typing import NamedTuple
 from jax_elemwise.ir import axes
 from jax_elemwise.ir.spec import Buffer, Kernel, LoopNest
 from jax_elemwise.pallas import access
-from jax_elemwise.pallas.access import Axis, Stream, Walk
+from jax_elemwise.pallas.access import AccessGroup, AccessPattern, Axis
 from jax_elemwise.pallas.intrinsics import DIALECT
 
-# A view that covers less than one part in so many of its space comes from the cache.
+# A read of under 1/8 as many elements as there are points is a broadcast, served by the cache.
 _STREAMED_SHARE = 8
 
 
@@ -20,7 +20,7 @@ class Use(NamedTuple):
 
     written: bool
     position: int
-    walk: Walk
+    pattern: AccessPattern
     buffer: Buffer
 
     @property
@@ -29,27 +29,29 @@ class Use(NamedTuple):
 
     @property
     def footprint(self) -> int:
-        return math.prod(axis.extent for axis in self.walk.axes if axis.stride)
+        return math.prod(axis.extent for axis in self.pattern.axes if axis.stride)
 
 
 @dataclasses.dataclass(frozen=True)
-class Tile:
+class ThreadTile:
     """The accesses for the points that a thread handles together."""
 
     points: int
-    reads: tuple[Stream, ...]
-    writes: tuple[Stream, ...]
+    reads: tuple[AccessGroup, ...]
+    writes: tuple[AccessGroup, ...]
 
 
 class Space:
+    """`written` and `loaded` are its uses of buffers, and `streamed` the loads that reach DRAM."""
+
     def __init__(self, kernel: Kernel, nest: LoopNest) -> None:
         self.kernel, self.nest = kernel, nest
         views = (*nest.writes, *nest.reads)
         merged = axes.merged(nest)
         self.shape = [n for n, _ in merged]
         self.size = math.prod(self.shape)
-        walks = [
-            Walk(
+        patterns = [
+            AccessPattern(
                 view,
                 tuple(Axis(n, view.strides[i]) for n, i in merged),
                 view.strides[0] if nest.summed else 0,
@@ -57,30 +59,33 @@ class Space:
             for view in views
         ]
         used = nest.program.basic_block(DIALECT).reads()
-        self.writes = dict(enumerate(walks[: len(nest.writes)]))
-        self.reads = dict(itertools.compress(enumerate(walks[len(nest.writes) :]), used))
+        self.writes = dict(enumerate(patterns[: len(nest.writes)]))
+        self.reads = dict(itertools.compress(enumerate(patterns[len(nest.writes) :]), used))
         # A sum is stored once for many rows, so it does not set the pace.
         self.written = [
-            Use(True, i, walk, kernel.results[walk.view.buffer or 0])
-            for i, walk in self.writes.items()
+            Use(True, i, pattern, kernel.results[pattern.view.buffer or 0])
+            for i, pattern in self.writes.items()
             if i not in nest.summed
         ]
         self.loaded = [
-            Use(False, i, walk, kernel.operands[walk.view.buffer])
-            for i, walk in self.reads.items()
-            if walk.view.buffer is not None
+            Use(False, i, pattern, kernel.operands[pattern.view.buffer])
+            for i, pattern in self.reads.items()
+            if pattern.view.buffer is not None
         ]
         self.streamed = [x for x in self.loaded if x.footprint * _STREAMED_SHARE > self.size > 1]
 
     def tile(
-        self, reads: dict[int, Walk], writes: dict[int, Walk], box: int | tuple[int, ...]
-    ) -> Tile:
-        """A run of so many points, or a box with a count for each axis of the walks."""
+        self,
+        reads: dict[int, AccessPattern],
+        writes: dict[int, AccessPattern],
+        extent: int | tuple[int, ...],
+    ) -> ThreadTile:
+        """`extent` is a number of consecutive points, or a count for each axis of the patterns."""
         operands, results = self.kernel.operands, self.kernel.results
         overwritten = dict(self.kernel.aliases)
         may_overrun = [i not in overwritten for i in range(len(operands))]
-        return Tile(
-            box if isinstance(box, int) else math.prod(box),
-            access.streams(reads, operands, box, may_overrun),
-            access.streams(writes, results, box, [False] * len(results)),
+        return ThreadTile(
+            extent if isinstance(extent, int) else math.prod(extent),
+            access.grouped(reads, operands, extent, may_overrun),
+            access.grouped(writes, results, extent, [False] * len(results)),
         )

@@ -45,7 +45,11 @@ class Gpu:
     def screen(self, nbytes: int, site: Site) -> str | None:
         if site.kind == "op":
             return "inside jit, XLA fuses it with its neighbours"
-        return (rule.too_small(nbytes) or rule.evident(site)) if site.kind == "fusion" else None
+        return (
+            (rule.too_small(nbytes) or rule.keep_untranslated(site))
+            if site.kind == "fusion"
+            else None
+        )
 
     def verdict(self, kernel: spec.Kernel, site: Site) -> Verdict:
         if site.kind == "fusion":

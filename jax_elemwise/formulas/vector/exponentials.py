@@ -37,7 +37,7 @@ def ln2_parts(x: Array, rate: Rate = 1) -> tuple[float, float]:
 
 
 def nearest_power(x: Array, factor: float = LOG2E, shift: Value = 0) -> tuple[Array, Array]:
-    """The integer n nearest to `factor x`, and 2^(n + lift)."""
+    """The integer n nearest to `factor x`, and 2^(n + shift)."""
     offset = shift + (rounder(x.dtype) + bias(x))
     total = mad(x, factor, offset)
     return total - offset, _power_from(total)
@@ -50,7 +50,7 @@ def _power_from(total: Array) -> Array:
 def reduced(
     x: Array, size: int, rate: Rate = 1, shift: int = 0, times: Array | None = None
 ) -> tuple[Array, Array]:
-    """r and 2^(n + lift), with exp(rate x) = 2^n exp(rate r).
+    """r and 2^(n + shift), with exp(rate x) = 2^n exp(rate r).
 
     With `times`, x stands for its product with that, which is never rounded.
     """

@@ -1,7 +1,10 @@
-"""The rows of a buffer that a block's patch covers, and where they lie in shared memory.
+"""Lays out, in shared memory, the rows of a buffer that a block's tile covers.
 
 A row has the same address in both memories, modulo a vector. So rows of any length and alignment
 move in whole vectors, and an element's place in shared memory is still linear in its coordinates.
+
+Take rows of 64 float32 values, 1027 apart in the buffer. A vector holds 4, and 1027 % 4 is 3, so
+the rows lie 67 apart in shared memory: the least distance that holds a row and is 3 modulo 4.
 """
 
 import dataclasses
@@ -16,7 +19,7 @@ from jax_elemwise.pallas.access import SECTOR_BYTES, VECTOR_BYTES, Axis
 
 # A row of whole sectors gains nothing by growing past this, and can then be padded.
 _LONG_ROW_BYTES = 64
-# How much of a read's window may be gaps that no loop nest needs.
+# How much of a read's shared tile may be gaps that no loop nest needs.
 _MAX_SPARSITY = 4
 
 
@@ -24,7 +27,8 @@ _MAX_SPARSITY = 4
 class Footprint:
     """The elements `origin + sum(point * strides) + (any point of the inner axes)` of a buffer.
 
-    A point lies on the axes that patches cut. An `exact` footprint allows no access beside it.
+    `point` ranges over the tiled axes. An `exact` footprint is written or aliased, so no access
+    may touch an element outside it.
     """
 
     written: bool
@@ -47,7 +51,7 @@ class Footprint:
 
 
 class Side(NamedTuple):
-    """An axis of a window. `axis` numbers the footprint's strides, and then its inner axes."""
+    """An axis of a shared tile. `axis` numbers the footprint's strides, and then its inner axes."""
 
     axis: int
     count: int  # type: ignore[assignment]
@@ -56,8 +60,8 @@ class Side(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Window:
-    """A full patch's part of a footprint, as contiguous rows of `length` elements.
+class SharedTile:
+    """The part of a footprint that one block holds, as contiguous rows of `length` elements.
 
     `along` are the axes within a row and `across` those that number the rows, innermost first.
     """
@@ -66,7 +70,7 @@ class Window:
     along: tuple[Side, ...]
     across: tuple[Side, ...]
     length: int
-    step: int  # divides a sector, and the distance between any two patches
+    step: int  # divides a sector, and the distance between any two blocks' tiles
     alignment: int  # divides a sector, and the start of every row
     grain: int  # divides a vector, and both ends of every row
     size: int  # in shared memory
@@ -106,8 +110,8 @@ class Window:
         return 1 << (longest - 1).bit_length() if self.has_edges else 0
 
 
-def window(footprint: Footprint, counts: Sequence[int], extents: Sequence[int]) -> Window:
-    """The window for patches of `counts` points, on axes of these extents."""
+def lay_out(footprint: Footprint, counts: Sequence[int], extents: Sequence[int]) -> SharedTile:
+    """The shared tile for block tiles of `counts` points, on axes of these extents."""
     vector, sector = footprint.vector, footprint.sector
     cut = list(zip(counts, extents, footprint.strides, strict=True))
     moves = [n * stride for n, extent, stride in cut if n < extent]
@@ -144,15 +148,16 @@ def window(footprint: Footprint, counts: Sequence[int], extents: Sequence[int]) 
         across.append(side._replace(pitch=pitch))
         reach += (side.count - 1) * pitch
     size = reach + vector - math.gcd(vector, step, footprint.origin)
-    return Window(
+    return SharedTile(
         footprint, (*along,), (*across,), length, step, alignment(), grain, size + -size % vector
     )
 
 
 def lattice(offsets: np.ndarray, exact: bool) -> tuple[tuple[Axis, ...], np.ndarray] | None:
-    """Axes whose points include these offsets, from the least on, and each one's coordinates.
+    """Fits strided axes to the offsets, counted from the least, and gives each one's coordinates.
 
-    `None` if the points are many more than the offsets, or any more when it must be `exact`.
+    The offsets 0, 1, 2, 10, 11 lie on the axes (3, stride 1) and (2, stride 10), which also hold
+    the unneeded 12. Returns `None` for many unneeded points, or for any if it must be `exact`.
     """
     distinct, places = np.unique(offsets, return_inverse=True)
     starts, axes, columns = distinct.tolist(), [], []

@@ -14,8 +14,8 @@ from jax_elemwise._jax import compat
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.spec import Buffer, DynamicOffset, Kernel, LoopNest, View
 from jax_elemwise.offline import toolchain
-from jax_elemwise.pallas import windows
-from jax_elemwise.pallas.plan import Patches, plan
+from jax_elemwise.pallas import shared_tiles
+from jax_elemwise.pallas.plan import BlockTiling, plan
 from tests.pallas.kernel_test import (
     BF16,
     F32,
@@ -53,9 +53,9 @@ def permuted_selection(rng, shape, steps):
     return whole.size, np.broadcast_to(part, shape)
 
 
-class PatchTest(parameterized.TestCase):
+class BlockTilingTest(parameterized.TestCase):
     def staged(self, kernel, *operands):
-        self.assertIsInstance(plan(kernel).parts[0].layout, Patches)
+        self.assertIsInstance(plan(kernel).parts[0].layout, BlockTiling)
         return run(kernel, *operands)
 
     @parameterized.parameters(
@@ -95,11 +95,11 @@ class PatchTest(parameterized.TestCase):
         np.testing.assert_array_equal(run(kernel, *operands)[0], want)
 
     def test_irregular_offsets_are_given_up_after_a_few_axes(self):
-        with mock.patch.object(windows, "Axis", wraps=windows.Axis) as made:
-            self.assertIsNone(windows.lattice(np.arange(512) ** 2, exact=False))
+        with mock.patch.object(shared_tiles, "Axis", wraps=shared_tiles.Axis) as made:
+            self.assertIsNone(shared_tiles.lattice(np.arange(512) ** 2, exact=False))
         self.assertLessEqual(made.call_count, 12)  # each at least doubles the points
 
-    def test_run_time_offsets_move_the_windows(self):
+    def test_run_time_offsets_move_the_shared_tiles(self):
         table, index = numbers((4, 37, 45), I8), np.zeros(1, I32)
         dynamic = DynamicOffset(traced(lambda i: i, I32), (View(2, ()),), limit=3, stride=37 * 45)
         read, write = (
@@ -125,7 +125,7 @@ class PatchTest(parameterized.TestCase):
         np.testing.assert_array_equal(got, np.where(x > 1000, 64, x + 1).swapaxes(1, 2).ravel())
 
     @parameterized.parameters(65_521, 32_771)
-    def test_the_last_patches_of_an_array_beyond_or_just_within_32_bits(self, rows):
+    def test_the_last_tiles_of_an_array_beyond_or_just_within_32_bits(self, rows):
         columns = 65_537 if rows > 2**15 + 3 else (2**31 - 1) // rows
         kernel = transposing((1, rows, columns), jnp.negative, I8)
         (written,) = simulator.run_blocks(kernel, [lambda i: i % 101], [0, -2, -1])

@@ -1,4 +1,4 @@
-"""Shares a patch's points among a block's threads, with few instructions and bank conflicts."""
+"""Divides a block's tile among its threads, for the fewest instructions and bank conflicts."""
 
 import collections
 import dataclasses
@@ -8,23 +8,23 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jax_elemwise.ir.spec import LoopNest
-from jax_elemwise.pallas.access import SECTOR_BYTES, WARP, Stream, Walk, first_offsets
-from jax_elemwise.pallas.space import Space, Tile
+from jax_elemwise.pallas.access import SECTOR_BYTES, WARP, AccessGroup, AccessPattern, first_offsets
+from jax_elemwise.pallas.space import Space, ThreadTile
 
 # What a thread holds at once: values of any size, and bytes of one view.
 _MAX_VALUES, _MAX_BYTES = 32, 128
 _BANKS, _BANK_BYTES = 32, 4
-# Estimates in one thread's instructions. Shared memory serves a warp in the time that a
-# multiprocessor issues four, but beside them, so a pass through its banks counts as two.
-_BOX_COST, _AXIS_COST, _PASS_COST, _LONE_POINT_COST = 8, 5, 2, 40
+# Costs are estimates, in instructions of one thread. A pass through shared memory's banks takes as
+# long as four instructions but overlaps with them, so it counts as two.
+_TILE_COST, _AXIS_COST, _PASS_COST, _LONE_POINT_COST = 8, 5, 2, 40
 
 
 @dataclasses.dataclass(frozen=True)
-class Boxes:
-    """Threads take boxes of `sides` points of a loop nest, from a full patch of this `shape`.
+class ThreadTiling:
+    """Divides a block's tile, of this `shape`, into thread tiles of the shape `sides`.
 
-    Boxes are numbered along the axes of `order`, the last running fastest. One that reaches past
-    the loop nest's `extents` is done a point at a time, with the tile `point`.
+    Thread tiles are numbered along the axes of `order`, the last running fastest. One that reaches
+    past the loop nest's `extents` is computed a point at a time, with the accesses of `point`.
     """
 
     nest: LoopNest
@@ -32,23 +32,23 @@ class Boxes:
     shape: tuple[int, ...]
     sides: tuple[int, ...]
     order: tuple[int, ...]
-    tile: Tile
-    point: Tile
+    tile: ThreadTile
+    point: ThreadTile
 
     @functools.cached_property
     def grid(self) -> tuple[int, ...]:
-        """How many boxes lie along each axis of `order`."""
+        """How many thread tiles lie along each axis of `order`."""
         return tuple(-(-self.shape[i] // self.sides[i]) for i in self.order)
 
 
 def choose(
     space: Space,
-    reads: dict[int, Walk],
-    writes: dict[int, Walk],
+    reads: dict[int, AccessPattern],
+    writes: dict[int, AccessPattern],
     shape: Sequence[int],
     extents: Sequence[int],
-) -> Boxes:
-    """The last axes of the walks are those of the patch, which is cut from axes of `extents`."""
+) -> ThreadTiling:
+    """The cheapest tiling. The patterns' last axes are the block tile's, cut from `extents`."""
     outer = (1,) * (len(writes[0].axes) - len(shape))
     point = space.tile(reads, writes, outer + (1,) * len(shape))
     widest = max(use.itemsize for use in (*space.written, *space.streamed))
@@ -59,12 +59,14 @@ def choose(
         split = [i for i, n in enumerate(shape) if sides[i] < n]
         for fastest in split or [0]:
             order = (*(i for i in range(len(shape)) if i != fastest), fastest)
-            options.append(Boxes(space.nest, (*extents,), (*shape,), sides, order, tile, point))
-    return min(options, key=lambda boxes: _cost(space, boxes))
+            options.append(
+                ThreadTiling(space.nest, (*extents,), (*shape,), sides, order, tile, point)
+            )
+    return min(options, key=lambda tiling: _cost(space, tiling))
 
 
 def _sides(shape: Sequence[int], extents: Sequence[int], most: int) -> Iterator[tuple[int, ...]]:
-    """Boxes with up to two sides over 1, each a power of two or a divisor of its axis."""
+    """Candidate shapes: up to two sides over 1, each a power of two or a divisor of its axis."""
     lengths = [
         [k for k in range(2, min(n, most) + 1) if not k & (k - 1) or n % k == extent % k == 0]
         for n, extent in zip(shape, extents, strict=True)
@@ -78,32 +80,32 @@ def _sides(shape: Sequence[int], extents: Sequence[int], most: int) -> Iterator[
                     yield tuple(sides.get(i, 1) for i in range(len(shape)))
 
 
-def _cost(space: Space, boxes: Boxes) -> float:
-    """The instructions for a patch, judging the accesses by those of the first warp."""
-    each: float = _BOX_COST + _AXIS_COST * sum(n > 1 for n in boxes.grid)
-    kernel, tile = space.kernel, boxes.tile
-    for streams, buffers in ((tile.reads, kernel.operands), (tile.writes, kernel.results)):
-        for stream in streams:
-            if stream.buffer is not None:
-                size, own = buffers[stream.buffer].dtype.itemsize, stream.axes[-len(boxes.shape) :]
-                steps = [own[i].stride * boxes.sides[i] * size for i in boxes.order]
-                each += _stream_cost(stream, size, first_offsets(boxes.grid, steps, WARP))
-    warps = -(-math.prod(boxes.grid) // WARP)
+def _cost(space: Space, tiling: ThreadTiling) -> float:
+    """Estimates a block tile's instructions, taking the first warp's accesses as typical."""
+    each: float = _TILE_COST + _AXIS_COST * sum(n > 1 for n in tiling.grid)
+    kernel, tile = space.kernel, tiling.tile
+    for groups, buffers in ((tile.reads, kernel.operands), (tile.writes, kernel.results)):
+        for group in groups:
+            if group.buffer is not None:
+                size, own = buffers[group.buffer].dtype.itemsize, group.axes[-len(tiling.shape) :]
+                steps = [own[i].stride * tiling.sides[i] * size for i in tiling.order]
+                each += _group_cost(group, size, first_offsets(tiling.grid, steps, WARP))
+    warps = -(-math.prod(tiling.grid) // WARP)
     lone = 0.0
-    for i, (side, extent) in enumerate(zip(boxes.sides, boxes.extents, strict=True)):
+    for i, (side, extent) in enumerate(zip(tiling.sides, tiling.extents, strict=True)):
         if extent % side:
             # The warps that meet the end of the axis wait for the threads that are there.
-            faster = math.prod(boxes.grid[boxes.order.index(i) + 1 :])
+            faster = math.prod(tiling.grid[tiling.order.index(i) + 1 :])
             share = min(1, side / extent * max(1, WARP / faster))
             lone += share * tile.points * _LONE_POINT_COST
     return warps * (each + lone)
 
 
-def _stream_cost(stream: Stream, itemsize: int, bases: tuple[int, ...]) -> float:
+def _group_cost(group: AccessGroup, itemsize: int, bases: tuple[int, ...]) -> float:
     total = 0.0
-    for width, count in collections.Counter([chunk.width for chunk in stream.chunks]).items():
+    for width, count in collections.Counter([chunk.width for chunk in group.chunks]).items():
         size = width * itemsize
-        if stream.shared:
+        if group.shared:
             passes = _passes(bases, size)
         else:
             passes = len({base // SECTOR_BYTES for base in bases})
@@ -114,7 +116,7 @@ def _stream_cost(stream: Stream, itemsize: int, bases: tuple[int, ...]) -> float
 
 @functools.lru_cache(maxsize=1024)
 def _passes(addresses: tuple[int, ...], size: int) -> int:
-    """How often a warp's access goes through the banks. Wide ones go a part of the warp at once."""
+    """How many passes through the banks a warp's access takes, with its bank conflicts."""
     unit = max(size, _BANK_BYTES)
     banks = _BANKS * _BANK_BYTES // unit
     total = 0
