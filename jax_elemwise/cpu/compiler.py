@@ -25,6 +25,8 @@ class Routine(Protocol):
 
     def generate(self) -> Module: ...
 
+    def __hash__(self) -> int: ...
+
 
 @functools.lru_cache(maxsize=1024)
 def compiled(routine: Routine) -> bytes:

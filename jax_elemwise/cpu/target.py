@@ -23,6 +23,7 @@ class Cpu:
     name: str = "cpu"
     dialect: Dialect = DIALECT
     exportable: bool = False
+    chains_fusions: bool = True
 
     @property
     def version(self) -> str:

@@ -55,6 +55,8 @@ class Verdict(NamedTuple):
 class Target(Protocol):
     """A kind of device, with its schedule and code generator. Targets are hashable values."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def name(self) -> str:
         """The backend that demands its kernels."""
@@ -70,6 +72,10 @@ class Target(Protocol):
     @property
     def exportable(self) -> bool:
         """Whether an exported program may hold its kernels."""
+
+    @property
+    def chains_fusions(self) -> bool:
+        """Whether the pass joins whole runs of fusions, which XLA leaves apart on this device."""
 
     def unsupported_reason(self, kernel: spec.Kernel) -> str | None:
         """Why it cannot take the kernel, if it cannot."""

@@ -23,6 +23,7 @@ class Gpu:
     name: str = "pallas"
     dialect: Dialect = DIALECT
     exportable: bool = True
+    chains_fusions: bool = False
 
     @property
     def version(self) -> str:

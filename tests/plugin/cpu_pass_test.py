@@ -66,6 +66,21 @@ class InstallTest(CpuTest):
         with swapping.installed():
             self.assertFalse(has_kernel(lambda x: x * x + 1, X))
 
+    @parameterized.parameters(False, True)
+    def test_a_run_of_fusions_becomes_one_kernel(self, donated):
+        def greeks(spot, strike, scale):
+            price = lambda s, k: s * jnp.sin(s / k) - k * jnp.exp(-(scale**2) * s / k) / (1 + s * s)
+            return jax.vmap(jax.value_and_grad(price, (0, 1)))(spot.ravel(), strike.ravel())
+
+        spot, strike = abs(np.asarray(X)) + 1, abs(np.asarray(X[::-1])) + 2
+        before = jax.jit(greeks)(spot, strike, 0.5)
+        with swapping.installed():
+            self.assertEqual(statuses(greeks, spot, strike, 0.5).count("swapped"), 1)
+            compiled = jax.jit(greeks, donate_argnums=(0, 1) * donated)
+            with operands.cpu_kernel_runs():
+                after = jax.device_get(compiled(jnp.ravel(spot), jnp.ravel(strike), 0.5))
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), after, before)
+
     def test_a_scan_updates_its_carry_and_its_stack(self):
         def solve(x):
             return lax.scan(lambda c, _: (c + 0.1 * jnp.sin(c), jnp.cos(c)), x, length=4)

@@ -30,6 +30,7 @@ def random_program(rng, depth=0):
         lambda a, b, w, i: [a - b, je.maximum(a, b)],
         lambda a, b, w, i: [je.where(a > b, a, (0.5 * b).astype(a.dtype))],
         lambda a, b, w, i: [a @ w],
+        lambda a, b, w, i: [(q := lax.div(a, b * b + 1)) + b, q * a],
         lambda a, b, w, i: [(b @ w) + w[3]],
         lambda a, b, w, i: [je.add(a[::-1], b)],
         lambda a, b, w, i: [a.reshape(32, 16).T * b],

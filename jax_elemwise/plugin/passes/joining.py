@@ -10,17 +10,27 @@ from jax_elemwise.plugin.hlo.proto import Message
 from jax_elemwise.plugin.passes import screening
 
 _GONE = -1
+# These launch nothing, so they can run anywhere between their operands and their users.
+FREE = (*hlo.VIEWS, "constant", "parameter")
 
 
 @dataclasses.dataclass(frozen=True)
 class Criteria:
-    """`gains` says whether some fusions are better than others, which they would replace."""
+    """`gains` says whether some fusions are better than others, which they would replace.
+
+    With `everything`, fusions that hold none of our ops may be swapped too.
+    """
 
     target: Target
+    everything: bool
     gains: Callable[[Sequence[hlo.Fusion], Sequence[hlo.Fusion]], bool]
 
     def too_small(self, nbytes: int) -> bool:
         return bool(self.target.screen(nbytes, Site("fusion")))
+
+    def may_swap(self, fusion: hlo.Fusion) -> bool:
+        """Whether the pass would consider it as it is."""
+        return bool(self.everything or fusion.tags) and not screening.evident(fusion, self.target)
 
 
 @dataclasses.dataclass(frozen=True)

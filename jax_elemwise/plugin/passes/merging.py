@@ -16,8 +16,6 @@ from jax_elemwise.plugin.passes import joining
 
 # How many of an array's later readers are tried. It bounds the work where every layer reads one.
 _REACH = 3
-# These launch nothing, so they can run anywhere between their operands and their users.
-_FREE = (*hlo.VIEWS, "constant", "parameter")
 
 # What runs before the merged fusion and what runs after it, of all that ran between its parts.
 Order = tuple[list[Message], list[Message]]
@@ -74,7 +72,7 @@ class _Moves:
         for x in reversed(between):
             if x.id in needed:
                 needed.update(_inputs(x))
-        kernels = {x.id for x in between if x.opcode not in _FREE}
+        kernels = {x.id for x in between if x.opcode not in joining.FREE}
         if kernels.isdisjoint(needed) and self._may_hoist(first, second, between):
             early = needed - following
         elif kernels.isdisjoint(following) and self._may_sink(first, second, between):
@@ -121,5 +119,5 @@ def _inputs(instruction: Message) -> Iterator[int]:
 
 def _is_slight(between: Sequence[Message], criteria: joining.Criteria) -> bool:
     """Whether all that runs in between makes too little to raise the peak of memory."""
-    made = sum(hlo.nbytes(x.shape) for x in between if x.opcode not in _FREE)
+    made = sum(hlo.nbytes(x.shape) for x in between if x.opcode not in joining.FREE)
     return criteria.too_small(8 * made) and all(x.opcode not in hlo.CONTROL_FLOW for x in between)

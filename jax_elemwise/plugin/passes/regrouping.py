@@ -1,10 +1,10 @@
 """Redraws XLA's fusions around our ops, before each is decided."""
 
 from jax_elemwise.plugin import hlo
-from jax_elemwise.plugin.passes import joining, merging, recomputing
+from jax_elemwise.plugin.passes import chaining, joining, merging, recomputing
 
 # Each round of merging can double a fusion's parts.
-_ROUNDS = (recomputing.changes, *[merging.changes] * 3)
+_ROUNDS = (chaining.changes, recomputing.changes, *[merging.changes] * 3)
 
 # By the name of each fusion that is no longer XLA's own, what else it does.
 Notes = dict[str, list[str]]

@@ -95,7 +95,7 @@ def run(serialized: bytes, everything: Target | None) -> bytes | None:
 def _regrouped(
     graph: hlo.Graph, serialized: bytes, everything: Target | None
 ) -> tuple[hlo.Graph, regrouping.Notes]:
-    target = next(filter(None, (_target(x, everything) for x in graph.fusions() if x.tags)), None)
+    target = next(filter(None, (_target(x, everything) for x in graph.fusions())), None)
     if target is None:
         return graph, {}
 
@@ -108,7 +108,7 @@ def _regrouped(
         return target.regrouping_pays(kernels, before) and all(x.pays for x in verdicts)
 
     try:
-        return regrouping.regrouped(graph, joining.Criteria(target, gains))
+        return regrouping.regrouped(graph, joining.Criteria(target, bool(everything), gains))
     except UnsupportedError as reason:
         log.debug("Keeping XLA's fusions as they are: %s", reason)
     except Exception:
