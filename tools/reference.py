@@ -48,7 +48,7 @@ FAMILIES = {
 ROWS = [row for rows in FAMILIES.values() for row in rows]
 
 _INTRODUCTION = """\
-# Reference
+# Ops
 
 Each op's dtypes, its worst measured error beside JAX's, and its instruction count. The docstrings
 give the signatures. `python tools/reference.py` generates this page. Nothing here ran on a GPU.
