@@ -7,11 +7,14 @@ that a later JAX has dropped costs the feature that needs it, and nothing else.
 import contextlib
 import functools
 import importlib
+import importlib.util
 import logging
+import re
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from concurrent import futures
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -20,6 +23,8 @@ from jax.extend import core
 from jax.extend.core import primitives
 from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
+
+T = TypeVar("T")
 
 JAX_VERSION: tuple[int, ...] = jax.__version_info__[:3]
 NEWEST_TESTED = (0, 12)
@@ -177,8 +182,24 @@ def neutral_settings() -> Iterator[None]:
         yield
 
 
+def outside_any_trace(function: Callable[[], T]) -> T:
+    """`function()` on a new thread, which has none of the caller's trace, mesh or settings."""
+    with futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
 def lowering_platforms(ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
     return tuple(ctx.platforms or ctx.module_context.platforms)
+
+
+def parse_capability(text: str) -> tuple[int, int] | None:
+    """(8, 9) for "8.9". `None` for what is no NVIDIA GPU's, such as AMD's "gfx942"."""
+    found = re.fullmatch(r"(\d+)\.(\d+)", text)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def capability_of(device: Any) -> tuple[int, int] | None:
+    return parse_capability(getattr(device, "compute_capability", ""))
 
 
 def target_capabilities(ctx: mlir.LoweringRuleContext) -> list[tuple[int, int]]:
@@ -186,8 +207,12 @@ def target_capabilities(ctx: mlir.LoweringRuleContext) -> list[tuple[int, int]]:
     client = ctx.module_context.backend
     # `jax.export` names no client, and is taken to mean the GPUs of this process.
     devices = client.devices() if client else jax.devices()
-    names = {getattr(device, "compute_capability", None) for device in devices}
-    return [(int(major), int(minor)) for major, minor in (n.split(".") for n in names if n)]
+    return list(filter(None, map(capability_of, devices)))
+
+
+def cuda_plugin_version() -> int | None:
+    """The major version of CUDA for which JAX's plugin is installed, if it is."""
+    return next((n for n in (13, 12) if importlib.util.find_spec(f"jax_cuda{n}_plugin")), None)
 
 
 _architecture = threading.local()

@@ -7,7 +7,6 @@ arrays nothing.
 """
 
 import functools
-import importlib.util
 import warnings
 
 import jax
@@ -19,7 +18,7 @@ ALIGNMENT = {"gpu": 256}
 
 
 def has_cuda_plugin() -> bool:
-    return any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
+    return compat.cuda_plugin_version() is not None
 
 
 @functools.cache

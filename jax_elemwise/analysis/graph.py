@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
-from jax_elemwise.analysis import indexing, jaxprs, sums
+from jax_elemwise.analysis import indexing, sums
 from jax_elemwise.analysis.indexing import Index, Shape, Start, row_major
-from jax_elemwise.analysis.jaxprs import dtype_of, shape_of
+from jax_elemwise.ir import jaxprs
+from jax_elemwise.ir.jaxprs import dtype_of, shape_of
 
 # Nodes compare by identity, and their default `repr` would recurse through the whole graph.
 

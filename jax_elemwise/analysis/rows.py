@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from jax_elemwise.analysis import jaxprs, loop_nests, sums
-from jax_elemwise.analysis.jaxprs import shape_of, variables
-from jax_elemwise.ir import program, spec
+from jax_elemwise.analysis import loop_nests, sums
+from jax_elemwise.ir import jaxprs, program, spec
 from jax_elemwise.ir.errors import UnsupportedError
+from jax_elemwise.ir.jaxprs import shape_of, variables
 
 # A row's terms should stay in the second-level cache.
 LONGEST_ROW = 1 << 18

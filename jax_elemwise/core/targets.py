@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from typing import Any
 
 import jax
@@ -48,9 +47,7 @@ def _try_compile(kernel: spec.Kernel, gpu: _PresentGpu) -> None:
         with compat.single_device(), jax.disable_jit(False):
             launch.lower_standalone(kernel, gpu.capability, gpu.device).compile()
 
-    # A thread of its own is outside the caller's trace and mesh.
-    with futures.ThreadPoolExecutor(1) as pool:
-        pool.submit(compile_).result()
+    compat.outside_any_trace(compile_)
 
 
 def _present_gpus(client: Any) -> list[Any]:
@@ -122,8 +119,7 @@ def named(version: str) -> Target | None:
     """The target that a tag names, if this process has it."""
     if version == tags.RECORDED or version in isa.BY_NAME:
         return None if isinstance(found := host(), str) else found
-    major, minor = map(int, version.split("."))
-    return Gpu((major, minor))
+    return Gpu(capability) if (capability := compat.parse_capability(version)) else None
 
 
 def lowering_for(target: Target) -> contextlib.AbstractContextManager[None]:

@@ -5,6 +5,7 @@ import math
 from jax_elemwise.cpu import plan, rule, schedule
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir import spec
+from jax_elemwise.ir.target import access_line
 
 
 def lines(kernel: spec.Kernel, isa: InstructionSet) -> tuple[str, ...]:
@@ -27,19 +28,15 @@ def lines(kernel: spec.Kernel, isa: InstructionSet) -> tuple[str, ...]:
         found.append(f"{tiling}, {how} {len(loop.hot.instructions)} operations")
         if nest.reducing:
             found.append(f"  each row is reduced in the cache: {', '.join(nest.reducing.kinds)}")
-        found += [f"  {_access(kernel, nest, x)}" for x in nest.accesses]
+        found += [_access(kernel, nest, x) for x in nest.accesses]
     return tuple(found)
 
 
 def _access(kernel: spec.Kernel, nest: schedule.TiledNest, x: schedule.Access) -> str:
-    if x.view.buffer is None:
-        return "iota: computed from the index"
-    role, buffers = ("result", kernel.results) if x.written else ("operand", kernel.operands)
-    buffer = buffers[x.view.buffer]
     how = "one value a row" if x.per_row else "whole vectors"
     if x.staged:
         how = f"staged {plan.pattern_of(nest, x).value}"
     elif x.written and rule.streams(kernel) and plan.may_stream(kernel, nest):
         how += ", stored past the caches"
-    moving = ", at a run-time offset" if x.view.dynamic_offsets else ""
-    return f"{role} {x.view.buffer}, {buffer.dtype}[{buffer.size}]: {how}{moving}"
+    dynamic = bool(x.view.dynamic_offsets)
+    return access_line(kernel, x.view.buffer, how, written=x.written, dynamic=dynamic)

@@ -19,7 +19,7 @@ from jax_elemwise.cpu.conversions import narrowed, widened
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.basic_block import Instruction, by_squaring
-from jax_elemwise.ir.dtypes import BF16, BOOL, F32, F64, FLOATS
+from jax_elemwise.ir.dtypes import BF16, BOOL, F32, F64, FLOATS, has_exact_reciprocal
 from jax_elemwise.ir.spec import Reduction
 
 Rule = Callable[..., Value]
@@ -33,9 +33,7 @@ def emit(inst: Instruction, operands: Sequence[Value], isa: InstructionSet) -> V
     name, dtype = inst.name, inst.operands[0].dtype
     if name in _ANY_DTYPE:
         return _ANY_DTYPE[name](inst, *operands)
-    rule = _rules(dtype)[name]
-    if name in _PARAMETERS:
-        rule = functools.partial(rule, *(dict(inst.params)[key] for key in _PARAMETERS[name]))
+    rule = functools.partial(_rules(dtype)[name], *inst.static_arguments)
     if dtype not in FLOATS:
         return rule(*operands)
     if name in _EXTREMA:
@@ -132,8 +130,7 @@ def _extreme(largest: bool, isa: InstructionSet, x: Value, y: Value) -> Value:
 
 
 def _divide(x: Value, y: Value) -> Value:
-    fraction, exponent = math.frexp(y.number or 0.0)
-    return x * (1 / y.number) if abs(fraction) == 0.5 and abs(exponent) < 126 else x / y
+    return x * (1 / y.number) if has_exact_reciprocal(y.number) else x / y
 
 
 def _power(exponent: int, x: Value) -> Value:
@@ -208,11 +205,6 @@ _ON_BITS: dict[str, Rule] = {
 _EXACT = {*_EXTREMA, *_ON_BITS, "sign", "floor", "ceil", "round", "truncate", "with_sign_of"}
 # Their NaN is an operand's or the processor's default, so a bfloat16's lower half stays zero.
 _ONE_INSTRUCTION = {"add", "add_any", "sub", "mul", "div", "square", "sqrt"}
-_PARAMETERS = {
-    "integer_pow": ("y",),
-    "round": ("rounding_method",),
-    "reduce_precision": ("exponent_bits", "mantissa_bits"),
-}
 
 
 def _quotient(x: Value, y: Value) -> Value:

@@ -12,10 +12,11 @@ from jax import Array
 from jax.extend import core
 
 from jax_elemwise._jax import compat
-from jax_elemwise.analysis import jaxprs, rows
+from jax_elemwise.analysis import rows
 from jax_elemwise.core import backends, lowering, targets
 from jax_elemwise.fusion import fusibility, inlining, regions
 from jax_elemwise.fusion.call import Aliases, Kind, fused_p
+from jax_elemwise.ir import jaxprs
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend import core, source_info_util
 
-from jax_elemwise.analysis import jaxprs
+from jax_elemwise.ir import jaxprs
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -11,11 +11,10 @@ from jax import Array
 from jax.extend import core, source_info_util
 
 from jax_elemwise._jax import compat
-from jax_elemwise.analysis import jaxprs
 from jax_elemwise.core import primitive
 from jax_elemwise.fusion import folding, fusibility, precision, rewrites
 from jax_elemwise.fusion.rewrites import Operand, Rule
-from jax_elemwise.ir import intrinsics, program
+from jax_elemwise.ir import intrinsics, jaxprs, program
 
 # Inlining these changes nothing, whatever they hold.
 _TRANSPARENT = ("jit", "closed_call", "eval_jaxpr", "fused")

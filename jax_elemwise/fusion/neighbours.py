@@ -12,9 +12,9 @@ from typing import Any
 from jax.extend import core
 
 from jax_elemwise._jax import compat
-from jax_elemwise.analysis import jaxprs
-from jax_elemwise.analysis.jaxprs import variables
 from jax_elemwise.fusion import precision
+from jax_elemwise.ir import jaxprs
+from jax_elemwise.ir.jaxprs import variables
 
 # An array with at most this share of the largest one's elements costs little to store.
 _SMALL_SHARE = 1 / 8

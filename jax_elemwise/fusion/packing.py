@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.extend import core
 
-from jax_elemwise.analysis.jaxprs import shape_of, variables
+from jax_elemwise.ir.jaxprs import shape_of, variables
 from jax_elemwise.ir.spec import MAX_BUFFERS
 
 # A kernel may also take a few buffers for sums and keys.

@@ -11,11 +11,10 @@ from jax import Array
 from jax.extend import core
 
 from jax_elemwise._jax import compat
-from jax_elemwise.analysis import jaxprs
-from jax_elemwise.analysis.jaxprs import dtype_of
 from jax_elemwise.core import primitive
 from jax_elemwise.fusion import updates
-from jax_elemwise.ir import barriers, casts, intrinsics, program
+from jax_elemwise.ir import barriers, casts, intrinsics, jaxprs, program
+from jax_elemwise.ir.jaxprs import dtype_of
 from jax_elemwise.ir.program import Program
 
 _WIDE = np.dtype(np.float32)

@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jax_elemwise.analysis import jaxprs, rows
-from jax_elemwise.analysis.jaxprs import needed, variables
+from jax_elemwise.analysis import rows
 from jax_elemwise.fusion import inlining
+from jax_elemwise.ir import jaxprs
+from jax_elemwise.ir.jaxprs import needed, variables
 
 # XLA computes the operands of these inside their own loops, where a kernel would store them first.
 _ABSORBING: tuple[str, ...]

@@ -10,9 +10,9 @@ from jax import Array, lax
 from jax.extend import core
 
 from jax_elemwise._jax import compat
-from jax_elemwise.analysis import jaxprs
-from jax_elemwise.analysis.jaxprs import shape_of
+from jax_elemwise.ir import jaxprs
 from jax_elemwise.ir.errors import UnsupportedError
+from jax_elemwise.ir.jaxprs import shape_of
 
 
 def localized(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:

@@ -15,12 +15,12 @@ from jax import Array
 from jax.extend import core
 
 from jax_elemwise._jax import compat
-from jax_elemwise.analysis import aliasing, jaxprs, loop_nests, rows, sums
-from jax_elemwise.analysis.jaxprs import needed, shape_of, variables
+from jax_elemwise.analysis import aliasing, loop_nests, rows, sums
 from jax_elemwise.core import primitive
 from jax_elemwise.fusion import precision
-from jax_elemwise.ir import spec
+from jax_elemwise.ir import jaxprs, spec
 from jax_elemwise.ir.errors import UnsupportedError
+from jax_elemwise.ir.jaxprs import needed, shape_of, variables
 
 Values = dict[Any, Any]  # by variable
 

@@ -3,29 +3,25 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.extend import core
 
 from jax_elemwise._jax import compat
-from jax_elemwise.ir import features, intrinsics
+from jax_elemwise.ir import features, intrinsics, jaxprs
 from jax_elemwise.ir.features import Feature
 
 T = TypeVar("T")
 
-_CALLS = {
-    "jit": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "eval_jaxpr": "jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "checkpoint": "jaxpr",
-    "remat2": "jaxpr",
-}
 # On scalars these only return their operand.
 _IDENTITIES = {"copy", "stop_gradient", "name", "broadcast_in_dim", "reshape", "reduce_sum"}
+_STATIC_ARGUMENTS = {
+    "integer_pow": ("y",),
+    "round": ("rounding_method",),
+    "reduce_precision": ("exponent_bits", "mantissa_bits"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +71,11 @@ class Instruction:
         """The name of its intrinsic, or else of its primitive."""
         return (self.intrinsic or self.primitive).name
 
+    @property
+    def static_arguments(self) -> list[Any]:
+        """The parameters that a code generator's rule takes before the operands."""
+        return [dict(self.params)[key] for key in _STATIC_ARGUMENTS.get(self.name, ())]
+
 
 @dataclasses.dataclass(frozen=True)
 class BasicBlock:
@@ -106,7 +107,10 @@ def flatten(closed: core.ClosedJaxpr, dialect: Dialect | None) -> BasicBlock:
     """Without a dialect, every choice keeps both of its forms."""
     inputs = tuple(Var(np.dtype(aval.dtype), i) for i, aval in enumerate(closed.in_avals))
     builder = _Builder(len(inputs), dialect)
-    code = builder.finish(inputs, builder.inline(closed, inputs))
+    outputs: list[Operand] = jaxprs.interpret(
+        closed, inputs, builder.equation, lambda x, aval: Constant.of(x, np.dtype(aval.dtype))
+    )
+    code = builder.finish(inputs, outputs)
     return code if dialect is None else expand(code, dialect)
 
 
@@ -208,26 +212,8 @@ class _Builder:
     def finish(self, inputs: tuple[Var, ...], outputs: Sequence[Operand]) -> BasicBlock:
         return BasicBlock(inputs, self.needed_by(outputs), tuple(outputs))
 
-    def inline(self, closed: Any, arguments: Sequence[Operand]) -> list[Operand]:
-        jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-        values: dict[Any, Operand] = dict(zip(jaxpr.invars, arguments, strict=True))
-        for var, const in zip(jaxpr.constvars, consts, strict=True):
-            values[var] = Constant.of(const, var.aval.dtype)
-
-        def read(atom: Any) -> Operand:
-            if isinstance(atom, core.Literal):
-                return Constant.of(atom.val, np.dtype(cast(Any, atom.aval).dtype))
-            return values[atom]
-
-        for eqn in jaxpr.eqns:
-            results = self._equation(eqn, tuple(map(read, eqn.invars)))
-            values.update(zip(eqn.outvars, results, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
-
-    def _equation(self, eqn: core.JaxprEqn, operands: tuple[Operand, ...]) -> Sequence[Operand]:
+    def equation(self, eqn: core.JaxprEqn, operands: Sequence[Operand]) -> Sequence[Operand]:
         primitive, name = eqn.primitive, eqn.primitive.name
-        if name in _CALLS:
-            return self.inline(eqn.params[_CALLS[name]], operands)
         aval: Any = eqn.outvars[0].aval
         if primitive.multiple_results or aval.shape:
             raise TypeError(f"a scalar program cannot hold the operation {name!r}")
@@ -244,7 +230,8 @@ class _Builder:
                 return operands[:1]
             if primitive is features.choice_p:
                 return operands[1:]
-        return [self._instruction(primitive, operands, tuple(sorted(eqn.params.items())), dtype)]
+        params = tuple(sorted(eqn.params.items()))
+        return [self._instruction(primitive, tuple(operands), params, dtype)]
 
     def _instruction(
         self, primitive: core.Primitive, operands: tuple[Operand, ...], params: Any, dtype: np.dtype

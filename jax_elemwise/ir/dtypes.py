@@ -1,5 +1,6 @@
 """The dtypes that kernels cover."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,3 +16,9 @@ ALL = FLOATS | INTEGERS | {BOOL}
 
 def unsupported_reason(dtypes: Iterable[Any]) -> str | None:
     return next((f"kernels do not cover the dtype {d}" for d in dtypes if d not in ALL), None)
+
+
+def has_exact_reciprocal(number: float | None, dtype: np.dtype = F32) -> bool:
+    """Whether it is a power of two that is normal in `dtype`, as its reciprocal is."""
+    fraction, exponent = math.frexp(number or 0.0)
+    return abs(fraction) == 0.5 and abs(exponent) < -int(jnp.finfo(dtype).minexp)

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_elemwise.ir.basic_block import BasicBlock, Constant, Instruction, Operand
+from jax_elemwise.ir.dtypes import has_exact_reciprocal
 
 _SUMS = {"add", "add_any", "sub"}
 _CASTS = {"convert_element_type", "recast"}
@@ -141,7 +142,8 @@ class _Graph:
     def needs_tie(self, inst: Instruction) -> bool:
         if inst.name == "div":
             x, y = inst.operands
-            return not (self._varies_with(y, x) or _has_exact_reciprocal(y))
+            exact = isinstance(y, Constant) and has_exact_reciprocal(float(y.value), y.dtype)
+            return not (exact or self._varies_with(y, x))
         if inst.name in _SUMS:
             return any(
                 not (x.value != 0 if isinstance(x, Constant) else self._varies_with(x, other))
@@ -150,18 +152,13 @@ class _Graph:
         return False
 
 
-def _has_exact_reciprocal(x: Operand) -> bool:
-    if not isinstance(x, Constant):
-        return False
-    fraction, exponent = math.frexp(float(x.value))
-    return abs(fraction) == 0.5 and abs(exponent) < -jnp.finfo(x.dtype).minexp
-
-
 def _changes_base(*factors: Operand) -> bool:
     """Whether two factors are ln 2 and about its reciprocal, which XLA is welcome to cancel.
 
     HLO has only natural exponentials and logarithms, and short formulas are written in base 2.
     """
-    sizes = [abs(x.value) for x in factors if isinstance(x, Constant) and x.dtype == np.float32]
-    bases = np.float32([math.log(2), 1 / math.log(2)])
+    sizes = [
+        abs(float(x.value)) for x in factors if isinstance(x, Constant) and x.dtype == np.float32
+    ]
+    bases = [float(np.float32(x)) for x in (math.log(2), 1 / math.log(2))]
     return len(sizes) == 2 and any(x in bases for x in sizes) and 0.25 < math.prod(sizes) < 4

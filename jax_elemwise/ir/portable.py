@@ -53,9 +53,9 @@ def evaluate(program: Program, *arrays: Array) -> list[Array]:
     with jax.numpy_dtype_promotion("standard"), jax.enable_x64(True):
         pairs = zip(code.inputs, _strong(arrays), strict=True)
         operands = [_barrier(x, marking.scope) if var in placed.inputs else x for var, x in pairs]
-        pairs = zip(code.outputs, _run(code, operands, placed), strict=True)
+        outputs = zip(code.outputs, _run(code, operands, placed), strict=True)
         # The barrier comes first, as on a CPU a costly operation with two users ends a fusion.
-        results = [_barrier(y) if var in placed.outputs else y for var, y in pairs]
+        results = [_barrier(y) if var in placed.outputs else y for var, y in outputs]
         return marking.apply(results, operands)
 
 

@@ -112,3 +112,14 @@ def uncovered_reason(
         if not covers(inst):
             return f"kernels do not cover {inst.name!r} on {inst.operands[0].dtype}"
     return None
+
+
+def access_line(
+    kernel: spec.Kernel, buffer: int | None, how: str, *, written: bool, dynamic: bool
+) -> str:
+    """A read or a write in the words of `explain`. The target says `how` it moves the elements."""
+    if buffer is None:
+        return "  iota: computed from the index"
+    role, buffers = ("result", kernel.results) if written else ("operand", kernel.operands)
+    where = ", at a run-time offset" if dynamic else ""
+    return f"  {role} {buffer}, {buffers[buffer].dtype}[{buffers[buffer].size}]: {how}{where}"

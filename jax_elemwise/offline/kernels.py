@@ -1,6 +1,5 @@
 """The PTX of one kernel of ours."""
 
-import concurrent.futures
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,9 +38,7 @@ def function_ptx(
         calls = mosaic_calls.in_module(lowered.compiler_ir())
         return [str(op.attributes["mhlo.backend_config"]) for op in calls]
 
-    # The caller may be in the middle of a trace or under a mesh. A new thread is in neither.
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        calls = thread.submit(lower).result()
+    calls = compat.outside_any_trace(lower)
     if len(calls) != 1:
         raise ValueError(f"Expected one Mosaic GPU kernel, found {len(calls)}.")
     return compiler.mosaic_ptx(calls[0], target)

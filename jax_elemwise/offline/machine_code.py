@@ -1,5 +1,6 @@
 """Assembles PTX to SASS, and counts instructions: all of them, or those on the usual path."""
 
+import abc
 import collections
 import dataclasses
 import pathlib
@@ -20,12 +21,12 @@ _LINE = re.compile(
 _SLOW_UNIT = r"(MUFU|I2F|F2I|FRND|F2F|POPC|FLO|BREV)(\.|$)"
 
 
-class Counted:
+class Counted(abc.ABC):
     """Ways to count `instructions`, a sequence of opcodes such as `LDG.E.128`."""
 
     @property
-    def instructions(self) -> tuple[str, ...]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def instructions(self) -> tuple[str, ...]: ...
 
     @property
     def opcodes(self) -> collections.Counter[str]:

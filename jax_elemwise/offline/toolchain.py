@@ -13,6 +13,8 @@ import subprocess
 import jax
 from jax.experimental import topologies
 
+from jax_elemwise._jax import compat
+
 _CAPABILITIES = {
     "a100": (8, 0),
     "h100": (9, 0),
@@ -65,7 +67,7 @@ def _devices(target: str, count: int) -> list[jax.Device]:
     jax.devices()  # Plugins are discovered along with the first backend.
     try:
         return describe().devices
-    except NotImplementedError:
+    except NotImplementedError:  # how JAX says that no plugin describes this platform
         _register_plugin()
         return describe().devices
 
@@ -75,7 +77,7 @@ def _register_plugin() -> None:
     switch = "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"
     previous, os.environ[switch] = os.environ.get(switch), "1"
     try:
-        importlib.import_module(f"jax_plugins.xla_cuda{_plugin_version()}").initialize()
+        importlib.import_module(f"jax_plugins.xla_cuda{compat.cuda_plugin_version()}").initialize()
     finally:
         if previous is None:
             del os.environ[switch]
@@ -83,16 +85,10 @@ def _register_plugin() -> None:
             os.environ[switch] = previous
 
 
-def _plugin_version() -> int:
-    for major in (13, 12):
-        if importlib.util.find_spec(f"jax_cuda{major}_plugin"):
-            return major
-    raise ImportError(f"Compiling for a GPU needs JAX's CUDA plugin. {_ADVICE}")
-
-
 def require_compiler() -> None:
     """Raises `ImportError` unless JAX's CUDA plugin and `ptxas` are installed."""
-    _plugin_version()
+    if compat.cuda_plugin_version() is None:
+        raise ImportError(f"Compiling for a GPU needs JAX's CUDA plugin. {_ADVICE}")
     program("ptxas")
 
 

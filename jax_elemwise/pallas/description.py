@@ -1,8 +1,7 @@
 """A GPU kernel's schedule in words, for `explain`."""
 
-from collections.abc import Sequence
-
 from jax_elemwise.ir import spec
+from jax_elemwise.ir.target import access_line
 from jax_elemwise.pallas import access, plan
 
 
@@ -17,17 +16,14 @@ def lines(kernel: spec.Kernel) -> tuple[str, ...]:
         if isinstance(layout, plan.Columns):
             each += f" on each of {-(-part.nest.shape[0] // layout.teams)} rows that it sums"
         found.append(f"{layout.blocks} blocks of {plan.THREADS} threads, each with {each}")
-        found += [f"  {_accesses('operand', x, kernel.operands)}" for x in part.tile.reads]
-        found += [f"  {_accesses('result', x, kernel.results)}" for x in part.tile.writes]
+        found += [_access(kernel, x, written=False) for x in part.tile.reads]
+        found += [_access(kernel, x, written=True) for x in part.tile.writes]
     return tuple(found)
 
 
-def _accesses(role: str, group: access.AccessGroup, buffers: Sequence[spec.Buffer]) -> str:
-    if group.buffer is None:
-        return "iota: computed from the index"
-    buffer = buffers[group.buffer]
-    bits = 8 * group.width * buffer.dtype.itemsize
-    verb = "load" if role == "operand" else "store"
+def _access(kernel: spec.Kernel, group: access.AccessGroup, *, written: bool) -> str:
+    buffers, verb = (kernel.results, "store") if written else (kernel.operands, "load")
+    bits = 0 if group.buffer is None else 8 * group.width * buffers[group.buffer].dtype.itemsize
     how = f"{group.segments * len(group.chunks)} x {bits}-bit {verb} ({group.kind})"
-    moving = ", at a run-time offset" if group.dynamic_offsets else ""
-    return f"{role} {group.buffer}, {buffer.dtype}[{buffer.size}]: {how}{moving}"
+    dynamic = bool(group.dynamic_offsets)
+    return access_line(kernel, group.buffer, how, written=written, dynamic=dynamic)

@@ -5,13 +5,12 @@ need not be correctly rounded to float32, which takes a branch for each element.
 """
 
 import functools
-import math
 from collections.abc import Callable
 
 import numpy as np
 from jaxlib.mlir.dialects import arith
 
-from jax_elemwise.ir.dtypes import BF16, F16
+from jax_elemwise.ir.dtypes import BF16, F16, has_exact_reciprocal
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas.builder import Value
 from jax_elemwise.pallas.convert import number_in
@@ -36,8 +35,8 @@ def _newton_step(estimate: Value, factor: Value, product: Value, inverse: Value)
 
 def exact_reciprocal(y: Value) -> Value | None:
     """`1 / y`, if y is a constant power of two."""
-    fraction, exponent = math.frexp(number := number_in(y) or 0.0)
-    return b.literal(y.type, 1 / number) if abs(fraction) == 0.5 and abs(exponent) < 126 else None
+    number = number_in(y) or 0.0
+    return b.literal(y.type, 1 / number) if has_exact_reciprocal(number) else None
 
 
 def _divide(dtype: np.dtype, x: Value, y: Value) -> Value:

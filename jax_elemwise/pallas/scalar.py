@@ -55,9 +55,7 @@ class Emitter:
         name, dtype = inst.primitive.name, inst.operands[0].dtype
         if name in _ANY_DTYPE:
             return _ANY_DTYPE[name](inst, *operands)
-        rule = _rules(dtype)[name]
-        if name in _PARAMETERS:
-            rule = functools.partial(rule, *(dict(inst.params)[key] for key in _PARAMETERS[name]))
+        rule = functools.partial(_rules(dtype)[name], *inst.static_arguments)
         if not b.is_float(dtype) or (dtype.itemsize == 2 and name in _IN_16_BITS):
             return rule(*operands)
         if dtype.itemsize < 4 and name in narrow.ON_BITS:
@@ -207,11 +205,6 @@ _ANY_DTYPE: dict[str, Rule] = {
     "rare": lambda _, condition, cold, hot: arith.select(condition, cold, hot),
     "intrinsic": _intrinsic,
     "nextafter": _nextafter,
-}
-_PARAMETERS = {
-    "integer_pow": ("y",),
-    "round": ("rounding_method",),
-    "reduce_precision": ("exponent_bits", "mantissa_bits"),
 }
 _SAME_IN_LIBDEVICE = (
     *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "erf"),

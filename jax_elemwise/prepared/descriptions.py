@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend import core
 
-from jax_elemwise.analysis import jaxprs
+from jax_elemwise.ir import jaxprs
 from jax_elemwise.quantization import layouts
 
 

@@ -283,7 +283,7 @@ def _exported(
 ) -> tuple[export.Exported, tuple[int, int] | None]:
     """The exported function, and the GPU generation that its kernels need."""
     unplaced = jax.tree.map(lambda x: x.update(sharding=None), args)
-    capability = _capability(device)
+    capability = compat.capability_of(device)
     with compat.mosaic_architecture(capability) if capability else lowering.for_recording():
         exported = export.export(jitted, platforms=[_platform(device)])(*unplaced)
     if exported.nr_devices > 1:
@@ -291,7 +291,7 @@ def _exported(
     if f"@{_KERNEL_CALL}" not in exported.mlir_module():
         return exported, None
     # Kernels are lowered for this process's own GPUs where it has some.
-    return exported, min(filter(None, map(_capability, jax.devices())), default=capability)
+    return exported, min(filter(None, map(compat.capability_of, jax.devices())), default=capability)
 
 
 def _replayed(recording: Recording, device: jax.Device) -> _Specialization:
@@ -332,7 +332,7 @@ def _unreplayable_reason(recording: Recording, device: jax.Device) -> str | None
         return f"it is for {', '.join(recording.exported.platforms)}, and the device is {platform}"
     if recording.capability is None:
         return None
-    if (found := _capability(device) or (0, 0)) < (needed := recording.capability):
+    if (found := compat.capability_of(device) or (0, 0)) < (needed := recording.capability):
         return (
             f"its kernels need compute capability {needed[0]}.{needed[1]}, and the GPU has"
             f" {found[0]}.{found[1]}"
@@ -347,15 +347,10 @@ def _default_device() -> jax.Device:
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
-def _capability(device: jax.Device) -> tuple[int, int] | None:
-    found = re.fullmatch(r"(\d+)\.(\d+)", getattr(device, "compute_capability", ""))
-    return (int(found[1]), int(found[2])) if found else None
-
-
 def _platform(device: jax.Device) -> str:
     if device.platform != "gpu":
         return str(device.platform)
-    return "cuda" if _capability(device) else "rocm"
+    return "cuda" if compat.capability_of(device) else "rocm"
 
 
 def _options(device: jax.Device) -> dict[str, Any] | None:
