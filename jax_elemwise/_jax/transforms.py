@@ -1,7 +1,7 @@
 """Differentiates and batches a jaxpr. JAX's own functions for that are private."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,64 @@ from jax.extend import core
 from jax.interpreters import batching
 
 from jax_elemwise._jax import compat
+
+Function = Callable[..., Sequence[Array]]
+
+
+def interleave(flags: Sequence[bool], flagged: Iterable[Any], others: Iterable[Any]) -> list[Any]:
+    """Takes from `flagged` where a flag is set, and from `others` elsewhere."""
+    sources = (iter(others), iter(flagged))
+    return [next(sources[flag]) for flag in flags]
+
+
+def unflagged(flags: Sequence[bool], items: Iterable[Any]) -> list[Any]:
+    return [x for flag, x in zip(flags, items, strict=True) if not flag]
+
+
+def _of_flagged(function: Function, flags: Sequence[bool], others: Sequence[Any]) -> Function:
+    return lambda *flagged: list(function(*interleave(flags, flagged, others)))
+
+
+def tangent_function(function: Function, perturbed: Sequence[bool]) -> Function:
+    """The map from the inputs and the perturbed ones' tangents to the outputs' tangents."""
+
+    def tangents(*arrays: Array) -> Sequence[Array]:
+        primals, given = arrays[: len(perturbed)], arrays[len(perturbed) :]
+        restricted = _of_flagged(function, perturbed, unflagged(perturbed, primals))
+        return jax.jvp(restricted, (*itertools.compress(primals, perturbed),), given)[1]
+
+    return tangents
+
+
+def transposed_function(
+    function: Function, linear: Sequence[bool], avals: Sequence[Any]
+) -> Function:
+    """The map from the other inputs and all cotangents to the linear inputs' cotangents.
+
+    `avals` are the types of the linear inputs.
+    """
+    count = len(linear) - len(avals)
+
+    def backward(*arrays: Array) -> Sequence[Array]:
+        restricted = _of_flagged(function, linear, arrays[:count])
+        return jax.linear_transpose(restricted, *avals)(list(arrays[count:]))
+
+    return backward
+
+
+def tangent_name(name: str) -> str:
+    return f"{name}_jvp"
+
+
+def transposed_name(name: str) -> str:
+    return f"{name.removesuffix('_jvp')}_vjp"
+
+
+def transposed_jaxpr(closed: core.ClosedJaxpr, linear: Sequence[bool]) -> core.ClosedJaxpr:
+    """The jaxpr of `transposed_function`."""
+    avals = list(itertools.compress(closed.in_avals, linear))
+    trace = jax.make_jaxpr(transposed_function(core.jaxpr_as_fun(closed), linear, avals))
+    return trace(*unflagged(linear, closed.in_avals), *(y.to_ct_aval() for y in closed.out_avals))
 
 
 def tangent_jaxpr(
@@ -20,15 +78,7 @@ def tangent_jaxpr(
     The list says which outputs those are.
     """
     count = len(perturbed)
-
-    def tangents(*arrays: Array) -> list[Array]:
-        def of_perturbed(*varied: Array) -> list[Array]:
-            given = iter(varied)
-            inputs = (next(given) if flag else x for x, flag in zip(arrays, perturbed))
-            return core.jaxpr_as_fun(closed)(*inputs)
-
-        return jax.jvp(of_perturbed, (*itertools.compress(arrays, perturbed),), arrays[count:])[1]
-
+    tangents = tangent_function(core.jaxpr_as_fun(closed), perturbed)
     avals = [aval.to_tangent_aval() for aval in itertools.compress(closed.in_avals, perturbed)]
     traced = jax.make_jaxpr(tangents)(*closed.in_avals, *avals)
     # `jvp` fills in each zero tangent with a constant, which depends on no input's tangent.

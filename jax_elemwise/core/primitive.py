@@ -14,10 +14,9 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jax_elemwise._jax import compat, interop
-from jax_elemwise.core import backends, caching, lowering, products, sharding
+from jax_elemwise.core import autodiff, backends, caching, lowering, products, sharding
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.ir import spec
-from jax_elemwise.ir.basic_block import Var
 from jax_elemwise.ir.portable import evaluate, interpret
 from jax_elemwise.ir.program import Program
 from jax_elemwise.ir.target import Site
@@ -108,61 +107,34 @@ def _static_size(x: Array) -> int:
     return math.prod(n for n in x.shape if isinstance(n, int))
 
 
-def _bind_needed(
-    program: Program, operands: Sequence[Any], avals: Sequence[Any], backend: Backend
-) -> list[Array]:
-    """Binds a derived program without the operands it ignores or the results it only copies."""
-    results = {
-        i: operands[x.index]
-        for i, x in enumerate(program.basic_block().outputs)
-        if isinstance(x, Var) and x.index < len(operands)
-    }
-    computed = [i not in results for i in range(len(avals))]
-    if any(computed):
-        pruned, used = program.pruned(computed)
-        needed = list(itertools.compress(operands, used))
-        values = bind(pruned, *needed, backend=backend) if needed else evaluate(pruned)
-        results.update(zip(itertools.compress(itertools.count(), computed), values, strict=True))
-    return [_expand(results[i], aval) for i, aval in enumerate(avals)]
-
-
-def is_perturbed(tangent: Any) -> bool:
-    """A tangent may be a Python number."""
-    return not isinstance(tangent, ad.Zero) and jax.typeof(tangent).dtype != jax.dtypes.float0
+def _bind_derived(backend: Backend, program: Program, operands: Sequence[Any]) -> list[Array]:
+    """A derivative that is a constant has no operands left, and so nothing to map over."""
+    return bind(program, *operands, backend=backend) if operands else evaluate(program)
 
 
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, program: Program, backend: Backend
 ) -> Any:
     results = elementwise_p.bind(*primals, program=program, backend=backend)
-    perturbed = list(map(is_perturbed, tangents))
-    linear, nonzero = program.tangent(perturbed)
-    avals = [jax.typeof(y).to_tangent_aval() for y in results]
-    operands = [*primals, *itertools.compress(tangents, perturbed)]
-    found = iter(_bind_needed(linear, operands, [*itertools.compress(avals, nonzero)], backend))
-    return results, [
-        next(found) if flag else ad.Zero(aval) for flag, aval in zip(nonzero, avals, strict=True)
-    ]
+    call = functools.partial(_bind_derived, backend)
+    return results, autodiff.jvp(program, primals, tangents, results, call, _expand)
 
 
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, program: Program, backend: Backend
 ) -> list[Any]:
-    linear = [ad.is_undefined_primal(x) for x in operands]
-    nonzero = [not isinstance(c, ad.Zero) for c in cotangents]
-    if not any(nonzero):
-        return [None] * len(operands)
-    given = list(itertools.compress(cotangents, nonzero))
-    backward = program.pruned(nonzero, keep_inputs=True)[0].transposed(linear)
-    targets = [x.aval.to_ct_aval() for x in itertools.compress(operands, linear)]
-    full = [jax.typeof(given[0]).update(dtype=a.dtype, weak_type=a.weak_type) for a in targets]
-    fixed = [x for x in operands if not ad.is_undefined_primal(x)]
-    terms = _bind_needed(backward, [*fixed, *given], full, backend)
-    sums = map(sum_to_type, terms, targets)
-    return [next(sums) if flag else None for flag in linear]
+    def summed(terms: Array, aval: Any) -> Array:
+        """An operand that was broadcast has one term for each element of the results."""
+        full = next(jax.typeof(c) for c in cotangents if not isinstance(c, ad.Zero))
+        return _sum_to_type(
+            _expand(terms, full.update(dtype=aval.dtype, weak_type=aval.weak_type)), aval
+        )
+
+    call = functools.partial(_bind_derived, backend)
+    return autodiff.transpose(program, cotangents, operands, call, summed)
 
 
-def sum_to_type(x: Array, aval: Any) -> Array:
+def _sum_to_type(x: Array, aval: Any) -> Array:
     """Undoes the broadcast of an operand of type `aval`, adding in float32 or wider."""
     x = jnp.asarray(x)
     own = (1,) * (x.ndim - aval.ndim) + aval.shape
@@ -174,21 +146,14 @@ def sum_to_type(x: Array, aval: Any) -> Array:
     return lax.reshape(x, aval.shape)
 
 
-def _remove_dead_code(
-    used_results: list[bool], eqn: core.JaxprEqn
-) -> tuple[list[bool], core.JaxprEqn | None]:
-    if not any(used_results):
-        return [False] * len(eqn.invars), None
-    outvars = list(itertools.compress(eqn.outvars, used_results))
+def _prune(eqn: core.JaxprEqn, used_results: list[bool]) -> tuple[dict[str, Any], list[bool]]:
     program, used = eqn.params["program"].pruned(used_results)
     avals = [x.aval for x in itertools.compress(eqn.invars, used)]
-    if not avals or _result_types(*avals, program=program) != [y.aval for y in outvars]:
+    wanted = [y.aval for y in itertools.compress(eqn.outvars, used_results)]
+    if not avals or _result_types(*avals, program=program) != wanted:
         # An operand that is never read still contributes to the results' shape or sharding.
         program, used = eqn.params["program"].pruned(used_results, keep_inputs=True)
-    invars = list(itertools.compress(eqn.invars, used))
-    return used, eqn.replace(
-        invars=invars, outvars=outvars, params={**eqn.params, "program": program}
-    )
+    return {"program": program}, used
 
 
 def describe(program: Program, *operands: Any, orders: Orders = ()) -> spec.Kernel:
@@ -274,7 +239,7 @@ elementwise_p.def_impl(_impl)
 batching.primitive_batchers[elementwise_p] = _batch
 ad.primitive_jvps[elementwise_p] = _jvp
 ad.primitive_transposes[elementwise_p] = _transpose
-compat.register_dce_rule(elementwise_p, _remove_dead_code)
+compat.register_dce_rule(elementwise_p, functools.partial(autodiff.remove_dead_code, _prune))
 mlir.register_lowering(elementwise_p, _lower_in_context, cacheable=False)
 _cached_p.def_abstract_eval(_twin_types)
 mlir.register_lowering(_cached_p, _lower)

@@ -4,6 +4,7 @@ Each transformation makes another such jaxpr. The derivative recomputes what it 
 operands, so that they are the only residuals.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jax_elemwise._jax import callers, compat, interop, transforms
-from jax_elemwise.core import caching, lowering, primitive
+from jax_elemwise.core import autodiff, caching, lowering
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.fusion import inlining, neighbours, packing, precision, shards, stages
 from jax_elemwise.ir.target import Site
@@ -45,27 +46,39 @@ def _impl(*operands: Array, **params: Any) -> list[Array]:
         raise
 
 
-def _bind_derived(jaxpr: core.ClosedJaxpr, operands: Sequence[Any], **params: Any) -> list[Any]:
-    """Binds a derivative without the operands it ignores or the results it only copies."""
-    given = dict(zip(jaxpr.jaxpr.invars, operands, strict=True))
-    results = [given.get(y) if isinstance(y, core.Var) else None for y in jaxpr.jaxpr.outvars]
-    computed = tuple(y is None for y in results)
-    if not any(computed):
-        return results
-    pruned, used = _pruned(jaxpr, computed)
-    needed = itertools.compress(operands, used)
-    found = iter(fused_p.bind(*needed, jaxpr=pruned, aliases=(), **params))
-    return [next(found) if y is None else y for y in results]
+@dataclasses.dataclass(frozen=True)
+class _Body:
+    """The `autodiff.Body` of a call. Derived jaxprs are cached while their source lives."""
+
+    name: str
+    jaxpr: core.ClosedJaxpr
+
+    def forwarded(self) -> list[int | None]:
+        positions = {x: i for i, x in enumerate(self.jaxpr.jaxpr.invars)}
+        outputs = self.jaxpr.jaxpr.outvars
+        return [positions.get(y) if isinstance(y, core.Var) else None for y in outputs]
+
+    def pruned(
+        self, used_outputs: Sequence[bool], *, keep_inputs: bool = False
+    ) -> tuple["_Body", list[bool]]:
+        jaxpr, used = _pruned(self.jaxpr, tuple(used_outputs), keep_inputs)
+        return _Body(self.name, jaxpr), used
+
+    def tangent(self, perturbed: Sequence[bool]) -> tuple["_Body", list[bool]]:
+        jaxpr, nonzero = _tangent(self.jaxpr, tuple(perturbed))
+        return _Body(transforms.tangent_name(self.name), jaxpr), nonzero
+
+    def transposed(self, linear: Sequence[bool]) -> "_Body":
+        return _Body(transforms.transposed_name(self.name), _transposed(self.jaxpr, tuple(linear)))
+
+    def bind(self, operands: Sequence[Any], **params: Any) -> list[Array]:
+        """Nothing is overwritten under differentiation, as the operands are read again."""
+        return fused_p.bind(*operands, jaxpr=self.jaxpr, name=self.name, **params | {"aliases": ()})
 
 
-@compat.weak_cache
-def _pruned(
-    jaxpr: core.ClosedJaxpr, results: tuple[bool, ...]
-) -> tuple[core.ClosedJaxpr, list[bool]]:
-    return compat.prune_jaxpr(jaxpr, results)
-
-
+_pruned = compat.weak_cache(compat.prune_jaxpr)
 _tangent = compat.weak_cache(transforms.tangent_jaxpr)
+_transposed = compat.weak_cache(transforms.transposed_jaxpr)
 
 
 def _jvp(
@@ -74,59 +87,18 @@ def _jvp(
     *,
     jaxpr: core.ClosedJaxpr,
     name: str,
-    aliases: Aliases,
     **params: Any,
 ) -> Any:
-    del aliases  # the derivative reads the operands again
-    results = fused_p.bind(*primals, jaxpr=jaxpr, name=name, aliases=(), **params)
-    perturbed = tuple(map(primitive.is_perturbed, tangents))
-    linear, nonzero = _tangent(jaxpr, perturbed)
-    operands = [*primals, *itertools.compress(tangents, perturbed)]
-    found = iter(_bind_derived(linear, operands, name=f"{name}_jvp", **params))
-    return results, [
-        next(found) if flag else ad.Zero(aval.to_tangent_aval())
-        for flag, aval in zip(nonzero, jaxpr.out_avals, strict=True)
-    ]
-
-
-@compat.weak_cache
-def _transposed(
-    jaxpr: core.ClosedJaxpr, linear: tuple[bool, ...], nonzero: tuple[bool, ...]
-) -> core.ClosedJaxpr:
-    """The map from the other operands and the nonzero cotangents to the linear ones' cotangents."""
-    forward = core.jaxpr_as_fun(compat.prune_jaxpr(jaxpr, nonzero, keep_inputs=True)[0])
-    fixed = [aval for aval, flag in zip(jaxpr.in_avals, linear, strict=True) if not flag]
-    cotangents = [aval.to_ct_aval() for aval in itertools.compress(jaxpr.out_avals, nonzero)]
-
-    def backward(*arrays: Array) -> Sequence[Array]:
-        def of_tangents(*tangents: Array) -> list[Array]:
-            sources = (iter(arrays), iter(tangents))
-            return forward(*(next(sources[flag]) for flag in linear))
-
-        transpose = jax.linear_transpose(of_tangents, *itertools.compress(jaxpr.in_avals, linear))
-        return transpose(list(arrays[len(fixed) :]))
-
-    return jax.make_jaxpr(backward)(*fixed, *cotangents)
+    body, call = _Body(name, jaxpr), functools.partial(_Body.bind, **params)
+    results = call(body, primals)
+    return results, autodiff.jvp(body, primals, tangents, results, call)
 
 
 def _transpose(
-    cotangents: Sequence[Any],
-    *operands: Any,
-    jaxpr: core.ClosedJaxpr,
-    name: str,
-    aliases: Aliases,
-    **params: Any,
+    cotangents: Sequence[Any], *operands: Any, jaxpr: core.ClosedJaxpr, name: str, **params: Any
 ) -> list[Any]:
-    del aliases
-    linear = tuple(map(ad.is_undefined_primal, operands))
-    nonzero = tuple(not isinstance(c, ad.Zero) for c in cotangents)
-    if not any(nonzero):
-        return [None] * len(operands)
-    given = [x for x in operands if not ad.is_undefined_primal(x)]
-    given += itertools.compress(cotangents, nonzero)
-    backward = _transposed(jaxpr, linear, nonzero)
-    found = iter(_bind_derived(backward, given, name=f"{name.removesuffix('_jvp')}_vjp", **params))
-    return [next(found) if flag else None for flag in linear]
+    call = functools.partial(_Body.bind, **params)
+    return autodiff.transpose(_Body(name, jaxpr), cotangents, operands, call)
 
 
 def _batch(
@@ -145,26 +117,17 @@ def _batch(
 
 def _part(
     jaxpr: core.ClosedJaxpr, aliases: Aliases, results: Sequence[bool]
-) -> tuple[core.ClosedJaxpr, list[bool], Aliases]:
-    """The jaxpr of some results, the operands that it takes, and its aliases."""
-    pruned, used = _pruned(jaxpr, tuple(results))
+) -> tuple[dict[str, Any], list[bool]]:
+    """The jaxpr and aliases of a call for some of the results, and the operands that it takes."""
+    pruned, used = _pruned(jaxpr, tuple(results), False)
     kept = tuple((sum(used[:i]), sum(results[:j])) for i, j in aliases if used[i] and results[j])
-    return pruned, used, kept
+    return {"jaxpr": pruned, "aliases": kept}, used
 
 
-def _remove_dead_code(
-    used_results: list[bool], eqn: core.JaxprEqn
-) -> tuple[list[bool], core.JaxprEqn | None]:
-    if not any(used_results):
-        return [False] * len(eqn.invars), None
-    if all(used_results):
-        return [True] * len(eqn.invars), eqn
-    jaxpr, used, aliases = _part(eqn.params["jaxpr"], eqn.params["aliases"], used_results)
-    return used, eqn.replace(
-        invars=list(itertools.compress(eqn.invars, used)),
-        outvars=list(itertools.compress(eqn.outvars, used_results)),
-        params={**eqn.params, "jaxpr": jaxpr, "aliases": aliases},
-    )
+def _prune(eqn: core.JaxprEqn, used_results: list[bool]) -> tuple[dict[str, Any], list[bool]]:
+    if all(used_results):  # the call was pruned when it was bound
+        return {}, [True] * len(eqn.invars)
+    return _part(eqn.params["jaxpr"], eqn.params["aliases"], used_results)
 
 
 def _with_ops(*operands: Array, jaxpr: core.ClosedJaxpr, **_: Any) -> list[Array]:
@@ -201,10 +164,8 @@ def _bind_in_parts(
         return _cached_p.bind(*operands, jaxpr=jaxpr, aliases=aliases, **params)
     results: dict[int, Array] = {}
     for group in groups:
-        part, used, kept = _part(jaxpr, aliases, [j in group for j in range(len(jaxpr.out_avals))])
-        found = _cached_p.bind(
-            *itertools.compress(operands, used), jaxpr=part, aliases=kept, **params
-        )
+        part, used = _part(jaxpr, aliases, [j in group for j in range(len(jaxpr.out_avals))])
+        found = _cached_p.bind(*itertools.compress(operands, used), **part, **params)
         results.update(zip(sorted(group), found, strict=True))
     return [results[j] for j in range(len(results))]
 
@@ -239,7 +200,7 @@ fused_p.def_impl(_impl)
 batching.fancy_primitive_batchers[fused_p] = _batch
 ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose
-compat.register_dce_rule(fused_p, _remove_dead_code)
+compat.register_dce_rule(fused_p, functools.partial(autodiff.remove_dead_code, _prune))
 mlir.register_lowering(fused_p, _lower_in_context, cacheable=False)
 mlir.register_lowering(_cached_p, _lower)
 interop.register(fused_p, _with_ops)

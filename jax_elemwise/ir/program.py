@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -81,6 +81,11 @@ class Program:
     ) -> "Program":
         return Program(name, jaxpr, self.reference and functools.partial(reference, self.reference))
 
+    def forwarded(self) -> list[int | None]:
+        """For each output, the position of the input that it merely returns, if any."""
+        code = self.basic_block()
+        return [code.inputs.index(y) if y in code.inputs else None for y in code.outputs]
+
     def pruned(
         self, used_outputs: Sequence[bool], *, keep_inputs: bool = False
     ) -> tuple["Program", list[bool]]:
@@ -93,9 +98,9 @@ class Program:
 
             def reference(whole: Callable[..., Any], *arrays: Array) -> list[Array]:
                 shape = arrays[0].shape if arrays else ()
-                unused = itertools.compress(self.inputs, (not flag for flag in used_inputs))
+                unused = transforms.unflagged(used_inputs, self.inputs)
                 fillers = (compat.convert(jnp.ones(shape), x.dtype, x.weak_type) for x in unused)
-                results = whole(*_interleave(used_inputs, arrays, fillers))
+                results = whole(*transforms.interleave(used_inputs, arrays, fillers))
                 return list(itertools.compress(results, used_outputs))
 
             return self._derive(self.name, jaxpr, reference), used_inputs
@@ -113,49 +118,28 @@ class Program:
                 jaxpr, nonzero = transforms.tangent_jaxpr(self.jaxpr, perturbed)
 
             def reference(whole: Callable[..., Any], *arrays: Array) -> list[Array]:
-                primals, tangents = arrays[: len(perturbed)], arrays[len(perturbed) :]
-                varied, fixed = _partition(perturbed, primals)
-                _, results = jax.jvp(_closed_over(whole, perturbed, fixed), varied, tangents)
+                results = transforms.tangent_function(whole, perturbed)(*arrays)
                 return list(itertools.compress(results, nonzero))
 
-            return self._derive(f"{self.name}_jvp", jaxpr, reference), list(nonzero)
+            return self._derive(transforms.tangent_name(self.name), jaxpr, reference), nonzero
 
         return self._memo(("tangent", *perturbed), make)
 
     def transposed(self, linear: Sequence[bool]) -> "Program":
         """The map from the other inputs and all cotangents to the linear inputs' cotangents."""
-        varied, fixed = _partition(linear, self.inputs)
+        varied = list(itertools.compress(self.inputs, linear))
 
-        def backward(forward: Callable[..., Any], *arrays: Array) -> Sequence[Array]:
-            given, cotangents = arrays[: len(fixed)], list(arrays[len(fixed) :])
-            types = [
-                jax.typeof(cotangents[0]).update(dtype=x.dtype, weak_type=x.weak_type)
-                for x in varied
-            ]
-            return jax.linear_transpose(_closed_over(forward, linear, given), *types)(cotangents)
+        def reference(whole: Callable[..., Any], *arrays: Array) -> Sequence[Array]:
+            full = jax.typeof(arrays[-1])
+            avals = [full.update(dtype=x.dtype, weak_type=x.weak_type) for x in varied]
+            return transforms.transposed_function(whole, linear, avals)(*arrays)
 
         def make() -> Program:
-            name = self.name.removesuffix("_jvp") + "_vjp"
-            traced = trace(name, functools.partial(backward, self), [*fixed, *self.outputs])
-            return self._derive(name, traced.jaxpr, backward)
+            with compat.neutral_settings():
+                jaxpr = transforms.transposed_jaxpr(self.jaxpr, linear)
+            return self._derive(transforms.transposed_name(self.name), jaxpr, reference)
 
         return self._memo(("transposed", *linear), make)
-
-
-def _partition(flags: Sequence[bool], items: Sequence[Any]) -> tuple[tuple[Any, ...], ...]:
-    pairs = list(zip(flags, items, strict=True))
-    return tuple(tuple(x for flag, x in pairs if flag == side) for side in (True, False))
-
-
-def _interleave(flags: Sequence[bool], flagged: Iterable[Any], others: Iterable[Any]) -> list[Any]:
-    sources = (iter(others), iter(flagged))
-    return [next(sources[flag]) for flag in flags]
-
-
-def _closed_over(
-    function: Callable[..., Any], varied: Sequence[bool], fixed: Sequence[Any]
-) -> Callable[..., list[Array]]:
-    return lambda *xs: list(function(*_interleave(varied, xs, fixed)))
 
 
 def trace(
