@@ -95,6 +95,8 @@ def verdict(kernel: spec.Kernel, site: Site) -> Verdict:
 def _eager_verdict(kernel: spec.Kernel) -> Verdict:
     insts = max((len(x.basic_block().instructions) for x in kernel.programs), default=0)
     hot = max((len(x.hot_path(DIALECT).instructions) for x in kernel.programs), default=0)
+    if not any(any(x.basic_block().reads()) for x in kernel.programs):
+        return Verdict(False, "XLA fills an array with a constant as fast")
     # In XLA's count, an instruction may gain two conversions or a barrier.
     operations, plain = 3 * insts * _points(kernel), _is_plain(kernel, max(insts, hot))
     gains = _gains_eagerly(kernel, operations, plain) or spec.traffic(kernel) >= _PLAIN_BYTES

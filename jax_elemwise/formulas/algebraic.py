@@ -7,7 +7,8 @@ from jax import Array, lax
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.pairs import product_minus, sum_pair, upper_half
 from jax_elemwise.formulas.precision import digits, is_low_precision
-from jax_elemwise.ir.intrinsics import approx_reciprocal, approx_sqrt, mad
+from jax_elemwise.ir.features import Feature, if_feature
+from jax_elemwise.ir.intrinsics import approx_reciprocal, approx_sqrt, mad, rare
 
 
 def _divide(a: Array | float, b: Array, dtype: np.dtype) -> Array:
@@ -107,7 +108,14 @@ def squareplus(x: Array, b: Array, dtype: np.dtype) -> Array:
     """(root + a) / 2 at a. At -a the difference would cancel, and b / (2 (root + a)) does not."""
     unit, inverse, a = _normalized(x, b)
     total = a + _root(mad(a, a, b * inverse * inverse), dtype)
-    return jnp.where(x < 0, 0.5 * _divide(b * inverse, total, dtype), 0.5 * total * unit)
+    scaled = jnp.where(x < 0, 0.5 * _divide(b * inverse, total, dtype), 0.5 * total * unit)
+    # A vector unit skips the scaling while the square is far from both ends of the range.
+    square = mad(x, x, b)
+    total = abs(x) + lax.sqrt(square)
+    ordinary = (square > 2.0**-100) & (square < 2.0**100)
+    quick = rare(~ordinary, cold=scaled, hot=0.5 * jnp.where(x < 0, b / total, total))
+    fused = if_feature(Feature.FMA, then=quick, otherwise=scaled)
+    return if_feature(Feature.FAST_DIVISION, then=fused, otherwise=scaled)
 
 
 def _bounded(x: Array) -> Array:

@@ -236,13 +236,19 @@ def wrapping_power(x: Array, n: Array) -> Array:
     if dtype.itemsize < 4:  # a register's upper bits do no harm, and extending a sign takes a step
         x, n = (_in_a_word(v.astype(f"u{dtype.itemsize}").astype(np.int32)) for v in (x, n))
         but_two += 2**limits.bits
-    result, square = jnp.ones_like(x), x
+    result, square, partial = jnp.ones_like(x), x, []
     for bit in range(squarings):
         result = jnp.where(n & (1 << bit) != 0, result * square, result)
         square = square * square
+        partial.append(result)
     rest = n >> squarings
     vanishes = (x & 1 == 0) & (rest > 1)
     if limits.min < 0:  # only for 1 and -1 is x + 1 either 2 or 0
         vanishes |= (n & limits.min != 0) & ((x + 1) & but_two != 0)
     result = jnp.where(vanishes, 0, result * (1 + rest * (square - 1)))
-    return (_in_a_word(result) if dtype.itemsize < 4 else result).astype(dtype)
+    if dtype.itemsize < 4:
+        return _in_a_word(result).astype(dtype)
+    # Larger exponents overflow for every base but 0 and ±1, so a vector unit stops early.
+    bits = limits.bits.bit_length() - 1
+    early = intrinsics.rare(n >> bits != 0, cold=result, hot=partial[bits - 1])
+    return if_feature(Feature.VECTOR_MATH, then=early, otherwise=result)

@@ -19,6 +19,11 @@ Direction = Literal["down", "up", "zero", "euclid"]
 def integer_quotient(x: Array, y: Array, direction: Direction) -> Array:
     """`x / y` rounded in `direction`, wrapping on overflow. Unspecified for a zero divisor."""
     xla = _from_truncated(lax.div(x, y), x, y, direction)
+    if x.dtype.itemsize == 8:
+        huge = _is_huge(x) | _is_huge(y)
+        quick = intrinsics.rare(huge, cold=xla, hot=_by_float64(x, y, direction))
+        fused = if_feature(Feature.FMA, then=quick, otherwise=xla)
+        xla = if_feature(Feature.FAST_DIVISION, then=fused, otherwise=xla)
     if x.dtype.itemsize > 2:
         kernel = _from_truncated(_by_multiplier(x, y), x, y, direction)
         return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=kernel, otherwise=xla)
@@ -44,6 +49,25 @@ def _from_truncated(quotient: Array, x: Array, y: Array, direction: Direction) -
     if direction == "down":
         return quotient - ((rest != 0) & negative)
     return quotient + ((rest != 0) & ~negative)
+
+
+def _is_huge(x: Array) -> Array:
+    return (x + 2**50).astype(np.uint64) >> 51 != 0 if x.dtype.kind == "i" else x >> 50 != 0
+
+
+def _by_float64(x: Array, y: Array, direction: Direction) -> Array:
+    """For 64-bit integers under 2^50 in size, whose rounded quotient never crosses an integer.
+
+    No processor divides vectors of integers. Adding the bits of 1.5 * 2^52 converts both ways.
+    """
+    offset = np.float64(1.5 * 2**52)
+    word = offset.view(x.dtype)
+    a, b = (lax.bitcast_convert_type(v + word, np.float64) - offset for v in (x, y))
+    if direction == "euclid":
+        whole = _times_sign(lax.floor(a / lax.abs(b)), b)
+    else:
+        whole = {"down": lax.floor, "up": lax.ceil, "zero": intrinsics.truncate}[direction](a / b)
+    return lax.bitcast_convert_type(whole + offset, x.dtype) - word
 
 
 def _by_multiplier(x: Array, y: Array) -> Array:

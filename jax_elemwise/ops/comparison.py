@@ -126,7 +126,12 @@ def isnan(x: ArrayLike, /) -> Array:
       >>> je.isnan(jnp.array([1.0, np.nan, np.inf, -np.inf]))
       Array([False,  True, False, False], dtype=bool)
     """
-    return elementwise("isnan", jnp.isnan, x)
+    return elementwise("isnan", _isnan, x, like=jnp.isnan)
+
+
+def _isnan(x: Array) -> Array:
+    """A kernel need not read integers to know the answer."""
+    return jnp.isnan(x) if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.zeros_like(x, bool)
 
 
 @op()

@@ -21,7 +21,7 @@ FIXED_POINT = [r for r in ROWS if r.name in ("rmulh", "round_shr_saturate")]
 def edges(dtype):
     """The ends of the range, powers of two and their neighbours, and small and random values."""
     info = np.iinfo(dtype)
-    centres = [0, 3, 7, info.bits, info.max, *(2**k for k in range(7, info.bits, 8))]
+    centres = [0, 3, 7, 2**50, 2**53, info.bits, info.max, *(2**k for k in range(7, info.bits, 8))]
     near = {sign * c + step for c in centres for sign in (1, -1) for step in (-1, 0, 1)}
     chosen = np.array(sorted(n for n in near if info.min <= n <= info.max), dtype)
     return np.concatenate(
