@@ -52,7 +52,7 @@ def _private(module: str, *names: str, loss: str) -> Any:
 
 
 def pass_unsupported_reason(platform: str) -> str | None:
-    """Why this JAX must not run the pass. It edits scheduled HLO, where a slip overwrites data."""
+    """Why this JAX must not run the pass. It edits scheduled HLO, where errors corrupt data."""
     if JAX_VERSION[:2] > NEWEST_TESTED:
         tested, found = (".".join(map(str, v)) for v in (NEWEST_TESTED, JAX_VERSION))
         return f"it is tested up to JAX {tested}, and this is {found}"

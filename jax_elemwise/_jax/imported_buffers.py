@@ -2,8 +2,8 @@
 
 JAX's own buffers start at a multiple of 256 bytes. An import keeps its producer's address, so that
 of PyTorch's `t[4:]` is 16 bytes further on: enough for XLA's kernels, and refused by Mosaic's. A
-compiled program cannot see an address, so the import is the only place where a cure costs other
-arrays nothing.
+compiled program cannot see an address, so the import is the one place to realign an array
+at no cost to the others.
 """
 
 import functools

@@ -1,7 +1,7 @@
-"""Teaches JAX's other interpreters a primitive: `checkify`, `jet`, `sparsify` and Pallas.
+"""Registers a primitive with JAX's other interpreters: `checkify`, `jet`, `sparsify` and Pallas.
 
 Each knows only JAX's primitives, so each is shown an equivalent written with those. Modules that
-are slow to import, or that load CUDA, are taught only once somebody else imports them.
+are slow to import, or that load CUDA, get their rules only once somebody else imports them.
 """
 
 import functools
@@ -22,26 +22,28 @@ _log = logging.getLogger(__name__)
 def register(primitive: core.Primitive, equivalent: Callable[..., Sequence[Array]]) -> None:
     """`equivalent(*operands, **params)` computes the primitive's results with JAX's primitives."""
     compat.register_checkify_rule(primitive, equivalent)
-    teachers = {
+    installers = {
         **compat.PALLAS_LOWERINGS,
-        "jax.experimental.jet": _teach_jet,
-        "jax.experimental.sparse.transform": _teach_sparsify,
+        "jax.experimental.jet": _add_jet_rule,
+        "jax.experimental.sparse.transform": _add_sparse_rule,
     }
-    for name, teach in teachers.items():
-        wrapt.register_post_import_hook(functools.partial(_try, teach, primitive, equivalent), name)
+    for name, install in installers.items():
+        wrapt.register_post_import_hook(
+            functools.partial(_try, install, primitive, equivalent), name
+        )
 
 
 def _try(
-    teach: Callable[..., None], primitive: core.Primitive, equivalent: Any, module: Any
+    install: Callable[..., None], primitive: core.Primitive, equivalent: Any, module: Any
 ) -> None:
     # This runs inside somebody else's import, which a newer JAX's internals must not break.
     try:
-        teach(module, primitive, equivalent)
+        install(module, primitive, equivalent)
     except (AttributeError, TypeError):
         _log.warning("%s will not know jax_elemwise's ops", module.__name__, exc_info=True)
 
 
-def _teach_jet(jet: Any, primitive: core.Primitive, equivalent: Callable[..., Any]) -> None:
+def _add_jet_rule(jet: Any, primitive: core.Primitive, equivalent: Callable[..., Any]) -> None:
     def rule(primals: Sequence[Array], series: Sequence[Any], **params: Any) -> Any:
         _, terms = jet.jet2(functools.partial(equivalent, **params), primals, series)
         return primitive.bind(*primals, **params), terms
@@ -49,7 +51,9 @@ def _teach_jet(jet: Any, primitive: core.Primitive, equivalent: Callable[..., An
     jet.jet_rules[primitive] = rule
 
 
-def _teach_sparsify(sparse: Any, primitive: core.Primitive, equivalent: Callable[..., Any]) -> None:
+def _add_sparse_rule(
+    sparse: Any, primitive: core.Primitive, equivalent: Callable[..., Any]
+) -> None:
     def rule(environment: Any, *operands: Any, **params: Any) -> Any:
         avals = sparse.spvalues_to_avals(environment, operands)
         with jax.disable_jit():  # BCSR has no rule for a nested `jit`

@@ -1,1 +1,1 @@
-"""`explain` and the demo."""
+"""`explain`, the demo and the device check."""

@@ -13,9 +13,10 @@ _SHORT_NAMES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i"}
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """An array. It is drawn from `choices` if there are any. Floats are else uniform over `domain`.
+    """A random array, drawn from `choices` if there are any.
 
-    `normal` ones are standard normal instead, folded to above the domain's start if it has one.
+    Otherwise floats are uniform over `domain`. If `normal`, they are standard normal, or where the
+    domain has a finite start, that start plus the magnitude of a standard normal.
     """
 
     shape: tuple[int, ...]

@@ -25,10 +25,10 @@ def real(q: Array, scale: Array, zero_point: Array) -> Array:
 
 
 def nearly_real(q: Array, scale: Array, zero_point: Array) -> Array:
-    """`real` in one instruction fewer, for the scale rounded to 22 bits.
+    """`real` in one instruction fewer, with the scale rounded to 22 bits.
 
-    That makes `ROUNDER * scale` exact, so a fused product removes the rounder as it scales. Zero
-    is still zero, and equal scales still cancel.
+    `ROUNDER * scale` is then exact, so `(q + ROUNDER) * scale - ROUNDER * scale` is one fused
+    multiply-add. Zero is still zero, and equal scales still cancel.
     """
     short = narrowing.as_float((bits_of(scale) + 2) & ~3)
     fast = intrinsics.mad(narrowing.biased(q, zero_point), short, -ROUNDER * short)
@@ -71,8 +71,9 @@ def _float64_quotient(x: Array, scale: Array) -> Array:
 def _nearest_quotient(x: Array, scale: Array) -> Array:
     """`rint` of the correctly rounded `x / scale`, for XLA, whose quotient may be a few ULP off.
 
-    The estimate only names the nearest tie. The exact residual then says on which side of it the
-    quotient lies, or that it is within half a ULP, and so rounds to the tie itself.
+    The estimate only picks the nearest tie: 2.5 for an estimate of 2.4999. The exact residual `x -
+    2.5 scale` then says on which side of it the quotient lies, or that it is within half a ULP, and
+    so rounds to the tie itself.
     """
     size, step = _within_range(lax.abs(x), scale)
     below = lax.floor(jnp.minimum(size / step, _BEYOND))
@@ -91,7 +92,7 @@ def _nearest_by_float64(x: Array, scale: Array) -> Array:
 
 
 def _within_range(x: Array, scale: Array) -> tuple[Array, Array]:
-    """Both times a power of two, after which nothing derived from the scale is subnormal."""
+    """Scales x and `scale` by one power of two, so that no later step is subnormal."""
     factor = jnp.where(scale < 1, np.float32(2.0**62), np.float32(2.0**-62))
     return _shielded(x * factor), _shielded(scale * factor)
 

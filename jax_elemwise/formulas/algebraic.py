@@ -12,7 +12,7 @@ from jax_elemwise.ir.intrinsics import approx_reciprocal, approx_sqrt, mad, rare
 
 
 def _divide(a: Array | float, b: Array, dtype: np.dtype) -> Array:
-    """For 2^-126 <= b <= 2^126."""
+    """a / b, for 2^-126 <= b <= 2^126."""
     return a * approx_reciprocal(b) if is_low_precision(dtype) else a / b
 
 

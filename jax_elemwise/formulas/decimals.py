@@ -46,7 +46,7 @@ def rounded(x: Array, decimals: int, dtype: np.dtype) -> Array:
 
 
 def _by_fused_products(x: Array, decimals: int) -> Array:
-    """For a kernel, and a power of ten that the float type holds exactly."""
+    """Rounds with fused multiply-adds, if the float type holds the power of ten exactly."""
     power, size = 10.0 ** abs(decimals), lax.abs(x)
     whole = 2.0 ** jnp.finfo(x.dtype).nmant  # floats from here on have no fraction
 
@@ -69,7 +69,7 @@ def _by_fused_products(x: Array, decimals: int) -> Array:
 
 
 def _by_division(x: Array, decimals: int) -> Array:
-    """For a power of ten so short that its product with half a significand is exact."""
+    """Rounds by dividing, if the power of ten times half a significand is exact."""
     power, size = 10.0 ** abs(decimals), lax.abs(x)
     # `abs` stops LLVM from fusing the product into the next sums.
     scaled = lax.abs(x * power) if decimals > 0 else size / power

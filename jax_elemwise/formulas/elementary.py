@@ -91,7 +91,7 @@ def _in_float32_or_wider(formula: Callable[..., Array]) -> Callable[..., Array]:
 def formula_for(
     table: dict[str, Callable[..., Array]], step: Instruction
 ) -> Callable[..., Array] | None:
-    """What stands in for the step in a dialect that takes its functions from `table`."""
+    """What stands in for `inst` in a dialect that takes its functions from `table`."""
     if step.name not in table or (first := step.operands[0]).dtype not in FLOATS:
         return None
     if step.name == "polygamma" and first != Constant.of(1, first.dtype):

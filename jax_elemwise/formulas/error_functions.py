@@ -42,7 +42,7 @@ def erf(x: Array, dtype: np.dtype) -> Array:
         return _double_erf(x, dtype=dtype)
     # From this bound on, erf rounds to 1.
     result = _erf_from(x, jnp.where(abs(x) > 3.92, 0, horner(abs(x) - 1, fits.ERF_FAR) ** 4))
-    # The shorter formula is for routes that flush, as its first step is an eighth of the result.
+    # The vector formula underflows early, so it suits only targets that flush subnormals anyway.
     return variant(Feature.VECTOR_MATH, vector.single_erf, x, otherwise=result)
 
 
@@ -53,7 +53,7 @@ def _double_erf(x: Array, dtype: np.dtype) -> Array:
 
 
 def _erf_from(x: Array, tail: Array) -> Array:
-    """Given erfc(|x|) from 1 on."""
+    """erf(x), given `tail`, which is erfc(|x|) wherever |x| >= 1."""
     near = mad(x, horner(x * x, fits.ERF_NEAR[x.dtype.itemsize]), x)
     return jnp.where(abs(x) < 1, near, copysign(1 - tail, x))
 
@@ -79,10 +79,10 @@ def erfc(x: Array, dtype: np.dtype) -> Array:
 
 
 def scaled_inverse(x: Array, below: Array, above: Array, dtype: np.dtype) -> Array:
-    """erfinv(x), given 1 - x and 1 + x, which keep their digits in the tails. A factor in the first
-    operand carries over to the result.
+    """erfinv(x), given `below` = 1 - x and `above` = 1 + x, which keep their digits in the tails.
 
-    The ratio to x is smooth in w = -log(1 - x²), and tends to sqrt(w).
+    The result is x times a ratio that is smooth in w = -log(1 - x²), and tends to sqrt(w). So
+    passing c x as the first operand gives c erfinv(x).
     """
     if is_low_precision(dtype):
         # The factor keeps a subnormal operand out of the logarithm.

@@ -76,7 +76,7 @@ def selu(x: Array, dtype: np.dtype) -> Array:
 
 
 def _ratio_pair(x: Array, alpha: Array, dtype: np.dtype) -> tuple[Array, Array | None]:
-    """x / alpha, and for a long result what its rounding lost."""
+    """x / alpha, and its rounding error unless the result is of low precision."""
     if is_low_precision(dtype):
         return x * (1 / alpha), None
     z = x * (1 / alpha)

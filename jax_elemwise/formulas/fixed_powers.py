@@ -50,7 +50,7 @@ def power(x: Array, n: int, dtype: np.dtype) -> Array:
 
 
 def _by_pairs(x: Array, n: int) -> Array:
-    """For x >= 0. A pair is half a significand, whose products are exact, and the rest."""
+    """x^n for x >= 0, on pairs: half a significand, whose products are exact, and the rest."""
     count = abs(n)
     # Then only the last product can overflow, and no infinities cancel.
     x = jnp.minimum(x, 2.0 ** ((jnp.finfo(x.dtype).maxexp + 1) / count))

@@ -84,7 +84,7 @@ def _tanh_cutoff(x: Array) -> float:
 
 
 def _tanh_decay(a: Array) -> Exponential:
-    """Of -z, as GELU_CUBIC a (a^2 + GELU_LINEAR / GELU_CUBIC)."""
+    """`HEADROOM exp(-z)`, with z = GELU_CUBIC a (a^2 + GELU_LINEAR / GELU_CUBIC)."""
     u, w = constant_times(-GELU_CUBIC / EXACT_LN2, a), square_plus(a, GELU_LINEAR / GELU_CUBIC)
     return exp2_of_product(u, w, lambda a: a * _z_over_x(a, -LOG2E), a)
 

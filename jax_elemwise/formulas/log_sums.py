@@ -1,7 +1,7 @@
 """logaddexp and logaddexp2, as `larger + log1p(base^(smaller - larger))`.
 
 The two terms cancel where the powers add up to about 1. A float32 or float64 result is then
-accurate only relative to the larger operand. A shorter one is recomputed with extra digits.
+accurate only relative to the larger operand. A narrower one is recomputed with extra digits.
 """
 
 import math

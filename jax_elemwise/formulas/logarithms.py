@@ -32,13 +32,13 @@ def log2_near_one(d: Array, elsewhere: Array) -> Array:
 
 
 def low_precision_log2(x: Array, dtype: np.dtype) -> Array:
-    """Within 2^-17, for a power to magnify."""
+    """log2(x) within 2^-17, which leaves room for `power` to magnify the error."""
     d = x - 1
     return jnp.where(abs(d) < 1 / 32, d * horner(d, fits.LOG2_CLOSE), _hardware_log2(x, dtype))
 
 
 def _hardware_log2(x: Array, dtype: np.dtype) -> Array:
-    """Of the narrow types, only bfloat16 reaches float32's subnormal numbers."""
+    """Keeps subnormals only for bfloat16, the one narrow type that reaches those of float32."""
     return full_range_log2(x) if dtype == jnp.bfloat16 else approx_log2(x)
 
 

@@ -2,7 +2,7 @@
 
 Throughout, a = |x| and e = exp(-a), so that sigmoid(-a) = e / (1 + e) keeps its precision in the
 tail. Each formula has a short first derivative, whose own derivative is written with `sigmoid` so
-that every higher order follows. A `low` is the rounding error of an argument that was computed.
+that every higher order follows. `low` is the rounding error of a computed argument.
 """
 
 from collections.abc import Callable
@@ -50,7 +50,7 @@ def _sigmoid(x: Array, low: Array | None, dtype: np.dtype) -> Array:
 
 
 def _over_one_plus(numerator: Array, part: Array) -> Array:
-    """`quotient`, for formulas that can afford to round the divisor where division is exact."""
+    """`numerator / (1 + part)`. Where division is correctly rounded, it rounds the divisor."""
     careful = quotient(numerator, 1, part)
     if bits(part) == 64:
         return careful
@@ -115,23 +115,24 @@ def sigmoid_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
     return _sigmoid(*sum_pair(a, b), dtype)
 
 
-# x sigmoid(z(x)) for an odd z: silu, and the tanh form of gelu. It exceeds its value at -a by
-# max(x, 0), and with w = a z'(a) its slope at -a is e (1 - w + e) / (1 + e)^2, one minus that at a.
+# silu and the tanh form of gelu are f(x) = x sigmoid(z(x)) for an odd z. So
+#   f(x) = max(x, 0) + f(-a),    f'(-a) = e (1 - w + e) / (1 + e)^2,    f'(a) = 1 - f'(-a),
+# with e = exp(-z(a)) and w = a z'(a).
 
 
 def self_gated(x: Array, a: Array, power: Exponential) -> Array:
-    """`power` is the exponential of -z(a)."""
+    """x sigmoid(z(x)), given `power` = `HEADROOM exp(-z(a))`."""
     tail = _over_one_plus(a * power.value, power.value * DROP)
     return mad(tail, -DROP, positive_part(x))
 
 
 def self_gated_slope(x: Array, power: Exponential, bracket: Callable[[Array], Array]) -> Array:
-    """`bracket(e)` is 1 - w + e."""
+    """The derivative of `self_gated`, given `bracket(e)` = 1 - w + e."""
     return mirrored_slope(x, _over_square(bracket(_dropped(power.value)), power))
 
 
 def low_precision_self_gated_slope(x: Array, scaled: Array, w: Array) -> Array:
-    """`scaled` is the low-precision exponential of -z(a)."""
+    """The same, given `scaled` = `LOW_PRECISION_HEADROOM exp(-z(a))`."""
     inverse = approx_reciprocal(scaled + LOW_PRECISION_HEADROOM)
     return mirrored_slope(x, scaled * mad(w * inverse, -LOW_PRECISION_HEADROOM, 1) * inverse)
 
@@ -185,7 +186,7 @@ def _product_pair(x: Array, beta: Array, dtype: np.dtype) -> tuple[Array, Array 
 
 
 def _scaled_decay(x: Array, beta: Array, dtype: np.dtype) -> tuple[Array, Array]:
-    """The far exponential of -|beta x|."""
+    """exp(-|beta x|), as the two factors that `far_exponential` returns."""
     z, low = _product_pair(x, beta, dtype)
     if low is not None:
         low = jnp.where(abs(z) < cutoff(z), jnp.where(z < 0, low, -low), 0)

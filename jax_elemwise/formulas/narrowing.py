@@ -9,7 +9,7 @@ from jax_elemwise.formulas.significands import bits_of
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.features import Feature, if_feature
 
-# The rounder is for kernels only: XLA would cancel the constant.
+# The bits of `ROUNDER`. Only kernels use it, as XLA would cancel the constant.
 _ROUNDER_BITS = 0x4B400000
 
 
@@ -51,7 +51,7 @@ def saturated(x: Array, dtype: np.dtype) -> Array:
             return _clamped(wide, low, high).astype(dtype)
         if jnp.iinfo(x.dtype).max <= float(jnp.finfo(dtype).max):
             return x.astype(dtype)
-    # A type that an integer can overflow is so short that float32 holds its whole range exactly.
+    # A type that an integer can overflow is so narrow that float32 holds its whole range exactly.
     wide = x.astype(np.float64 if np.float64 in (x.dtype, dtype) else np.float32)
     if jnp.issubdtype(dtype, jnp.floating):
         limits = jnp.finfo(dtype)

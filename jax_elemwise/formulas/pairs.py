@@ -38,7 +38,7 @@ def product_minus(a: Array, b: Array, c: Array) -> Array:
 
 
 def leading(x: Array) -> Array:
-    """As much of x as `mad` multiplies exactly on each route."""
+    """x where `mad` is fused, and otherwise its upper half, whose products are exact."""
     return if_feature(Feature.FMA, then=x, otherwise=upper_half(x))
 
 

@@ -145,7 +145,7 @@ def power(x: Array, y: Array, dtype: np.dtype) -> Array:
 
 
 def _prescale(alpha: Array, shrinking: Array) -> Array:
-    """A factor for alpha, where a later product may bring back a value that has underflowed."""
+    """2^24 where alpha x^beta may underflow before a later factor enlarges it, and else 1."""
     room = abs(alpha) < 2.0 ** (jnp.finfo(alpha.dtype).maxexp - 28)
     return jnp.where(shrinking & room, 2.0**24, jnp.ones_like(alpha))
 
@@ -220,7 +220,7 @@ def integer_power(x: Array, n: Array, dtype: np.dtype) -> Array:
 
 
 def _in_a_word(x: Array) -> Array:
-    """LLVM would narrow the arithmetic to 16 bits, which costs a GPU a conversion a step."""
+    """Keeps x in 32 bits. LLVM would narrow it to 16, and a GPU would then convert often."""
     return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=intrinsics.barrier(x), otherwise=x)
 
 

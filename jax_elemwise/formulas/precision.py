@@ -43,7 +43,8 @@ def digits(x: Array) -> int:
 def rounder(dtype: DTypeLike) -> float:
     """Floats near this one are spaced by 1.
 
-    Adding it rounds a small number to an integer, which then sits in the low bits of the sum.
+    Adding it rounds a small number to an integer, which then sits in the low bits of the sum. In
+    float32 it is 0x4B400000, and adding 2.7 gives 0x4B400003.
     """
     return 1.5 * 2.0 ** jnp.finfo(dtype).nmant
 

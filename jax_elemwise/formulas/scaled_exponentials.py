@@ -39,7 +39,7 @@ LOW_PRECISION_HEADROOM, LOW_PRECISION_DROP = (
 
 
 def cutoff(x: Array) -> float:
-    """The largest a for which `exponential(-a)` holds. Even 1000 exp(-a) rounds to zero there."""
+    """The largest a for which `exponential(-a)` is valid. Even 1000 exp(-a) rounds to 0 there."""
     return 115.0 if bits(x) == 32 else 760.0
 
 
@@ -75,7 +75,11 @@ def _nearest_power(a: Array, b: Any, shift: Any) -> tuple[Array, Array]:
 
 
 def exponential(x: Array, low: Array | None = None, *, shift: Any = HEADROOM_BITS) -> Exponential:
-    """`2^shift exp(x + low)` for |low| < 1, from x + low = n ln(2) + r."""
+    """`2^shift exp(x + low)` for |low| < 1, from x + low = n ln(2) + r.
+
+    For x = -100, n is -144 and r is -0.187. 2^-144 is subnormal in float32, but with a shift of 80
+    the scale is 2^-64, and the fraction is expm1(r) = -0.170.
+    """
     n, scale = _nearest_power(x if low is None else x + low, LOG2E, shift)
     ln2_high, ln2_low = split_constant(EXACT_LN2, digits(x) - 1 - int(jnp.finfo(x.dtype).nexp))
     r = mad(n, -ln2_high, x)

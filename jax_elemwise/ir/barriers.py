@@ -12,19 +12,22 @@ EXPONENT_BITS, MANTISSA_BITS = 12, 53
 
 
 def through_rounding(x: Array, scope: int = 0) -> Array:
-    """The float `x`. XLA shares no work between the users of barriers with different scopes."""
+    """Returns the float `x`. XLA shares no work between users of barriers of different scopes."""
     return lax.reduce_precision(x, EXPONENT_BITS, MANTISSA_BITS + scope)
 
 
 def through_bits(x: Array, scope: int = 0) -> Array:
-    """The same, and rounded to its dtype even where XLA computes that in a wider one."""
+    """As `through_rounding`, but it also rounds `x` where XLA computes in a wider dtype."""
     bits = lax.bitcast_convert_type(x, np.dtype(f"u{x.dtype.itemsize}"))
     unused = lax.full_like(bits, scope % 256**x.dtype.itemsize)
     return lax.bitcast_convert_type(lax.select(never(x), unused, bits), x.dtype)
 
 
 def tied(x: Array, y: Array) -> tuple[Array, Array]:
-    """Floats of one shape, of which neither is a constant or a broadcast unless both are."""
+    """Returns x and y, each made to depend on the other, so neither alone looks constant.
+
+    They are floats of one shape.
+    """
     swapped = never(lax.min(x, y))
     return lax.select(swapped, y, x), lax.select(swapped, x, y)
 

@@ -1,4 +1,8 @@
-"""A scalar jaxpr as straight-line code, which is what every route translates."""
+"""A scalar jaxpr as one basic block in SSA form, which every code generator translates.
+
+Calls are inlined, equal instructions are merged and dead ones are dropped. So `exp(x) / (1 +
+exp(x))` becomes `v1 = exp v0; v2 = add 1, v1; v3 = div v1, v2`.
+"""
 
 import dataclasses
 import functools
@@ -43,12 +47,12 @@ class Constant:
 
 @dataclasses.dataclass(frozen=True)
 class Var:
-    """An input or an instruction's result. Inputs are numbered first."""
+    """An SSA value: an input or the result of an instruction. Inputs are numbered first."""
 
     dtype: np.dtype
     index: int
 
-    def __hash__(self) -> int:  # every walk over a basic block looks variables up
+    def __hash__(self) -> int:  # the default, which hashes the dtype too, slows every pass
         return self.index
 
 
@@ -93,10 +97,10 @@ class BasicBlock:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dialect:
-    """The operations that a route translates.
+    """What a code generator offers: its features, and formulas for the operations that it lacks.
 
-    `formula_for(inst)` may give a formula to stand in for the instruction. It takes the same
-    operands, and is cached by its identity.
+    `formula_for(inst)` returns a function of the instruction's operands to inline in its place, or
+    `None` to keep it. Traced formulas are cached by the function's identity.
     """
 
     features: frozenset[Feature]
@@ -104,7 +108,7 @@ class Dialect:
 
 
 def flatten(closed: core.ClosedJaxpr, dialect: Dialect | None) -> BasicBlock:
-    """Without a dialect, every choice keeps both of its forms."""
+    """The jaxpr as a basic block. With no dialect, `if_feature` keeps both of its operands."""
     inputs = tuple(Var(np.dtype(aval.dtype), i) for i, aval in enumerate(closed.in_avals))
     builder = _Builder(len(inputs), dialect)
     outputs: list[Operand] = jaxprs.interpret(
@@ -115,7 +119,7 @@ def flatten(closed: core.ClosedJaxpr, dialect: Dialect | None) -> BasicBlock:
 
 
 def expand(code: BasicBlock, dialect: Dialect) -> BasicBlock:
-    """Puts formulas in the place of variants, and of the instructions that the dialect lacks."""
+    """Inlines the formula of each `variant`, and of each operation that the dialect lacks."""
 
     def formula_for(inst: Instruction) -> tuple[Callable[..., Any] | None, int]:
         if inst.primitive is features.variant_p:
@@ -131,14 +135,14 @@ def expand(code: BasicBlock, dialect: Dialect) -> BasicBlock:
         if formula is None:
             return builder.copy(inst, operands)
         given = operands[first:]
-        inner = _of_formula(formula, tuple(x.dtype for x in given), inst.result.dtype, dialect)
+        inner = _traced_formula(formula, tuple(x.dtype for x in given), inst.result.dtype, dialect)
         return _replay(inner, given, builder.copy)[0]
 
     return builder.finish(code.inputs, _replay(code, code.inputs, replace))
 
 
 @functools.lru_cache(maxsize=512)
-def _of_formula(
+def _traced_formula(
     formula: Callable[..., Any], operands: tuple[np.dtype, ...], result: np.dtype, dialect: Dialect
 ) -> BasicBlock:
     with compat.neutral_settings(), jax.enable_x64(True):
@@ -148,7 +152,11 @@ def _of_formula(
 
 
 def hot_path(code: BasicBlock) -> BasicBlock:
-    """The basic block without cold formulas, and with one more output: true if one was needed."""
+    """The block without its cold paths, and with one more output: true if one was needed.
+
+    `rare(x > 100, cold=f(x), hot=g(x))` becomes the outputs `g(x)` and `x > 100`. Where the last is
+    true, the kernel runs the whole block again.
+    """
     builder = _Builder(len(code.inputs))
     conditions: list[tuple[Operand, Operand]] = []
 
@@ -159,13 +167,13 @@ def hot_path(code: BasicBlock) -> BasicBlock:
         return operands[2]
 
     outputs = _replay(code, code.inputs, keep_hot)
-    return builder.finish(code.inputs, [*outputs, builder.any_behind(outputs, conditions)])
+    return builder.finish(code.inputs, [*outputs, builder.any_condition(outputs, conditions)])
 
 
 def part(
     code: BasicBlock, known: Sequence[Var], outputs: Sequence[Operand]
 ) -> tuple[BasicBlock, tuple[Var, ...]]:
-    """The instructions that lead from known values to `outputs`, and the values that they read."""
+    """The sub-block that computes `outputs` from `known` values, and which of those it takes."""
     have, missing, insts = set(known), set(outputs), []
     for inst in reversed(code.instructions):
         if inst.result in missing and inst.result not in have:
@@ -194,6 +202,7 @@ def _replay(
     arguments: Sequence[Operand],
     apply: Callable[[Instruction, tuple[Operand, ...]], Operand],
 ) -> list[Operand]:
+    """Calls `apply` on each instruction with its new operands, and returns the new outputs."""
     values: dict[Operand, Operand] = dict(zip(code.inputs, arguments, strict=True))
     for inst in code.instructions:
         values[inst.result] = apply(inst, tuple(values.get(x, x) for x in inst.operands))
@@ -242,10 +251,10 @@ class _Builder:
             self._instructions[key] = Instruction(primitive, operands, params, result)
         return self._instructions[key].result
 
-    def any_behind(
+    def any_condition(
         self, outputs: Sequence[Operand], conditions: Sequence[tuple[Operand, Operand]]
     ) -> Operand:
-        """The `or` of the conditions of the hot values that `outputs` depend on."""
+        """The `or` of the (condition, hot value) pairs' conditions, for the live hot values."""
         flags: dict[Operand, None] = {}
         while True:  # a condition may itself depend on a hot value
             roots = [*outputs, *flags]

@@ -68,6 +68,7 @@ def _log2(x: Array) -> Array:
 
 
 def _of_flushed(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """`function`, with a subnormal operand taken for a zero of its sign."""
     return lambda x: function(jnp.where(abs(x) < 2.0**-126, _copysign(x, jnp.zeros_like(x)), x))
 
 
@@ -115,7 +116,7 @@ truncate = _define("truncate", jnp.trunc)
 truncate_to_integer = _define(
     "truncate_to_integer", lambda x: x.astype(_word(x.dtype)), result=_word
 )
-# Its operand, through which the code generator cannot see.
+# Returns its operand, and keeps the code generator from optimising across it.
 barrier = _define("barrier", lambda x: x)
 # The upper half of the double-width product of 32-bit or 64-bit integers.
 high_product = _define("high_product", _high_product)

@@ -66,7 +66,7 @@ class Plan:
 
     @property
     def scope(self) -> int:
-        """For the operands' barriers. Work that XLA shared between two ops would be done twice."""
+        """Keeps XLA from sharing work between two ops, which their kernels would each repeat."""
         return next((key[1] for key, _ in self.results.values()), 0)
 
     def apply(self, results: Sequence[Array], operands: Sequence[Array]) -> list[Array]:
@@ -105,7 +105,7 @@ def register(program: Program, features: frozenset[Feature]) -> Key:
 
 @functools.cache
 def _dialect(features: frozenset[Feature]) -> Dialect:
-    """Without the target's stand-ins, which it applies to the instructions of any fusion."""
+    """The features alone. A target expands the operations that it lacks later, in any fusion."""
     return Dialect(features)
 
 

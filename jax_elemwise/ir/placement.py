@@ -73,10 +73,15 @@ def _is_float(x: Operand) -> bool:
 
 
 class _Graph:
+    """The def-use graph of a block, and which inputs each value depends on."""
+
     def __init__(self, code: BasicBlock) -> None:
-        self._makers: dict[Operand, Instruction] = {inst.result: inst for inst in code.instructions}
+        self._definitions: dict[Operand, Instruction] = {
+            inst.result: inst for inst in code.instructions
+        }
         self._users: dict[Operand, list[Instruction]] = collections.defaultdict(list)
-        # The inputs that a value reads, and those that it still reads if the others are constants.
+        # `_reads` has every input that a value depends on. `_needs` has those that it still depends
+        # on whatever constants the other inputs are: `select(p, x, y)` needs only p.
         self._reads: dict[Operand, frozenset[Operand]] = {x: frozenset({x}) for x in code.inputs}
         self._needs = dict(self._reads)
         for inst in code.instructions:
@@ -101,16 +106,16 @@ class _Graph:
         """Whether `x` can be a constant or a broadcast only if `other` is one too."""
         return self._reads[other] <= self._needs[x]
 
-    def _maker(self, x: Operand) -> str | None:
-        return self._makers[x].name if x in self._makers else None
+    def _defining_op(self, x: Operand) -> str | None:
+        return self._definitions[x].name if x in self._definitions else None
 
     def is_plain(self, inst: Instruction) -> bool:
         """Whether it is a cast, or one basic operation from operands to a result."""
 
         def is_operand(x: Operand) -> bool:
-            if self._maker(x) in _CASTS:
-                return is_operand(self._makers[x].operands[0])
-            return x.value == 1 if isinstance(x, Constant) else x not in self._makers
+            if self._defining_op(x) in _CASTS:
+                return is_operand(self._definitions[x].operands[0])
+            return x.value == 1 if isinstance(x, Constant) else x not in self._definitions
 
         def is_result(x: Operand) -> bool:
             return all(user.name in _CASTS and is_result(user.result) for user in self._users[x])
@@ -125,12 +130,12 @@ class _Graph:
         return not all(self._has_no_rewrite(inst, user) for user in self._users[inst.result])
 
     def _has_no_rewrite(self, inst: Instruction, user: Instruction) -> bool:
-        """The few pairs that are left open. Barriers cost no instructions, but compile time."""
+        """Whether XLA cannot rewrite this pair. Leaving its barrier out saves compile time."""
         if user.name in _COMPARISONS:
             return inst.name not in _CASTS
         other = user.operands[-1] if user.operands[0] == inst.result else user.operands[0]
         if inst.name == "mul" and user.name in _SUMS:
-            return self._maker(other) != "mul"  # a common factor would be taken out
+            return self._defining_op(other) != "mul"  # a common factor would be taken out
         if inst.name in _SUMS and user.name == "mul":  # a factor of 1 would join two sums
             if isinstance(other, Constant):
                 return bool(other.value != 1)
@@ -140,6 +145,7 @@ class _Graph:
         return False
 
     def needs_tie(self, inst: Instruction) -> bool:
+        """Whether XLA could see a constant or broadcast divisor, or a term that is zero."""
         if inst.name == "div":
             x, y = inst.operands
             exact = isinstance(y, Constant) and has_exact_reciprocal(float(y.value), y.dtype)
@@ -153,9 +159,9 @@ class _Graph:
 
 
 def _changes_base(*factors: Operand) -> bool:
-    """Whether two factors are ln 2 and about its reciprocal, which XLA is welcome to cancel.
+    """Whether two factors are ln 2 and about its reciprocal, which XLA may safely cancel.
 
-    HLO has only natural exponentials and logarithms, and short formulas are written in base 2.
+    HLO has only natural exponentials and logarithms, and low-precision formulas use base 2.
     """
     sizes = [
         abs(float(x.value)) for x in factors if isinstance(x, Constant) and x.dtype == np.float32

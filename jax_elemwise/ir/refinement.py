@@ -20,8 +20,8 @@ _SMALL, _SCALE = 2.0**-100, 2.0**50
 _rough_divide = intrinsics.Intrinsic("rough_divide", lax.div, 2.0**-22)
 
 
-def _head(x: Array) -> Array:
-    """Not by a mask: XLA prices all that precedes a bitcast again, and may then split a fusion."""
+def _leading_bits(x: Array) -> Array:
+    """x rounded to 12 bits. A mask needs a bitcast, at which XLA may split the fusion."""
     return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=11)
 
 
@@ -30,15 +30,17 @@ def _scaled_if(small: Array, x: Array, factor: float) -> Array:
 
 
 def _corrected(rough: Array, correction: Array) -> Array:
-    """The comparison fails for zeros, infinities and NaN."""
-    return lax.select(abs(correction) < abs(rough), _head(rough) + correction, rough)
+    """Zeros, infinities and NaN fail the comparison, and so stay as they are."""
+    return lax.select(abs(correction) < abs(rough), _leading_bits(rough) + correction, rough)
 
 
 def _divide(x: Array, y: Array) -> Array:
     small = abs(x) < _SMALL
     x = _scaled_if(small, x, _SCALE)
     rough = _rough_divide(x, y)
-    residual = (x - _head(rough) * _head(y)) - _head(rough) * (y - _head(y))
+    residual = (x - _leading_bits(rough) * _leading_bits(y)) - _leading_bits(rough) * (
+        y - _leading_bits(y)
+    )
     return _scaled_if(small, _corrected(rough, _rough_divide(residual, y)), 1 / _SCALE)
 
 
@@ -46,8 +48,8 @@ def _sqrt(x: Array) -> Array:
     small = x < _SMALL
     x = _scaled_if(small, x, _SCALE)
     rough = intrinsics.full_range_sqrt(x)
-    residual = x - _head(rough) * _head(rough)
-    correction = residual * intrinsics.approx_reciprocal(_head(rough) + rough)
+    residual = x - _leading_bits(rough) * _leading_bits(rough)
+    correction = residual * intrinsics.approx_reciprocal(_leading_bits(rough) + rough)
     return _scaled_if(small, _corrected(rough, correction), _SCALE**-0.5)
 
 

@@ -33,6 +33,9 @@ class View:
     `buffer` indexes the kernel's operands for a read, and its results for a write. A read with no
     buffer yields the element number itself, which is how `iota` is computed. A stride may be zero
     (a broadcast) or negative (a reversal). `dynamic_offsets` add offsets known only at run time.
+
+    For a loop nest of shape (4, 3), an array of that shape has the strides (3, 1), a row that is
+    broadcast (0, 1), a column (1, 0), and a transposed array (1, 4).
     """
 
     buffer: int | None
@@ -96,7 +99,7 @@ class Kernel:
 
     @property
     def programs(self) -> list[Program]:
-        """Those of its loop nests, and those that compute their run-time offsets."""
+        """The programs of its loop nests, and those that compute their dynamic offsets."""
         found = [nest.program for nest in self.nests]
         views = [view for nest in self.nests for view in nest.reads + nest.writes]
         for view in views:
@@ -106,7 +109,7 @@ class Kernel:
 
     @property
     def dtypes(self) -> set[np.dtype]:
-        """Those of its buffers and its intermediate values."""
+        """The dtypes of its buffers and of its intermediate values."""
         insts = (inst for program in self.programs for inst in program.basic_block().instructions)
         values = (x for inst in insts for x in (*inst.operands, inst.result))
         return {x.dtype for x in values} | {x.dtype for x in (*self.operands, *self.results)}
@@ -134,4 +137,5 @@ def traffic(kernel: Kernel) -> int:
 
 
 def _footprint(view: View, nest: LoopNest) -> int:
+    """How many distinct elements the view touches."""
     return math.prod(n for n, stride in zip(nest.shape, view.strides, strict=True) if stride)

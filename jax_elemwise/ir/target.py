@@ -81,7 +81,7 @@ class Target(Protocol):
         """Why it cannot take the kernel, if it cannot."""
 
     def screen(self, nbytes: int, site: Site) -> str | None:
-        """Why no kernel on buffers of this size would pay, which spares describing one."""
+        """Why no kernel on buffers of this size would pay. It saves building a description."""
 
     def verdict(self, kernel: spec.Kernel, site: Site) -> Verdict:
         """Whether the kernel beats XLA's code."""

@@ -88,7 +88,12 @@ def all_instructions(listing: str) -> list[str]:
 def hot_path(listing: str) -> list[str]:
     """The opcodes on the usual path through each kernel of a listing, one kernel after another."""
     sections = re.split(r"^\s*\.section\s+\.text\.", listing, flags=re.M)[1:]
-    return [opcode for code in sections if "STO_CUDA_ENTRY" in code for opcode in _route(code)]
+    return [
+        opcode
+        for code in sections
+        if "STO_CUDA_ENTRY" in code
+        for opcode in _hot_path_of_kernel(code)
+    ]
 
 
 def _stored_bytes(opcode: str) -> int:
@@ -98,8 +103,12 @@ def _stored_bytes(opcode: str) -> int:
     return int(bits[1]) // 8 if bits else 4
 
 
-def _route(code: str) -> list[str]:
-    """Of the routes from entry to exit that make the most of the widest stores, the shortest."""
+def _hot_path_of_kernel(code: str) -> list[str]:
+    """Of the paths from entry to exit, the shortest that makes the most stores of full width.
+
+    A kernel may exit early with no store, redo its points with 16-bit stores, or make two 128-bit
+    stores. The last is the hot path.
+    """
     lines: list[re.Match[str]] = []
     labels: dict[str, int] = {}
     for line in _LINE.finditer(code):

@@ -71,7 +71,7 @@ def hidden(module: Any) -> Iterator[None]:
 
 @functools.cache
 def _register_renaming() -> None:
-    """For good: clearing a pass frees it under any thread that is compiling."""
+    """It is never unregistered, as that would free it while another thread may be compiling."""
 
     def rename(proto: bytes) -> bytes | None:
         if not _hiding.get() or TARGET.encode() not in proto:

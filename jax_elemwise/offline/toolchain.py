@@ -73,7 +73,7 @@ def _devices(target: str, count: int) -> list[jax.Device]:
 
 
 def _register_plugin() -> None:
-    """Unless JAX_PLATFORMS is cpu, the plugin stays out for want of libraries that we never use."""
+    """Loads the CUDA plugin, skipping its check for libraries that compiling does not use."""
     switch = "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"
     previous, os.environ[switch] = os.environ.get(switch), "1"
     try:

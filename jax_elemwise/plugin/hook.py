@@ -29,7 +29,11 @@ _in_compile = contextvars.ContextVar("in_compile", default=False)
 
 
 def callers_context() -> contextvars.Context:
-    """The context in which to run the pass. An observed compile's reaches XLA's other threads."""
+    """The context in which to run the pass.
+
+    XLA may call the pass on a thread of its own. That then gets the context of the latest compile
+    that is being observed, so that its decisions are recorded.
+    """
     if not _in_compile.get() and (contexts := _observers[-1:]):
         return contexts[0].copy()
     return contextvars.copy_context()
@@ -93,7 +97,11 @@ def _around_compile(client: Any) -> Iterator[None]:
 
 
 def _cache_salt() -> str | None:
-    """The persistent cache's key ignores passes, and only our own ops carry tags."""
+    """What to add to the persistent cache's key, or `None` to bypass the cache.
+
+    The key ignores passes. A program with our ops differs by their tags, but one that only
+    `install` changes would otherwise share its key with the plain program.
+    """
     if _observed.get():
         return None
     return f"jax_elemwise {tags.version()} {isa.cap()}" if _takes_everything() else ""

@@ -1,7 +1,8 @@
 """Approximate instructions, at the nearest value or at either end of their documented error.
 
-The bounds are those of the PTX ISA. A pushed result is the representable number farthest from the
-true value, upward for the sign +1 and downward for -1, that the bound still allows.
+The bounds are those of the PTX ISA. With the sign +1 a result is *pushed* up, to the largest float
+that the bound allows, and with -1 down. So `rcp.approx(3)`, good to 1 ULP, gives the float just
+above or just below 1/3.
 """
 
 import functools

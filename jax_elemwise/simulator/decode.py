@@ -1,4 +1,4 @@
-"""Turns one PTX statement into a step that acts on a group of threads."""
+"""Decodes one PTX statement into an instruction that acts on a group of threads."""
 
 import dataclasses
 import functools
@@ -44,10 +44,10 @@ class Context:
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class Instruction:
     """`function(context, *values of reads)` gives the values of `writes`.
 
-    A step that is not `modelled` is acceptable only if nothing reads what it writes.
+    An instruction that is not `modelled` is acceptable only if nothing reads what it writes.
     """
 
     statement: parse.Statement
@@ -76,19 +76,19 @@ class Decoder:
     symbols: Mapping[str, int]
     is_entry: bool
 
-    def step(self, statement: parse.Statement) -> Step:
+    def decode(self, statement: parse.Statement) -> Instruction:
         op = _opcode(statement.opcode, len(statement.operands) - 1)
         if op.name in _NO_EFFECT:
-            return Step(statement, lambda context: ())
+            return Instruction(statement, lambda context: ())
         if statement.opcode == "cp.async.wait_all":
-            return Step(statement, _wait_for_copies, (LANE,))
+            return Instruction(statement, _wait_for_copies, (LANE,))
         if statement.opcode == "cp.async.cg.shared.global" and statement.operands[2:] == ("16",):
             return self._copy(statement)
         if op.name in _WARP_WIDE:
             results = parse.items(statement.operands[0])
-            return Step(statement, lambda context: (), (), tuple(results), modelled=False)
+            return Instruction(statement, lambda context: (), (), tuple(results), modelled=False)
         if op.name == "trap":
-            return Step(statement, _trap)
+            return Instruction(statement, _trap)
         if op.name in ("ld", "ldu", "st") and op.types:
             if any(flag.startswith("param") for flag in op.flags):
                 return self._parameter_access(statement, op)
@@ -131,7 +131,7 @@ class Decoder:
 
     def _arithmetic(
         self, statement: parse.Statement, meaning: Semantics, results: Sequence[str]
-    ) -> Step:
+    ) -> Instruction:
         reads, values = self._sources(
             [*statement.operands[1:], *[_CARRY] * meaning.reads_carry],
             [*meaning.sources, *["pred"] * meaning.reads_carry],
@@ -146,12 +146,12 @@ class Decoder:
             result = compute(*values(held))
             return result if isinstance(result, tuple) else (_extend(result, width),)
 
-        return Step(statement, function, reads, (*results, *[_CARRY] * meaning.writes_carry))
+        return Instruction(statement, function, reads, (*results, *[_CARRY] * meaning.writes_carry))
 
-    def _move(self, statement: parse.Statement, name: str) -> Step:
+    def _move(self, statement: parse.Statement, name: str) -> Instruction:
         results, sources = map(parse.items, statement.operands)
         if special := _SPECIAL.get(sources[0]):
-            return Step(
+            return Instruction(
                 statement,
                 lambda context, thread: [np.asarray(special(context, thread), TYPES[name])],
                 (THREAD,),
@@ -160,14 +160,16 @@ class Decoder:
         if len(sources) > 1:
             part = f"b{8 * TYPES[name].itemsize // len(sources)}"
             reads, values = self._sources(sources, [part] * len(sources))
-            return Step(statement, lambda _, *x: [semantics.join(values(x))], reads, tuple(results))
+            return Instruction(
+                statement, lambda _, *x: [semantics.join(values(x))], reads, tuple(results)
+            )
         reads, values = self._sources(sources, [name])
         if len(results) > 1:
             parts = len(results)
-            return Step(
+            return Instruction(
                 statement, lambda _, *x: semantics.split(values(x)[0], parts), reads, tuple(results)
             )
-        return Step(statement, lambda _, *x: values(x), reads, tuple(results))
+        return Instruction(statement, lambda _, *x: values(x), reads, tuple(results))
 
     def _transfer(self, statement: parse.Statement, op: Opcode) -> tuple[str, int, list[str]]:
         """The base and the offset of a load's or store's address, and the values it moves."""
@@ -181,7 +183,7 @@ class Decoder:
             for k, result in enumerate(results)
         ]
 
-    def _memory_access(self, statement: parse.Statement, op: Opcode) -> Step:
+    def _memory_access(self, statement: parse.Statement, op: Opcode) -> Instruction:
         base, offset, moved = self._transfer(statement, op)
         name, text, stored = op.types[0], str(statement), moved if op.name == "st" else []
         size = TYPES[name].itemsize * len(moved)
@@ -204,9 +206,11 @@ class Decoder:
                 memory.access(text, address, size, lanes, threads, data)
             return []
 
-        return Step(statement, function, (LANE, THREAD, *reads), () if stored else tuple(moved))
+        return Instruction(
+            statement, function, (LANE, THREAD, *reads), () if stored else tuple(moved)
+        )
 
-    def _copy(self, statement: parse.Statement) -> Step:
+    def _copy(self, statement: parse.Statement) -> Instruction:
         """An asynchronous copy of 16 bytes from global to shared memory."""
         (target, ahead), (source, behind) = map(_address, statement.operands[:2])
         reads, values = self._sources([target, source], ["s64", "s64"])
@@ -217,16 +221,16 @@ class Decoder:
             context.memory.shared.write(near + ahead, data, lanes, asynchronous=True)
             return []
 
-        return Step(statement, function, (LANE, THREAD, *reads))
+        return Instruction(statement, function, (LANE, THREAD, *reads))
 
-    def _parameter_access(self, statement: parse.Statement, op: Opcode) -> Step:
+    def _parameter_access(self, statement: parse.Statement, op: Opcode) -> Instruction:
         base, offset, moved = self._transfer(statement, op)
         name = op.types[0]
         span = slice(offset, offset + TYPES[name].itemsize * len(moved))
         if span.stop > _PARAMETER_BYTES:
             raise UnsupportedInstructionError(f"The parameter of `{statement}` is too large.")
         if self.is_entry and base in self.function.parameters:
-            return Step(
+            return Instruction(
                 statement, lambda c: [np.array([c.arguments[base]], np.uint64)], (), tuple(moved)
             )
 
@@ -235,7 +239,7 @@ class Decoder:
             return self._columns(rows[:, span].copy(), name, moved)
 
         if op.name != "st":
-            return Step(statement, load, (base,), tuple(moved))
+            return Instruction(statement, load, (base,), tuple(moved))
         reads, values = self._sources(moved, [name] * len(moved))
 
         def store(context: Context, lanes: Lanes, old: Lanes, *held: Lanes) -> list[Lanes]:
@@ -246,7 +250,7 @@ class Decoder:
             rows[:, span] = _rows(values(held), len(lanes)).view(np.uint8)
             return [parameter]
 
-        return Step(statement, store, (LANE, base, *reads), (base,))
+        return Instruction(statement, store, (LANE, base, *reads), (base,))
 
 
 _opcode = functools.cache(Opcode.parse)

@@ -3,6 +3,9 @@
 Threads that take the same branches form a group. A branch splits a group, and groups that reach
 the same basic block merge again, so no instruction is ever computed for a thread that skips it.
 A group that reaches a barrier waits there until no other can run.
+
+For `if (tid < 100) store(...)` in a block of 128, the comparison runs on arrays of 128 lanes, the
+store on arrays of 100, and what follows on 128 again.
 """
 
 import dataclasses
@@ -13,7 +16,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from jax_elemwise.simulator import decode, memory, parse, shared
-from jax_elemwise.simulator.decode import LANE, THREAD, Context, Registers, Step
+from jax_elemwise.simulator.decode import LANE, THREAD, Context, Instruction, Registers
 from jax_elemwise.simulator.errors import SimulationError, UnsupportedInstructionError
 from jax_elemwise.simulator.semantics import UNSIGNED, Lanes, bits
 
@@ -29,14 +32,14 @@ _MAX_BLOCK_VISITS = 2_000_000
 
 @dataclasses.dataclass
 class _Block:
-    """Straight-line steps. `targets[k]` follows for the threads whose `selector` is k."""
+    """Straight-line instructions. `targets[k]` follows for the threads whose `selector` is k."""
 
-    steps: list[Step]
+    instructions: list[Instruction]
     selector: str | None
     targets: list[int]
     ends_in_barrier: bool = False
     live: frozenset[str] = frozenset()
-    # For each step, the registers that nothing reads afterwards.
+    # For each instruction, the registers that nothing reads afterwards.
     dead: list[tuple[str, ...]] = dataclasses.field(default_factory=list)
 
 
@@ -75,17 +78,19 @@ def load(ptx: str) -> Executable:
         function = module.functions[name]
         decoder = decode.Decoder(function, symbols, name == module.entry)
 
-        def step(statement: parse.Statement) -> Step:
+        def decoded(statement: parse.Statement) -> Instruction:
             if not statement.opcode.startswith("call"):
-                return decoder.step(statement)
+                return decoder.decode(statement)
             (callee,) = (x for x in statement.operands if x[0] != "(")
             return _call(statement, callee, routine(callee))
 
         blocks = {}
         for start, statements, selector, targets in _basic_blocks(function):
             waits = name == module.entry and any(map(_is_barrier, statements))
-            steps = [_guarded(step(x), function) for x in statements[: len(statements) - waits]]
-            blocks[start] = _Block(steps, selector, targets, waits)
+            instructions = [
+                _guarded(decoded(x), function) for x in statements[: len(statements) - waits]
+            ]
+            blocks[start] = _Block(instructions, selector, targets, waits)
         _find_lifetimes(blocks, function)
         return _Routine(function, blocks, _ranks(blocks))
 
@@ -189,21 +194,21 @@ def _find_lifetimes(blocks: dict[int, _Block], function: parse.Function) -> None
         live = set(kept).union(*(blocks[target].live for target in block.targets))
         live.update([block.selector] if block.selector else [])
         block.dead = []
-        for step in reversed(block.steps):
-            if not step.modelled and live.intersection(step.writes):
+        for inst in reversed(block.instructions):
+            if not inst.modelled and live.intersection(inst.writes):
                 raise UnsupportedInstructionError(
-                    f"The simulator does not model the result of `{step.statement}`."
+                    f"The simulator does not model the result of `{inst.statement}`."
                 )
-            block.dead.append(tuple({*step.reads, *step.writes} - live))
-            live.difference_update(step.writes)
-            live.update(step.reads)
+            block.dead.append(tuple({*inst.reads, *inst.writes} - live))
+            live.difference_update(inst.writes)
+            live.update(inst.reads)
         block.dead.reverse()
         if live != block.live:
             block.live = frozenset(live)
             stale.update(at for at, other in blocks.items() if start in other.targets)
 
 
-def _call(statement: parse.Statement, name: str, callee: _Routine) -> Step:
+def _call(statement: parse.Statement, name: str, callee: _Routine) -> Instruction:
     at = statement.operands.index(name)
     results = parse.items(" ".join(statement.operands[:at]))
     arguments = parse.items(" ".join(statement.operands[at + 1 :]))
@@ -216,29 +221,29 @@ def _call(statement: parse.Statement, name: str, callee: _Routine) -> Step:
         position[returned[LANE]] = np.arange(len(lanes))
         return [_take(returned[name], position[lanes]) for name in callee.source.returns]
 
-    return Step(statement, function, (LANE, THREAD, *arguments), tuple(results))
+    return Instruction(statement, function, (LANE, THREAD, *arguments), tuple(results))
 
 
-def _guarded(step: Step, function: parse.Function) -> Step:
+def _guarded(inst: Instruction, function: parse.Function) -> Instruction:
     """Makes `@p instruction` act on the threads where `p` holds, and keep old values elsewhere."""
-    if not (guard := step.statement.guard):
-        return step
+    if not (guard := inst.statement.guard):
+        return inst
 
     def run(context: Context, lanes: Lanes, condition: Lanes, *values: Lanes) -> Sequence[Lanes]:
-        old, operands = values[: len(step.writes)], values[len(step.writes) :]
+        old, operands = values[: len(inst.writes)], values[len(inst.writes) :]
         holds = ~condition if guard[0] == "!" else condition
         chosen = np.flatnonzero(np.broadcast_to(holds, lanes.shape))
         if not chosen.size:
             return old
-        new = step.function(context, *(_take(x, chosen) for x in operands))
+        new = inst.function(context, *(_take(x, chosen) for x in operands))
         merged = []
         for before, after in zip(old, new, strict=False):
             merged.append(np.broadcast_to(before, lanes.shape).copy().view(after.dtype))
             merged[-1][chosen] = after
         return merged
 
-    reads = (LANE, guard.lstrip("! "), *step.writes, *step.reads)
-    return dataclasses.replace(step, function=run, reads=reads)
+    reads = (LANE, guard.lstrip("! "), *inst.writes, *inst.reads)
+    return dataclasses.replace(inst, function=run, reads=reads)
 
 
 def _undefined(name: str, function: parse.Function) -> Lanes:
@@ -285,7 +290,7 @@ def _run(routine: _Routine, context: Context, registers: Registers) -> Registers
         # The earliest block goes first, so that threads which are behind catch up with the others.
         block = routine.blocks[start := min(waiting, key=routine.ranks.__getitem__)]
         registers = _merge(waiting.pop(start), block.live)
-        _run_steps(block, routine.source, context, registers)
+        _run_block(block, routine.source, context, registers)
         for target, group in _branch(block, routine, registers):
             queue = at_barriers if block.ends_in_barrier else waiting
             (returned if target == _RETURN else queue.setdefault(target, [])).append(group)
@@ -300,20 +305,20 @@ def _pass_barriers(barriers: Iterable[Sequence[Registers]], context: Context) ->
     context.memory.barrier()
 
 
-def _run_steps(
+def _run_block(
     block: _Block, source: parse.Function, context: Context, registers: Registers
 ) -> None:
-    for step, dead in zip(block.steps, block.dead, strict=True):
+    for inst, dead in zip(block.instructions, block.dead, strict=True):
         try:
-            operands = [registers[name] for name in step.reads]
+            operands = [registers[name] for name in inst.reads]
         except KeyError:
             operands = [
-                registers[n] if n in registers else _undefined(n, source) for n in step.reads
+                registers[n] if n in registers else _undefined(n, source) for n in inst.reads
             ]
         try:
-            registers.update(zip(step.writes, step.function(context, *operands), strict=False))
+            registers.update(zip(inst.writes, inst.function(context, *operands), strict=False))
         except SimulationError as error:
-            raise SimulationError(f"{error}, in `{step.statement}`") from None
+            raise SimulationError(f"{error}, in `{inst.statement}`") from None
         for name in dead:
             registers.pop(name, None)
 

@@ -47,9 +47,9 @@ class _Worker:
 
     def start(self) -> Device:
         context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=worker.serve, args=(theirs, self._catalogue))
-        with theirs:
+        self._connection, child = context.Pipe()
+        self._process = context.Process(target=worker.serve, args=(child, self._catalogue))
+        with child:
             self._process.start()
         return self._receive()
 
@@ -62,7 +62,7 @@ class _Worker:
 
     def _receive(self) -> Any:
         try:
-            # In steps, so that time for which the whole check is suspended does not count.
+            # A second at a time, so that time spent suspended does not count.
             if any(self._connection.poll(1) for _ in range(PATIENCE_SECONDS)):
                 return self._connection.recv()
         except (EOFError, OSError):

@@ -96,7 +96,7 @@ def _checked(case: Case, backend: backends.Backend) -> Outcome:
     with np.errstate(all="ignore"):
         expected = jax.tree.leaves(case.reference(*wide))
     error = measuring.distance(results, expected, floor=case.floor)
-    bound = _contract(results[0].dtype) if case.bound is None else case.bound
+    bound = _promised_ulp(results[0].dtype) if case.bound is None else case.bound
     failed = functools.partial(Outcome, case.id, "failed", error=error, kernels=kernels)
     if not error <= bound:
         return failed(f"the error is {error:.3g} ULP, and the bound is {bound}")
@@ -107,7 +107,7 @@ def _checked(case: Case, backend: backends.Backend) -> Outcome:
     return Outcome(case.id, "passed", "", error, kernels, times)
 
 
-def _contract(dtype: np.dtype) -> float:
+def _promised_ulp(dtype: np.dtype) -> float:
     return 0 if not jnp.issubdtype(dtype, jnp.floating) else 4 if dtype.itemsize >= 4 else 1
 
 
@@ -158,7 +158,7 @@ _owners: list[jax.Array] = []
 def _microseconds(
     ours: Callable[..., Any], baseline: Callable[..., Any], x: jax.Array
 ) -> dict[str, float]:
-    """Wall-clock times, turn about. The copy is the faster of XLA's and ours."""
+    """Wall-clock times, interleaved. The copy is the faster of XLA's and ours."""
     words = jnp.zeros(x.nbytes // 4, np.uint32)
     theirs, copies = jax.jit(baseline), (jax.jit(jnp.invert), je.invert)
     calls = [lambda: ours(x), lambda: theirs(x), *(functools.partial(f, words) for f in copies)]

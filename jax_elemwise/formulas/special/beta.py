@@ -22,7 +22,7 @@ from jax_elemwise.ir.intrinsics import mad, rare
 
 
 def _binet(t: Array) -> Array:
-    """What gammaln(1 / t) has over (x - 1/2) log(x) - x + log(2π) / 2, for t up to 1."""
+    """gammaln(x) less Stirling's (x - 1/2) log(x) - x + log(2π) / 2, for x = 1 / t >= 1."""
     return t * ratio(t * t, fits.BINET[t.dtype.itemsize])
 
 

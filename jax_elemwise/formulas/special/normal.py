@@ -23,7 +23,7 @@ _DENSITY_AT_ZERO = float(1 / (_ROOT_TWO * _ROOT_PI))
 
 
 def _capped(a: Array) -> Array:
-    """From here on a correction of 1 / a is below rounding, and its polynomials would overflow."""
+    """Limits a to where 1 / a is lost in rounding, so that the polynomials cannot overflow."""
     return jnp.minimum(a, 2.0 ** (digits(a) + 1))
 
 

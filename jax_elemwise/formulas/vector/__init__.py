@@ -20,7 +20,7 @@ from jax_elemwise.ir.features import Feature, if_feature, variant
 
 def on_vector_unit(formula: Formula) -> Callable[[Formula], Formula]:
     """Puts `formula(*operands, size)` in the place of `f(*operands, dtype)`, where it can run."""
-    # Listings compare formulas by identity.
+    # Basic blocks compare formulas by identity.
     sized = {size: functools.partial(formula, size=size) for size in (1, 2, 4, 8)}
 
     def decorate(general: Formula) -> Formula:

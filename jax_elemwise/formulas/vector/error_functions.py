@@ -24,7 +24,7 @@ def single_erf(x: Array) -> Array:
 
 
 def double_erf(x: Array) -> Array:
-    """To stay within 1 ULP, the root gives only what erf gains from 1 on."""
+    """erf in float64. To stay within 1 ULP, the root is used only for erf(x) - erf(1)."""
     d = at_most(abs(x), 6) - 1
     far = mad(_squared(horner(d, fits.ERF_FAR[8]), 4), 1 - _ERF_OF_ONE, _ERF_OF_ONE)
     return select(bits_of(d) < 0, mad(x, horner(x * x, fits.ERF_NEAR[8]), x), copysign(far, x))

@@ -84,7 +84,7 @@ def log(x: Array, size: int) -> Array:
 
 
 def _in_base(x: Array, size: int, log_of_base: Fraction) -> Array:
-    """Rounded about once, so that a power of the base gives an integer."""
+    """The logarithm in another base, rounded about once, so a power of it gives an integer."""
     if size < 4:
         return log(x, size) * float(1 / log_of_base)
     k, f = reduced(x)

@@ -47,7 +47,7 @@ _DOUBLE_HALF_PI, _DOUBLE_REACH = _parts(_PI / 2, 53, 29, 53), 2.0**24
 
 
 def _or_libm(name: str, x: Array, reach: float, hot: Array) -> Array:
-    """For float32, which the C library's float64 serves with digits to spare."""
+    """`hot` up to `reach`, and beyond it the C library's float64 function, rounded to float32."""
     wide = LIBM[name](lax.convert_element_type(x, np.float64))
     return rare(abs(x) > reach, cold=lax.convert_element_type(wide, x.dtype), hot=hot)
 

@@ -21,7 +21,7 @@ def fraction_bits(x: Array) -> int:
 
 
 def bias(x: Array) -> int:
-    """Of the exponent field."""
+    """The bias of the float type's exponent field."""
     return 127 if x.dtype.itemsize == 4 else 1023
 
 

@@ -1,7 +1,11 @@
-"""Which operand of a fusion its result must overwrite, and which it may.
+"""Alias and liveness analysis: which operand a fusion's result must overwrite, and which it may.
 
-XLA has already removed the copies that it found needless, and checks no alias that is added now.
-So this module works out, as XLA will, which arrays share a buffer and when each is live.
+XLA has already removed the copies that it found needless, and checks no alias that is added now. So
+this module works out, as XLA will, which arrays share a buffer and when each is live.
+
+Take the schedule `1: a = f(x)`, `2: b = g(a)`, `3: c = h(a, b)`. Then a is live from 1 to 3, and b
+from 2 to 3. So b may not overwrite a, while c may overwrite either. Nothing may overwrite the
+argument x unless it is donated.
 """
 
 import collections
@@ -25,8 +29,8 @@ _COLLECTIVE = ("all-", "async-", "collective-", "reduce-scatter", "copy-start", 
 _UPDATES = {"dynamic-update-slice", "scatter"}
 
 
-class _Classes:
-    """Disjoint sets of nodes."""
+class _DisjointSets:
+    """A union-find structure over nodes."""
 
     def __init__(self) -> None:
         self._members: dict[Node, list[Node]] = {}
@@ -45,23 +49,23 @@ class _Classes:
 
 
 class Buffers:
-    """The sharing and lifetimes of a scheduled module's arrays.
+    """The aliasing and live ranges of a scheduled module's arrays.
 
     Time counts instructions, with each loop and branch written out once where it is called.
-    Sharing is bounded from both sides: `_surely` holds what is certain, `_perhaps` all that is
-    possible. An alias is declared only where the difference cannot matter.
+    `_must_alias` holds the sharing that is certain, and `_may_alias` all that is possible. An alias
+    is declared only where the difference cannot matter.
     """
 
     def __init__(self, graph: hlo.Graph) -> None:
         self._graph = graph
-        self._surely, self._perhaps = _Classes(), _Classes()
-        self._born: dict[Node, float] = {}
+        self._must_alias, self._may_alias = _DisjointSets(), _DisjointSets()
+        self._defined: dict[Node, float] = {}
         self._last_read: dict[Node, float] = {}
         # Unlike the two above, these leave out the instructions that only rename a buffer.
         self._written: dict[Node, float] = {}
         self._reads: dict[Node, list[float]] = collections.defaultdict(list)
         self._nbytes: dict[Node, int] = {}
-        self._untouchable: set[Node] = set()
+        self._reserved: set[Node] = set()  # arguments not donated, and what unknown ops touch
         self._visited: set[int] = set()
         self._now = 0
 
@@ -71,11 +75,11 @@ class Buffers:
         declared, root = graph.module.host_program_shape, graph.instructions(entry)[entry.root_id]
         if [*declared.parameters, declared.result] != [x.shape for x in (*parameters, root)]:
             raise UnsupportedError("the program's arguments or results have a special placement")
-        self._outputs = frozenset(self._walk(entry)[1])
-        self._untouchable.update(n for p in parameters for n in self._nodes(entry, p.id))
+        self._outputs = frozenset(self._visit(entry)[1])
+        self._reserved.update(n for p in parameters for n in self._nodes(entry, p.id))
         for x in graph.module.input_output_alias.entries:
             donated = (entry.id, parameters[x.parameter_number].id, tuple(x.parameter_shape_index))
-            self._untouchable.discard(donated)
+            self._reserved.discard(donated)
             self._share([donated], [(entry.id, entry.root_id, tuple(x.output_shape_index))])
 
     def required(self, fusion: hlo.Fusion) -> list[tuple[int, int]]:
@@ -83,12 +87,12 @@ class Buffers:
 
         That is so for an update in place, a loop's carry, and a donated argument.
         """
-        operands, results = self._ends(fusion)
+        operands, results = self._operands_and_results(fusion)
         pairs = []
         for (i, operand), (j, result) in itertools.product(enumerate(operands), enumerate(results)):
-            if self._surely.same(operand, result):
+            if self._must_alias.same(operand, result):
                 pairs.append((i, j))
-            elif self._perhaps.same(operand, result):
+            elif self._may_alias.same(operand, result):
                 raise UnsupportedError("it is not certain whether XLA runs it in place")
         if any(len({pair[side] for pair in pairs}) < len(pairs) for side in (0, 1)):
             raise UnsupportedError("it reads the buffer that it overwrites through two operands")
@@ -98,20 +102,20 @@ class Buffers:
         self, fusion: hlo.Fusion, pair: tuple[int, int], chosen: Iterable[tuple[int, int]] = ()
     ) -> bool:
         """Whether a result can take an operand's buffer, on top of the pairs already `chosen`."""
-        operands, results = self._ends(fusion)
+        operands, results = self._operands_and_results(fusion)
         operand, result = operands[pair[0]], results[pair[1]]
         if any(i == pair[0] or j == pair[1] for i, j in chosen):
             return False
         others = [*operands[: pair[0]], *operands[pair[0] + 1 :], *results]
-        if any(self._perhaps.same(operand, other) for other in others):
+        if any(self._may_alias.same(operand, other) for other in others):
             return False
-        old, new = self._perhaps.of(operand), self._perhaps.of(result)
-        if not self._untouchable.isdisjoint((*old, *new)):
+        old, new = self._may_alias.of(operand), self._may_alias.of(result)
+        if not self._reserved.isdisjoint((*old, *new)):
             return False
-        now = self._born[result]
+        now = self._defined[result]
         return all(
-            self._last_read[a] < self._born[b]
-            or self._last_read[b] < self._born[a]
+            self._last_read[a] < self._defined[b]
+            or self._last_read[b] < self._defined[a]
             or (a == operand and b == result and self._last_read[a] == now)
             for a, b in itertools.product(old, new)
         )
@@ -121,15 +125,15 @@ class Buffers:
 
         Until an output is written, XLA keeps temporaries in it, taking the earliest that fit.
         """
-        operands, results = self._ends(fusion)
-        old, new = self._perhaps.of(operands[pair[0]]), self._perhaps.of(results[pair[1]])
+        operands, results = self._operands_and_results(fusion)
+        old, new = self._may_alias.of(operands[pair[0]]), self._may_alias.of(results[pair[1]])
         if self._outputs.isdisjoint(new):
             return False
         size, free_from = self._nbytes[operands[pair[0]]], 0.0
-        alike = (self._perhaps.of(node) for node in self._born if self._nbytes[node] == size)
+        alike = (self._may_alias.of(node) for node in self._defined if self._nbytes[node] == size)
         for members in {id(x): x for x in alike}.values():
-            fixed = not all(map(frozenset(members).isdisjoint, (self._outputs, self._untouchable)))
-            fits = not fixed and min(self._born[node] for node in members) > free_from
+            fixed = not all(map(frozenset(members).isdisjoint, (self._outputs, self._reserved)))
+            fits = not fixed and min(self._defined[node] for node in members) > free_from
             if members is old:
                 return not fits
             if fits:
@@ -142,20 +146,29 @@ class Buffers:
         Overwriting the oldest keeps a residual stream in one buffer, where XLA would have it.
         """
         ages = [
-            min(map(self._born.__getitem__, self._perhaps.of(x))) for x in self._ends(fusion)[0]
+            min(map(self._defined.__getitem__, self._may_alias.of(x)))
+            for x in self._operands_and_results(fusion)[0]
         ]
         return sorted(range(len(ages)), key=ages.__getitem__)
 
     def may_write_at(self, fusion: hlo.Fusion, earlier: hlo.Fusion) -> bool:
         """Whether the buffers of its results are already free when an earlier fusion starts."""
         start, now = self._time(earlier), self._time(fusion)
-        sharers = (x for result in self._ends(fusion)[1] for x in self._perhaps.of(result))
-        return all(self._born[x] >= now or self._last_read[x] < start for x in sharers)
+        sharers = (
+            x
+            for result in self._operands_and_results(fusion)[1]
+            for x in self._may_alias.of(result)
+        )
+        return all(self._defined[x] >= now or self._last_read[x] < start for x in sharers)
 
     def may_read_at(self, fusion: hlo.Fusion, later: hlo.Fusion) -> bool:
         """Whether the buffers of its operands stay as they are until a later fusion has ended."""
         now, end = self._time(fusion), self._time(later)
-        sharers = (x for operand in self._ends(fusion)[0] for x in self._perhaps.of(operand))
+        sharers = (
+            x
+            for operand in self._operands_and_results(fusion)[0]
+            for x in self._may_alias.of(operand)
+        )
         return not any(now <= self._written.get(x, 0) <= end for x in sharers)
 
     def freed_sooner(self, fusion: hlo.Fusion, earlier: hlo.Fusion) -> int:
@@ -170,21 +183,22 @@ class Buffers:
 
     def _temporaries(self, fusion: hlo.Fusion) -> Iterator[tuple[int, list[float]]]:
         """The size of each temporary buffer that it reads, and when kernels read that."""
-        classes = {id(x): x for x in map(self._perhaps.of, self._ends(fusion)[0])}
+        classes = {id(x): x for x in map(self._may_alias.of, self._operands_and_results(fusion)[0])}
         for members in classes.values():
-            if self._untouchable.isdisjoint(members):
+            if self._reserved.isdisjoint(members):
                 yield self._nbytes[members[0]], [t for x in members for t in self._reads[x]]
 
     def _time(self, fusion: hlo.Fusion) -> float:
-        return self._born[self._ends(fusion)[1][0]]
+        return self._defined[self._operands_and_results(fusion)[1][0]]
 
     def overwrite(self, fusion: hlo.Fusion, pairs: Iterable[tuple[int, int]]) -> None:
         """Records aliases that have been declared, for the fusions still to be decided."""
-        operands, results = self._ends(fusion)
+        operands, results = self._operands_and_results(fusion)
         for i, j in pairs:
             self._share([operands[i]], [results[j]])
 
-    def _ends(self, fusion: hlo.Fusion) -> tuple[list[Node], list[Node]]:
+    def _operands_and_results(self, fusion: hlo.Fusion) -> tuple[list[Node], list[Node]]:
+        """The nodes of its operands and of its results."""
         where = fusion.computation
         operands: list[Node] = [(where.id, i, ()) for i in fusion.instruction.operand_ids]
         return operands, self._nodes(where, fusion.instruction.id)
@@ -199,15 +213,16 @@ class Buffers:
 
     def _share(self, first: Iterable[Node], second: Iterable[Node]) -> None:
         for a, b in zip(first, second, strict=True):
-            self._surely.join(a, b)
-            self._perhaps.join(a, b)
+            self._must_alias.join(a, b)
+            self._may_alias.join(a, b)
 
     def _tick(
-        self, *, read: Iterable[Node] = (), born: Iterable[Node] = (), view: bool = False
+        self, *, read: Iterable[Node] = (), defined: Iterable[Node] = (), view: bool = False
     ) -> None:
+        """Advances the time by one instruction, which reads some nodes and defines others."""
         self._now += 1
-        for node in born:
-            self._born[node] = self._last_read[node] = self._now
+        for node in defined:
+            self._defined[node] = self._last_read[node] = self._now
             if not view:
                 self._written[node] = self._now
         for node in read:
@@ -215,13 +230,13 @@ class Buffers:
             if not view:
                 self._reads[node].append(self._now)
 
-    def _walk(self, where: Message) -> tuple[list[list[Node]], list[Node]]:
+    def _visit(self, where: Message) -> tuple[list[list[Node]], list[Node]]:
         """Passes through a computation. Returns the nodes of each parameter and of the root."""
         if where.id in self._visited:
             raise UnsupportedError("a computation is called from two places")
         self._visited.add(where.id)
         parameters = [self._nodes(where, p.id) for p in self._graph.parameters(where)]
-        self._tick(born=itertools.chain(*parameters))
+        self._tick(defined=itertools.chain(*parameters))
         for instruction in self._graph.scheduled(where):
             if instruction.opcode != "parameter":
                 self._run(where, instruction)
@@ -237,9 +252,9 @@ class Buffers:
         if opcode in hlo.CONTROL_FLOW:
             self._tick(read=read)
             self._enter(instruction, operands, results)
-            self._tick(born=results)
+            self._tick(defined=results)
             return
-        self._tick(read=read, born=results, view=opcode in hlo.VIEWS)
+        self._tick(read=read, defined=results, view=opcode in hlo.VIEWS)
         if opcode in ("tuple", "get-tuple-element"):
             self._share(read, results)
         elif opcode in _FORWARDING or (opcode == "copy" and instruction.shape.tuple_shapes):
@@ -254,23 +269,23 @@ class Buffers:
             if opcode == "fusion":
                 self._update_in_place(where, instruction, operands, results)
         else:
-            self._perhaps_share([*read, *results])
+            self._may_share([*read, *results])
             if not opcode.startswith(_COLLECTIVE):
-                self._untouchable.update(read, results)
+                self._reserved.update(read, results)
 
     def _enter(self, call: Message, operands: list[list[Node]], results: list[Node]) -> None:
         called = self._graph.called(call)
         if call.opcode == "while":
             body, condition = called
-            (tested,), _ = self._walk(condition)
+            (tested,), _ = self._visit(condition)
             self._tick(read=tested)  # the body, or what follows the loop, still needs all of it
-            (carried,), root = self._walk(body)
+            (carried,), root = self._visit(body)
             for state in (operands[0], tested, carried, root):
                 self._share(state, results)
             return
         for n, inner in enumerate(called):
             given = operands if call.opcode == "call" else [operands[n + 1]]
-            parameters, root = self._walk(inner)
+            parameters, root = self._visit(inner)
             self._share(itertools.chain(*given), itertools.chain(*parameters))
             self._share(root, results)
 
@@ -285,31 +300,31 @@ class Buffers:
         if any(
             x in ("scatter", "custom-call", "fusion") or x.startswith(_COLLECTIVE) for x in opcodes
         ):
-            self._perhaps_share([*itertools.chain(*operands), *results])
+            self._may_share([*itertools.chain(*operands), *results])
         if "dynamic-update-slice" not in opcodes:
             return
         root = inside[body.root_id]
         outputs = [inside[i] for i in root.operand_ids] if root.opcode == "tuple" else [root]
         if len(outputs) != len(results) or any(len(nodes) != 1 for nodes in operands):
-            self._perhaps_share([*itertools.chain(*operands), *results])
+            self._may_share([*itertools.chain(*operands), *results])
             return
         for output, result in zip(outputs, results, strict=True):
             *path, source = _updated_chain(inside, output)
             steps = [x.opcode for x in path]
             if source.opcode == "parameter" and "dynamic-update-slice" in steps:
                 (operand,) = operands[source.parameter_number]
-                self._perhaps.join(operand, result)
+                self._may_alias.join(operand, result)
                 if len(steps) == 1:
-                    self._surely.join(operand, result)
+                    self._must_alias.join(operand, result)
 
-    def _perhaps_share(self, nodes: Iterable[Node]) -> None:
-        """Only arrays of one size can."""
+    def _may_share(self, nodes: Iterable[Node]) -> None:
+        """Records that any two of the nodes may alias, if they are of one size."""
         by_size = collections.defaultdict(list)
         for node in nodes:
             by_size[self._nbytes[node]].append(node)
         for first, *others in by_size.values():
             for other in others:
-                self._perhaps.join(first, other)
+                self._may_alias.join(first, other)
 
 
 def _updated_chain(inside: dict[int, Message], instruction: Message) -> Iterator[Message]:

@@ -10,9 +10,10 @@ from jax_elemwise.plugin.hlo.proto import Message
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """Pallas passes overwritten buffers last, so the call's order is not the kernel's.
+    """A custom call that runs a kernel.
 
-    `operands` and `results` give, for each position in the call, the position in the kernel.
+    Pallas passes overwritten buffers last, so the call's order is not the kernel's. `operands` and
+    `results` give, for each position in the call, the position in the kernel.
     """
 
     target: str

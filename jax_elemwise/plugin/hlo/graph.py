@@ -146,7 +146,7 @@ class Graph:
         return sorted(found, key=lambda x: x.parameter_number)
 
     def uncast(self, computation: Message, instruction: Message) -> Message:
-        """Looks through bitcasts."""
+        """The instruction behind any bitcasts."""
         while instruction.opcode == "bitcast":
             instruction = self.instructions(computation)[instruction.operand_ids[0]]
         return instruction
@@ -185,9 +185,10 @@ class Graph:
 
     @functools.cached_property
     def outlined(self) -> dict[int, list[tuple[Message, int]]]:
-        """The calls around a computation, by its id, that a CPU runs as one kernel each.
+        """By a computation's id, the calls around it that XLA compiles as one CPU kernel each.
 
-        XLA does so to a loop that it takes for small. With each call comes its number of fusions.
+        XLA outlines a loop in this way if it takes it for small. With each call comes the number of
+        fusions inside it.
         """
         around = collections.defaultdict(list)
         for call in (x for c in self.module.computations for x in c.instructions):
@@ -201,7 +202,7 @@ class Graph:
         return dict(around)
 
     def launch_separately(self, computation: Message) -> None:
-        """Has XLA launch its instructions one by one, as a custom call among them needs."""
+        """Undoes the outlining around a computation, which cannot hold a custom call."""
         for call, _ in self.outlined.get(computation.id, ()):
             attributes = call.frontend_attributes.map
             for entry in [x for x in attributes if x.key == _SMALL_CALL]:

@@ -25,9 +25,9 @@ _workers = threading.Semaphore(8)
 
 
 def start(key: Hashable, compute: Callable[[], T]) -> Callable[[], T]:
-    """What waits for `compute()`, or gives its earlier outcome.
+    """Starts `compute()` unless `key` is known, and returns a function that waits for the result.
 
-    A thread of its own is outside any trace or mesh.
+    It runs on a thread of its own, which is outside any trace or mesh.
     """
 
     def work(outcome: futures.Future[T]) -> None:

@@ -55,6 +55,7 @@ class Matcher:
         return None
 
     def _marked(self, select: Message) -> Match | None:
+        """Matches a marker: `select(probe < -inf & probe != operand & ..., 0, result)`."""
         if select.opcode != "select":
             return None
         condition, _, result = self._operands(select)
@@ -77,6 +78,7 @@ class Matcher:
         return None
 
     def _linked(self, link: Message, probe: Message) -> Message | None:
+        """The operand in one `probe != operand` of a marker."""
         if link.opcode != "compare" or link.comparison_direction != "NE":
             return None
         own, operand = self._operands(link)
@@ -119,5 +121,5 @@ def _widens(source: np.dtype, target: np.dtype) -> bool:
 
 
 def _holds(found: np.dtype, wanted: np.dtype) -> bool:
-    """XLA computes in a wider float where the hardware lacks a narrow one."""
+    """Whether `found` is the wanted dtype, or the wider float in which XLA computes that."""
     return found == wanted or _widens(wanted, found)

@@ -1,7 +1,8 @@
-"""Has a fusion recompute a saved array, if it reads what that was made from anyway.
+"""Rematerialises a saved array in a fusion that already reads what the array was made from.
 
-XLA does so for JAX's short formulas. Ours look long to it, so it would store an activation's value
-beside its operand until the backward pass. Nothing moves in the schedule.
+Say a forward pass stores `gelu(x)`, and the only fusion that reads it also reads `x`. That fusion
+can compute gelu again, and the array need not be stored. XLA does so for JAX's formulas, but ours
+look too long to it. Nothing moves in the schedule.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from jax_elemwise.plugin.passes import joining
 
 
 def changes(graph: hlo.Graph, criteria: joining.Criteria) -> Iterator[joining.Change]:
-    """No fusion takes part in two."""
+    """The rematerialisations that gain. No fusion takes part in two."""
     free = {(x.computation.id, x.instruction.id): x for x in joining.candidates(graph, criteria)}
     for maker in [x for x in free.values() if x.tags and len(x.results) > 1]:
         where, own = maker.computation.id, maker.instruction.id

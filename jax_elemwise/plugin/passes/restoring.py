@@ -1,7 +1,8 @@
-"""Gives a tanh gelu our formula after all, where XLA has not folded it into a matrix product.
+"""Gives a tanh gelu our formula where XLA has not folded it into a matrix product.
 
-`core/products.py` lowers it as JAX writes it, which is all that XLA folds. It can carry no marker,
-so it is recognised by its tag and its form. The result is a fusion like any other of ours.
+`core/products.py` lowers a gelu behind a product as JAX writes it, the only form that XLA folds. A
+marker would break that form, so here it is recognised by its tag and by pattern matching. The
+result is a fusion like any other of ours.
 """
 
 import math
@@ -47,20 +48,20 @@ def run(serialized: bytes) -> bytes | None:
 def _restore(fusion: hlo.Fusion) -> bool:
     body, inside = fusion.body, fusion.graph.instructions(fusion.body)
     in_triton = fusion.instruction.fusion_kind == "kCustom"
-    steps: list[Message] = []
+    insts: list[Message] = []
     for instruction in inside.values():
         if found := _Matcher(inside).gelu(instruction):
             x, tag = found
-            first_id = max(other.id for other in (*steps, *inside.values())) + 1
-            steps += _in_place_of(instruction, x, _formula(tag, in_triton), first_id)
+            first_id = max(other.id for other in (*insts, *inside.values())) + 1
+            insts += _in_place_of(instruction, x, _formula(tag, in_triton), first_id)
         else:
-            steps.append(instruction)
-    if len(steps) == len(inside):
+            insts.append(instruction)
+    if len(insts) == len(inside):
         return False
-    live = {body.root_id, *(x.id for x in steps if x.opcode == "parameter")}
-    for step in reversed(steps):
-        live.update(step.operand_ids if step.id in live else ())
-    kept = proto.Computation(instructions=[x for x in steps if x.id in live])
+    live = {body.root_id, *(x.id for x in insts if x.opcode == "parameter")}
+    for inst in reversed(insts):
+        live.update(inst.operand_ids if inst.id in live else ())
+    kept = proto.Computation(instructions=[x for x in insts if x.id in live])
     del body.instructions[:]
     body.instructions.extend(kept.instructions)
     if body.id in fusion.graph.schedules:
@@ -69,7 +70,7 @@ def _restore(fusion: hlo.Fusion) -> bool:
 
 
 class _Matcher:
-    """Looks through the casts and the changes of shape that XLA has added."""
+    """Matches JAX's gelu, looking through the casts and bitcasts that XLA has added."""
 
     def __init__(self, inside: dict[int, Message]) -> None:
         self._inside = inside
@@ -140,30 +141,30 @@ def _formula(tag: tags.Tag, in_triton: bool) -> hlo.Graph:
 
 
 def _in_place_of(product: Message, x: Message, formula: hlo.Graph, first_id: int) -> list[Message]:
-    """The formula's steps on `x`, in the shape of `product`. The last takes over its id."""
-    steps: list[Message] = []
+    """The formula's instructions on `x`, in the shape of `product`. The last takes its id."""
+    insts: list[Message] = []
     copies: dict[int, int] = {}
     result = formula.instructions(formula.entry)[formula.entry.root_id]
 
-    def add(step: Message, operand_ids: list[int]) -> int:
+    def add(inst: Message, operand_ids: list[int]) -> int:
         copy = proto.Instruction()
-        copy.CopyFrom(step)
-        copy.id, copy.name = first_id + len(steps), f"{product.name}.gelu.{len(steps)}"
+        copy.CopyFrom(inst)
+        copy.id, copy.name = first_id + len(insts), f"{product.name}.gelu.{len(insts)}"
         copy.operand_ids[:] = operand_ids
         copy.metadata.CopyFrom(product.metadata)
         copy.frontend_attributes.CopyFrom(result.frontend_attributes)
-        if step.shape.dimensions:
+        if inst.shape.dimensions:
             copy.shape.CopyFrom(product.shape)
-            copy.shape.element_type = step.shape.element_type
-        steps.append(copy)
+            copy.shape.element_type = inst.shape.element_type
+        insts.append(copy)
         return int(copy.id)
 
     # XLA may be holding the operand and the result in a wider float.
-    for step in formula.entry.instructions:
-        if step.opcode == "parameter":
-            copies[step.id] = add(proto.Instruction(opcode="convert", shape=step.shape), [x.id])
+    for inst in formula.entry.instructions:
+        if inst.opcode == "parameter":
+            copies[inst.id] = add(proto.Instruction(opcode="convert", shape=inst.shape), [x.id])
         else:
-            copies[step.id] = add(step, [copies[i] for i in step.operand_ids])
+            copies[inst.id] = add(inst, [copies[i] for i in inst.operand_ids])
     add(proto.Instruction(opcode="convert", shape=product.shape), [copies[result.id]])
-    steps[-1].id = product.id
-    return steps
+    insts[-1].id = product.id
+    return insts

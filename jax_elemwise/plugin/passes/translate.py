@@ -41,7 +41,10 @@ def kernel(fusion: hlo.Fusion, aliases: Sequence[tuple[int, int]] = ()) -> spec.
 
 
 class _Translation:
-    """Values have HLO's logical shapes. A layout matters only where memory is reinterpreted.
+    """Traces a fusion's instructions as `lax` operations.
+
+    Values have HLO's logical shapes, and a layout matters only where memory is reinterpreted. So a
+    parameter `f32[4,8]{0,1}` is the transpose of a buffer of shape (8, 4).
 
     A float that was only widened is kept narrow until it is read, so that a round trip is free.
     """
@@ -54,14 +57,16 @@ class _Translation:
     def results(self) -> list[Array]:
         root = self._inside[self._fusion.body.root_id]
         outputs = self._operands(root) if root.opcode == "tuple" else [root]
-        reductions = [self._reduction_behind(x) for x in outputs]
+        reductions = [self._stored_reduction(x) for x in outputs]
         finals = {x.id for chain in reductions for x in chain} | {root.id} - {outputs[0].id}
         for instruction, match in self._needed(root):
             if instruction.id not in finals:
-                value = self._replace(match) if match else self._translate(instruction)
+                value = self._matched(match) if match else self._translate(instruction)
                 self._values[instruction.id] = value
         return [
-            self._sum(chain[-1]) if chain else _stored(self._value(x), hlo.array_type(x.shape))
+            self._column_sum(chain[-1])
+            if chain
+            else _stored(self._value(x), hlo.array_type(x.shape))
             for x, chain in zip(outputs, reductions, strict=True)
         ]
 
@@ -78,25 +83,26 @@ class _Translation:
                 needed.append((instruction, match))
         return needed[::-1]
 
-    def _held(self, instruction: Message) -> Array:
+    def _narrow_value(self, instruction: Message) -> Array:
+        """Its value as it is held, which may be in a narrower float than its shape says."""
         if instruction.id not in self._values:
             raise UnsupportedError("it computes further with the result of a reduction")
         return self._values[instruction.id]
 
     def _value(self, instruction: Message, dtype: np.dtype | None = None) -> Array:
         wanted = hlo.array_type(instruction.shape).dtype if dtype is None else dtype
-        return lax.convert_element_type(self._held(instruction), wanted)
+        return lax.convert_element_type(self._narrow_value(instruction), wanted)
 
-    def _replace(self, match: patterns.Match) -> Array:
+    def _matched(self, match: patterns.Match) -> Array:
         if match.program is None:
-            return self._held(match.sources[0])
+            return self._narrow_value(match.sources[0])
         operands = map(self._value, match.sources, (x.dtype for x in match.program.inputs))
         return primitive.bind(match.program, *operands, backend="xla")[0]
 
     def _translate(self, instruction: Message) -> Array:
         opcode = instruction.opcode
         if opcode == "reduce":
-            return self._short_sum(instruction)
+            return self._unrolled_sum(instruction)
         if opcode not in (*_ELEMENTWISE, *_WITH_ATTRIBUTES, "parameter", "bitcast", "convert"):
             raise UnsupportedError(f"it holds a {opcode}")
         if instruction.result_accuracy:
@@ -119,8 +125,8 @@ class _Translation:
             raise UnsupportedError(f"its {opcode} mixes types")
         return value
 
-    def _reduction_behind(self, output: Message) -> list[Message]:
-        """The steps from an output back to a reduction that it only stores, or none."""
+    def _stored_reduction(self, output: Message) -> list[Message]:
+        """The chain from an output back to a reduction, if it only stores one. Otherwise empty."""
         chain = [output]
         while chain[-1].opcode == "bitcast" or (chain[-1] is output and output.opcode == "convert"):
             chain.append(self._operands(chain[-1])[0])
@@ -138,25 +144,25 @@ class _Translation:
         """What a reduction adds up, in float32 or wider."""
         terms, start = self._operands(reduce)[:2]
         (combiner,) = self._fusion.graph.called(reduce)
-        steps = [x for x in combiner.instructions if x.opcode != "parameter"]
-        adds = [x.opcode for x in steps if x.opcode != "convert"] == ["add"]
-        adds = adds and all(len(set(x.operand_ids)) == len(x.operand_ids) for x in steps)
+        body = [x for x in combiner.instructions if x.opcode != "parameter"]
+        adds = [x.opcode for x in body if x.opcode != "convert"] == ["add"]
+        adds = adds and all(len(set(x.operand_ids)) == len(x.operand_ids) for x in body)
         dtype = hlo.array_type(terms.shape).dtype
         from_zero = start.opcode == "constant" and hlo.literal(start) == 0
         if not (adds and from_zero and jnp.issubdtype(dtype, jnp.floating)):
             raise UnsupportedError("it holds a reduction that is not a sum of floats")
         return lax.convert_element_type(self._value(terms), "f8" if dtype == np.float64 else "f4")
 
-    def _short_sum(self, reduce: Message) -> Array:
-        """Term by term, as in a loop fusion that adds the parts of a split matrix product."""
+    def _unrolled_sum(self, reduce: Message) -> Array:
+        """Adds a few terms one by one, as for the parts of a split matrix product."""
         terms, axes = self._terms(reduce), reduce.dimensions
         if len(axes) != 1 or not 0 < terms.shape[axes[0]] <= _MOST_TERMS:
             raise UnsupportedError("it holds a long reduction")
         total = functools.reduce(lax.add, jnp.unstack(terms, axis=axes[0]), terms.dtype.type(0))
         return lax.convert_element_type(total, hlo.array_type(reduce.shape).dtype)
 
-    def _sum(self, reduce: Message) -> Array:
-        """XLA splits a long sum in two, and fuses the first step, over short runs of rows."""
+    def _column_sum(self, reduce: Message) -> Array:
+        """A sum down columns. XLA splits a long sum in two, and this is the first stage."""
         source = self._terms(reduce)
         axes = sorted(reduce.dimensions)
         if not axes or axes != list(range(axes[0], axes[-1] + 1)):
