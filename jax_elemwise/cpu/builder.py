@@ -236,6 +236,13 @@ def joined(parts: Sequence[Value]) -> Value:
     return parts[0]
 
 
+State = list[list[Value]]
+
+
+def _zipped(*states: State) -> Iterator[tuple[Value, ...]]:
+    return zip(*map(itertools.chain.from_iterable, states), strict=True)
+
+
 class Function:
     """It takes 64-bit integers, and returns one."""
 
@@ -378,24 +385,33 @@ class Function:
         self._start(end)
 
     def fold(
-        self, stop: Value, step: int, initial: Value, update: Callable[[Value, Value], Value]
-    ) -> Value:
-        """`x = update(x, i)` over `range(0, stop, step)`, at least once. It may not branch."""
+        self, stop: Value, step: int, initial: State, update: Callable[[State, Value], State]
+    ) -> State:
+        """`state = update(state, i)` over `range(0, stop, step)`, at least once."""
         body, end, before = self._label(), self._label(), self._block
         self.statement(f"br label %{body}")
         self._start(body)
-        index = self.emit(f"phi i64 [0, %{before}], [%{body}.next, %{body}]", I64)
-        held = initial.derive(
-            f"phi {initial.type} [{initial.name}, %{before}], [%{body}.held, %{body}]"
-        )
-        result = update(held, index)
-        self.statement(f"%{body}.held = freeze {result}")
-        self.statement(f"%{body}.next = add {index}, {step}")
-        self.statement(
-            f"br {Value(self, I64, 0, f'%{body}.next') < stop}, label %{body}, label %{end}"
-        )
+        first, line = [[self.constant(0)], *initial], len(self._lines)
+        held = (index,), *state = [[x.derive("phi") for x in xs] for xs in first]
+        following = [[index + step], *(final := update(state, index))]
+        for i, (x, a, b) in enumerate(_zipped(held, first, following), line):
+            self._lines[i] += f" {x.type} [{a.name}, %{before}], [{b.name}, %{self._block}]"
+        self.statement(f"br {following[0][0] < stop}, label %{body}, label %{end}")
         self._start(end)
-        return result
+        return final
+
+    def amend(self, condition: Value, usual: State, instead: Callable[[], State]) -> State:
+        """`instead()` if the condition holds, which is rare, and else `usual`."""
+        then, otherwise = self.branches(condition, rare=True)
+        with then:
+            others, cold = instead(), self._block
+        with otherwise:
+            hot = self._block
+        merged = (
+            a.derive(f"phi {a.type} [{a.name}, %{hot}], [{b.name}, %{cold}]")
+            for a, b in _zipped(usual, others)
+        )
+        return [[next(merged) for _ in xs] for xs in usual]
 
     @contextlib.contextmanager
     def repeat(self) -> Iterator[Callable[[Value], None]]:

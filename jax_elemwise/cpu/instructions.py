@@ -20,9 +20,10 @@ from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.basic_block import Instruction, by_squaring
 from jax_elemwise.ir.dtypes import BF16, BOOL, F32, F64, FLOATS, has_exact_reciprocal
-from jax_elemwise.ir.spec import Reduction
 
 Rule = Callable[..., Value]
+# The parameter of a rounding to bfloat16 whose operand has no NaN with bits in its lower half.
+SHORT_NANS = ("short_nans", True)
 
 
 def covers(inst: Instruction) -> bool:
@@ -31,6 +32,8 @@ def covers(inst: Instruction) -> bool:
 
 def emit(inst: Instruction, operands: Sequence[Value], isa: InstructionSet) -> Value:
     name, dtype = inst.name, inst.operands[0].dtype
+    if inst.result.dtype == BF16 and SHORT_NANS in inst.params:
+        return conversions.rounded_bfloat16(*operands)
     if name in _ANY_DTYPE:
         return _ANY_DTYPE[name](inst, *operands)
     rule = functools.partial(_rules(dtype)[name], *inst.static_arguments)
@@ -48,11 +51,6 @@ def emit(inst: Instruction, operands: Sequence[Value], isa: InstructionSet) -> V
     if dtype == BF16 and name in _ONE_INSTRUCTION:
         return conversions.rounded_bfloat16(result)
     return narrowed(result, dtype, exact=name in _EXACT)
-
-
-def combine(kind: Reduction, isa: InstructionSet, x: Value, y: Value) -> Value:
-    """One step of a reduction of float32 or float64 values."""
-    return x + y if kind == "add" else _EXTREMA[kind](isa, x, y)
 
 
 def _rules(dtype: np.dtype) -> dict[str, Rule]:

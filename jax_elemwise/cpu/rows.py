@@ -1,54 +1,48 @@
 """Generates the compute routine of a loop nest that reduces its rows.
 
-It takes what an ordinary loop takes, but a row may have any length. A few rows at a time go through
-a series of ordinary loops, so only the first reads them from memory. For a softmax:
-
-1. A loop writes `x` to scratch memory as float32, and each row of that is reduced to its maximum.
-2. A loop writes `exp(x - maximum)` there, and each row is summed.
-3. A loop divides those exponentials by the sum, and writes the result.
+It takes what an ordinary loop takes, but a row may have any length: the last block of a ragged one
+overlaps the block before it. A few rows at a time go through all of the program's phases, so each
+is read from memory once, and meanwhile the next few are fetched.
 """
 
 import ctypes
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from jax_elemwise.cpu import conversions, instructions
-from jax_elemwise.cpu.builder import CACHE_LINE, I64, Function, Module, Value
+from jax_elemwise.cpu import conversions, loops, payloads, row_phases, row_totals
+from jax_elemwise.cpu.builder import CACHE_LINE, I64, Function, Module, Value, signed
 from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.isa import InstructionSet
-from jax_elemwise.cpu.loops import Cursor, Loop
-from jax_elemwise.ir import basic_block, spec
-from jax_elemwise.ir.basic_block import Operand, Var
+from jax_elemwise.cpu.loops import Cursor, Loop, Values
+from jax_elemwise.cpu.row_blocks import Block
+from jax_elemwise.cpu.row_phases import Phase
+from jax_elemwise.ir import spec
+from jax_elemwise.ir.basic_block import Constant, Instruction, Var
+from jax_elemwise.ir.dtypes import BF16
 
-# The partial totals of a row. It is the same for every instruction set, and so is their order.
-_TOTAL_BYTES = 128
-# The points of the rows that go through the loops together.
+# A block of a sum's terms. It is the same for every instruction set, and so is their order.
+_BLOCK_BYTES = 128
+# The points of the rows that go through the phases together.
 _GROUP_POINTS = 2048
-# Terms that took more steps are kept for later loops.
-_RECOMPUTED_STEPS = 4
-_IDENTITIES = {"add": 0.0, "max": -np.inf, "min": np.inf}
+# The phases divide the fetching of a row among them, in this many parts.
+_SHARES = 16
 
-
-@dataclasses.dataclass(frozen=True)
-class _Phase:
-    """A loop from the variables `inputs` to the program's outputs at the positions `outputs`."""
-
-    loop: Loop
-    inputs: tuple[Var, ...]
-    outputs: tuple[int, ...]
+Vectors = list[Value]  # a block of one variable
 
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
     """`whole` is the loop nest's program, with the totals as its last inputs and the terms as its
-    last outputs. `row_results` are the positions of the results that are one value a row."""
+    last outputs. `row_results` are the positions of the results that are one value a row, and
+    `fetched` those of the operands whose next row is not in the cache yet."""
 
     whole: Loop
     kinds: tuple[spec.Reduction, ...]
     row_results: frozenset[int]
+    fetched: frozenset[int]
 
     @property
     def isa(self) -> InstructionSet:
@@ -59,191 +53,285 @@ class Rows:
         return self.whole.code.inputs[-len(self.kinds) :]
 
     @property
+    def operands(self) -> dict[Var, bool]:
+        """Each with whether it is one value a row."""
+        reads = (x for x in self.whole.inputs if x not in self.totals)
+        return dict(zip(reads, self.whole.per_row, strict=True))
+
+    @property
     def block(self) -> int:
         """A shorter row must have room for this many elements."""
-        return max(phase.loop.block for phase in self.phases)
+        return _BLOCK_BYTES // max(x.dtype.itemsize for x in self.totals)
 
     @functools.cached_property
-    def phases(self) -> list[_Phase]:
-        code, first = self.whole.code, len(self.whole.stored)
-        reads = [x for x in self.whole.inputs if x not in self.totals]
-        per_row = dict(zip(reads, self.whole.per_row, strict=True)) | dict.fromkeys(
-            self.totals, True
-        )
-
-        def phase(outputs: Sequence[int]) -> _Phase:
-            part, inputs = basic_block.part(code, list(per_row), [code.outputs[j] for j in outputs])
-            stored = tuple(self._stored(j) for j in outputs)
-            flags = tuple(per_row[x] for x in inputs)
-            loop = Loop(part, basic_block.hot_path(part), stored, frozenset(), self.isa, flags)
-            return _Phase(loop, inputs, tuple(outputs))
-
-        found, pending = [], dict(enumerate(self.totals, first))
-        while pending:
-            alone = {j: phase([j]) for j in pending}
-            ready = [j for j, x in alone.items() if set(pending.values()).isdisjoint(x.inputs)]
-            found.append(phase(ready))
-            for j in ready:
-                del pending[j]
-                terms, hot = code.outputs[j], alone[j].loop
-                costly = len(hot.hot.instructions) > _RECOMPUTED_STEPS and not all(hot.per_row)
-                if isinstance(terms, Var) and costly:
-                    per_row[terms] = False
-        others = [j for j in range(first) if j not in self.row_results]
-        return found + [phase(group) for group in (sorted(self.row_results), others) if group]
-
-    def _stored(self, j: int) -> np.dtype:
-        in_scratch = j >= len(self.whole.stored) or j in self.whole.summed
-        return self.whole.code.outputs[j].dtype if in_scratch else self.whole.stored[j]
+    def phases(self) -> list[Phase]:
+        code = self.whole.code
+        terms = dict(zip(self.totals, code.outputs[len(self.whole.stored) :], strict=True))
+        code = payloads.marked(code, terms)
+        return row_phases.divide(code, self.operands, self.totals, self.row_results)
 
     def generate(self) -> Module:
         module = Module()
-        routines = [x.loop.define(module, f"phase{i}") for i, x in enumerate(self.phases)]
-        _Generator(self, module.function(ROUTINE, 4), routines).run()
+        _Generator(self, module.function(ROUTINE, 4)).run()
         return module
 
 
 @dataclasses.dataclass(frozen=True)
 class _Array:
-    """Rows in memory. `step` is the bytes from one column to the next."""
+    """Rows in memory. One in `scratch` memory holds each block as the vectors have it."""
 
     address: Value
     stride: Value
-    step: int
+    per_row: bool = False
+    scratch: bool = False
 
     def from_row(self, row: Value) -> "_Array":
         return dataclasses.replace(self, address=self.address + row * self.stride)
 
 
 class _Generator:
-    def __init__(self, rows: Rows, function: Function, routines: Sequence[Function]) -> None:
-        self._rows, self._function, self._routines = rows, function, routines
-        self._whole, self._length = rows.whole, function.arguments[2]
-
-    def run(self) -> None:
-        rows, whole, function = self._rows, self._whole, self._function
-        first, count, length, _ = function.arguments
-        reads = [x for x in whole.inputs if x not in rows.totals]
-        steps = [
-            x.dtype.itemsize * (not flag) for x, flag in zip(reads, whole.per_row, strict=True)
-        ]
-        given = [
-            _Array(cursor[Cursor.address], cursor[Cursor.row_stride], step)
-            for i, step in enumerate([*steps, *(dtype.itemsize for dtype in whole.stored)])
+    def __init__(self, rows: Rows, function: Function) -> None:
+        self.rows, self.function, self.length = rows, function, function.arguments[2]
+        whole, first = rows.whole, function.arguments[0]
+        flags = [*whole.per_row, *(j in rows.row_results for j in range(len(whole.stored)))]
+        self._given = [
+            _Array(cursor[Cursor.address], cursor[Cursor.row_stride], flag)
+            for i, flag in enumerate(flags)
             for cursor in [first + i * ctypes.sizeof(Cursor)]
         ]
-        # A row of scratch memory has room for a block, and for the padding of its reduction.
-        pitch = (length.at_least(rows.block) + (2 * CACHE_LINE - 1)) & -CACHE_LINE
-        group = (pitch.like(_GROUP_POINTS) / pitch).at_least(1)
-        memory, scratch, sums = self._allocate(pitch, group)
+        dtypes = [*(x.dtype for x in rows.operands), *whole.stored]
+        moved = [dtype for dtype, flag in zip(dtypes, flags, strict=True) if not flag]
+        lanes = rows.block * rows.isa.vector_bytes // _BLOCK_BYTES
+        self.block = Block(rows.block, lanes, 2 * moved.count(BF16) >= len(moved))
+        self._last_start = (self.length - rows.block).at_least(0)
+        self._pitch = (self.length + (rows.block - 1)) & -rows.block
+        self.group = (self._pitch.like(_GROUP_POINTS) / self._pitch).at_least(1)
+        self.streams = self._may_stream()
+
+    def start_of(self, column: Value) -> Value:
+        return column.at_most(self._last_start)
+
+    def run(self) -> None:
+        rows, function, count = self.rows, self.function, self.function.arguments[1]
+        memory, sums, kept = self._allocate()
         totals = {
-            x: _Array(function.allocate(_GROUP_POINTS // CACHE_LINE * 8), function.constant(8), 0)
+            x: _Array(function.allocate(_GROUP_POINTS // rows.block * 8), count.like(8), True)
             for x in rows.totals
         }
-        with function.loop(0, count, group) as row:
-            arrays = [x.from_row(row) for x in given]
-            sources: dict[Operand, _Array] = {**dict(zip(reads, arrays, strict=False)), **totals}
-            self._group(sources, arrays[len(reads) :], scratch, sums, group.at_most(count - row))
-        for j, address in sums.items():
-            function.call(
-                "memcpy", given[len(reads) + j].address, address, length * scratch[j].step
-            )
+        with function.loop(0, count, self.group) as first:
+            arrays = [x.from_row(first) for x in self._given]
+            sources = dict(zip(rows.operands, arrays, strict=False)) | totals | kept
+            results = enumerate(arrays[len(rows.operands) :])
+            targets = [*(sums.get(j, x) for j, x in results), *totals.values()]
+            for phase, share in zip(rows.phases, self._shares(), strict=True):
+                with function.loop(0, self.group.at_most(count - first)) as row:
+                    here = {x: array.from_row(row) for x, array in sources.items()}
+                    _Row(self, phase, share, here, [x.from_row(row) for x in targets]).run()
+        for j, array in sums.items():
+            self._store_sums(j, array.address)
         function.call("free", memory)
 
-    def _allocate(
-        self, pitch: Value, group: Value
-    ) -> tuple[Value, dict[int, _Array], dict[int, Value]]:
-        """The memory to free, the outputs that pass through it, and each column sum so far."""
-        whole, function = self._whole, self._function
-        passing = (
-            *whole.summed,
-            *self._rows.row_results,
-            *range(len(whole.stored), len(whole.code.outputs)),
-        )
-        sizes = {j: whole.code.outputs[j].dtype.itemsize for j in sorted(passing)}
-        row_bytes = pitch * sum(sizes[j] for j in whole.summed)
-        nbytes = pitch * group * sum(sizes.values()) + row_bytes
-        memory = address = function.call("aligned_alloc", CACHE_LINE, nbytes, result=I64)
-        function.call("memset", memory, 0, row_bytes)
-        scratch, sums = {}, {}
-        for j in sorted(whole.summed):
-            sums[j], address = address, address + pitch * sizes[j]
-        for j, size in sizes.items():
-            scratch[j], address = (
-                _Array(address, pitch * size, size),
-                address + pitch * group * size,
+    def _may_stream(self) -> Value:
+        results = enumerate(self._given[len(self.rows.operands) :])
+        written = (x for j, x in results if not x.per_row and j not in self.rows.whole.summed)
+        ragged = self.length & self.block.size - 1
+        offsets = functools.reduce(operator.or_, (x.address | x.stride for x in written), ragged)
+        return self.function.arguments[3].ne(0) & (offsets & CACHE_LINE - 1).eq(0)
+
+    def _allocate(self) -> tuple[Value, dict[int, _Array], dict[Var, _Array]]:
+        """The memory to free, the sums down the columns, and the values kept for later phases."""
+        whole, function, pitch = self.rows.whole, self.function, self._pitch
+        widths = {j: pitch * whole.code.outputs[j].dtype.itemsize for j in sorted(whole.summed)}
+        strides = {x: pitch * x.dtype.itemsize for phase in self.rows.phases for x in phase.kept}
+        sizes = [*widths.values(), *(x * self.group for x in strides.values())]
+        *offsets, end = itertools.accumulate(sizes, initial=pitch.like(0))
+        if not sizes:
+            return end, {}, {}
+        memory = function.call("malloc", end + CACHE_LINE, result=I64)
+        addresses = (((memory + CACHE_LINE) & -CACHE_LINE) + offset for offset in offsets)
+        sums = {j: _Array(next(addresses), end.like(0), scratch=True) for j in widths}
+        for j, array in sums.items():
+            function.call("memset", array.address, 0, widths[j])
+        kept = {x: _Array(next(addresses), stride, scratch=True) for x, stride in strides.items()}
+        return memory, sums, kept
+
+    def _shares(self) -> Iterator[range]:
+        """The parts of the next row that each phase fetches, in proportion to its work."""
+        rows = self.rows
+        looping = (x for x in rows.phases if not rows.row_results.issuperset(x.outputs))
+        work = [len(x.hot.instructions) + 2 for x in looping] + [0] * bool(rows.row_results)
+        ends = itertools.accumulate(work, initial=0)
+        return itertools.starmap(range, itertools.pairwise(_SHARES * x // sum(work) for x in ends))
+
+    def _store_sums(self, j: int, sums: Value) -> None:
+        wide, dtype = self.rows.whole.code.outputs[j].dtype, self.rows.whole.stored[j]
+        target = self._given[len(self.rows.operands) + j].address
+        with self.function.loop(0, self.length, self.block.size) as column:
+            vectors = (
+                loops.load(sums, wide, self.block.lanes, column + i) for i in self.block.starts
             )
-        return memory, scratch, sums
+            rounded = [conversions.convert(x, wide, dtype) for x in vectors]
+            (target + self.start_of(column) * dtype.itemsize).store(
+                self.block.packed(rounded, dtype)
+            )
 
-    def _group(
+
+class _Row:
+    """One phase of one row. `targets` are where each output of the whole program goes."""
+
+    def __init__(
         self,
-        sources: dict[Operand, _Array],
-        results: Sequence[_Array],
-        scratch: dict[int, _Array],
-        sums: dict[int, Value],
-        count: Value,
+        outer: _Generator,
+        phase: Phase,
+        share: range,
+        sources: dict[Var, _Array],
+        targets: Sequence[_Array],
     ) -> None:
-        rows, outputs, function = self._rows, self._whole.code.outputs, self._function
-        for phase, routine in zip(rows.phases, self._routines, strict=True):
-            arrays = [sources[x] for x in phase.inputs]
-            arrays += [scratch[j] if j in scratch else results[j] for j in phase.outputs]
-            streams = function.arguments[3] if scratch.keys().isdisjoint(phase.outputs) else 0
-            one_value = rows.row_results.issuperset(phase.outputs)
-            length = function.constant(phase.loop.block) if one_value else self._length
-            self._call(routine, phase.loop.block, arrays, count, length, streams)
-            for j in (j for j in phase.outputs if j in scratch):
-                dtype = conversions.memory_dtype(outputs[j].dtype)
-                with function.loop(0, count) as row:
-                    terms = scratch[j].from_row(row).address
-                    if j in sums:
-                        self._add_to(sums[j], terms, dtype)
-                    elif one_value:
-                        results[j].from_row(row).address.store(terms.load(dtype))
-                    else:
-                        k = j - len(results)
-                        total = self._reduced(rows.kinds[k], terms, dtype)
-                        sources[rows.totals[k]].from_row(row).address.store(total)
-                sources.setdefault(outputs[j], scratch[j])
+        self._outer, self._phase, self._share = outer, phase, share
+        self._sources, self._targets = sources, targets
+        self._rows, self._function, self._block = outer.rows, outer.function, outer.block
+        inputs = dict(zip(phase.code.inputs, map(sources.__getitem__, phase.inputs), strict=True))
+        self._streamed = {x: array for x, array in inputs.items() if not array.per_row}
+        self._scalars: Values = {
+            x: loops.load(array.address, x.dtype, 1).shuffle([0] * self._block.lanes)
+            for x, array in inputs.items()
+            if array.per_row
+        }
+        done = (outer.length * share.start).bits / _SHARES
+        self._ahead = [
+            (sources[x].from_row(outer.group).address + done * x.dtype.itemsize, x.dtype.itemsize)
+            for i, x in enumerate(self._rows.operands)
+            if i in self._rows.fetched
+        ]
+        first = len(self._rows.whole.stored)
+        self._totals = {
+            j: row_totals.of(self._rows.kinds[j - first], self._rows.isa)
+            for j in phase.outputs
+            if j >= first
+        }
 
-    def _call(
-        self,
-        routine: Function,
-        block: int,
-        arrays: Sequence[_Array],
-        count: Value,
-        length: Value,
-        streams: Value | int,
-    ) -> None:
-        """The last block of a ragged row overlaps the one before it."""
-        function = self._function
-        first = function.allocate(len(arrays) * ctypes.sizeof(Cursor))
+    def run(self) -> None:
+        if self._rows.row_results.issuperset(self._phase.outputs):
+            self._row_results()
+            return
+        fixed, varying = dict(self._scalars), []
+        for inst in self._phase.hot.instructions:
+            if all(x in fixed or isinstance(x, Constant) for x in inst.operands):
+                self._evaluate([inst], [fixed])
+            else:
+                varying.append(inst)
+        initial = [total.start(self._identities(j)) for j, total in self._totals.items()]
+        step = functools.partial(self._step, fixed, varying)
+        states = self._function.fold(self._outer.length, self._block.size, initial, step)
+        for (j, total), state in zip(self._totals.items(), states, strict=True):
+            self._targets[j].address.store(total.finish(state))
 
-        def call(start: Value, length: Value | int, streams: Value | int) -> None:
-            for i, x in enumerate(arrays):
-                cursor = first + i * ctypes.sizeof(Cursor)
-                cursor[Cursor.address], cursor[Cursor.row_stride] = (
-                    x.address + start * x.step,
-                    x.stride,
-                )
-            function.call(routine, first, count, length, streams)
+    def _row_results(self) -> None:
+        code, values = self._phase.code, dict(self._scalars)
+        self._evaluate(code.instructions, [values])
+        for j, y in zip(self._phase.outputs, code.outputs, strict=True):
+            result = loops.read(self._function, values, y, self._block.lanes)
+            self._targets[j].address.store(conversions.to_memory(result, y.dtype).lane(0))
 
-        call(function.constant(0), length & -block, streams)
-        with function.when((length & block - 1).ne(0)):
-            call((length - block).at_least(0), block, 0)
+    def _evaluate(self, insts: Sequence[Instruction], parts: Sequence[Values]) -> None:
+        loops.evaluate(self._function, insts, parts, self._rows.isa, self._block.lanes)
 
-    def _add_to(self, sums: Value, terms: Value, dtype: np.dtype) -> None:
-        lanes = _TOTAL_BYTES // dtype.itemsize
-        with self._function.loop(0, self._length, lanes) as i:
-            sums.store(sums.load(dtype, lanes, i) + terms.load(dtype, lanes, i), i)
-
-    def _reduced(self, kind: spec.Reduction, terms: Value, dtype: np.dtype) -> Value:
-        lanes = _TOTAL_BYTES // dtype.itemsize
-        combine = functools.partial(instructions.combine, kind, self._rows.isa)
-        identity = self._function.constant(_IDENTITIES[kind], dtype, lanes)
-        terms.store(identity, self._length)
-        total = self._function.fold(
-            self._length, lanes, identity, lambda x, i: combine(x, terms.load(dtype, lanes, i))
+    def _identities(self, j: int) -> Vectors:
+        dtype, block = self._rows.whole.code.outputs[j].dtype, self._block
+        return [self._function.constant(self._totals[j].identity, dtype, block.lanes)] * len(
+            block.starts
         )
-        while (half := total.lanes // 2) > 0:
-            total = combine(total.shuffle(range(half)), total.shuffle(range(half, 2 * half)))
-        return total
+
+    def _step(
+        self, fixed: Values, varying: Sequence[Instruction], states: list[Vectors], column: Value
+    ) -> list[Vectors]:
+        phase, function, block = self._phase, self._function, self._block
+        self._fetch(column)
+        start = self._outer.start_of(column)
+        parts = [dict(fixed) for _ in block.starts]
+        for x, array in self._streamed.items():
+            for values, vector in zip(parts, self._load(x, array, column, start), strict=True):
+                values[x] = vector
+        self._evaluate(varying, parts)
+        *results, flags = (
+            [loops.read(function, values, y, block.lanes) for values in parts]
+            for y in phase.hot.outputs
+        )
+        if not isinstance(flag := phase.hot.outputs[-1], Constant) or flag.value:
+            is_cold = functools.reduce(operator.or_, flags).any()
+            results = function.amend(is_cold, results, lambda: self._cold(column, start))
+        outputs = dict(zip(phase.outputs, results, strict=False))
+        for x, vectors in zip(phase.kept, results[len(outputs) :], strict=True):
+            for i, vector in zip(block.starts, vectors, strict=True):
+                self._sources[x].address.store(vector, column + i)
+        self._store({j: x for j, x in outputs.items() if j not in self._totals}, column, start)
+        if not self._totals:
+            return []
+        terms = {j: outputs[j] for j in self._totals}
+        is_ragged = column > self._outer.length - block.size
+        new = function.amend(
+            is_ragged, [*terms.values()], lambda: self._masked(terms, column, start)
+        )
+        return [
+            x.update(*pair) for x, *pair in zip(self._totals.values(), states, new, strict=True)
+        ]
+
+    def _fetch(self, column: Value) -> None:
+        for start, size in self._ahead:
+            nbytes = len(self._share) * size  # for each `_SHARES` columns
+            address = start + (column * nbytes).bits / _SHARES
+            for offset in range(0, self._block.size * nbytes // _SHARES, CACHE_LINE):
+                (address + offset).prefetch()
+
+    def _load(self, x: Var, array: _Array, column: Value, start: Value) -> Vectors:
+        block = dataclasses.replace(self._block, paired=False) if array.scratch else self._block
+        index = column if array.scratch else start
+        return block.load(array.address + index * x.dtype.itemsize, x.dtype)
+
+    def _cold(self, column: Value, start: Value) -> list[Vectors]:
+        """The block again, with the cold paths. It passes through the stack, a vector at a time."""
+        code, function, block = self._phase.code, self._function, self._block
+        spills = {x: function.allocate(block.size * x.dtype.itemsize) for x in self._streamed}
+        results = [(y, function.allocate(block.size * y.dtype.itemsize)) for y in code.outputs]
+        for x, array in self._streamed.items():
+            for i, vector in zip(block.starts, self._load(x, array, column, start), strict=True):
+                spills[x].store(conversions.to_memory(vector, x.dtype), i)
+        with function.loop(0, block.size, block.lanes) as index:
+            values = self._scalars | {
+                x: loops.load(address, x.dtype, block.lanes, index) for x, address in spills.items()
+            }
+            self._evaluate(code.instructions, [values])
+            for y, address in results:
+                result = loops.read(function, values, y, block.lanes)
+                address.store(conversions.to_memory(result, y.dtype), index)
+        return [[loops.load(x, y.dtype, block.lanes, i) for i in block.starts] for y, x in results]
+
+    def _store(self, outputs: dict[int, Vectors], column: Value, start: Value) -> None:
+        stores = []
+        for j, vectors in outputs.items():
+            address, dtype = self._targets[j].address, self._rows.whole.stored[j]
+            if j not in self._rows.whole.summed:
+                stores.append(
+                    (address + start * dtype.itemsize, self._block.packed(vectors, dtype))
+                )
+                continue
+            for i, x in zip(self._block.starts, vectors, strict=True):
+                address.store(address.load(x.dtype, x.lanes, column + i) + x, column + i)
+        sides = self._function.branches(self._outer.streams) if stores else ()
+        for side, streaming in zip(sides, (True, False), strict=False):
+            with side:
+                for address, packed in stores:
+                    address.store(packed, streaming=streaming)
+
+    def _masked(self, terms: dict[int, Vectors], column: Value, start: Value) -> list[Vectors]:
+        """Without the elements that the block before had, or that lie past a short row's end."""
+        block, found = self._block, []
+        for j, vectors in terms.items():
+            dtype = signed(vectors[0].dtype)
+            low, high = (
+                (x - start).cast(dtype).splat(block.lanes) for x in (column, self._outer.length)
+            )
+            numbers = block.split(self._function.lane_numbers(dtype, block.size))
+            fresh = [(i >= low) & (i < high) for i in numbers]
+            found.append(list(map(Value.select, fresh, vectors, self._identities(j))))
+        return found

@@ -21,6 +21,8 @@ from jax_elemwise.ir import axes, spec
 
 # Enough points to hide the cost of finding a tile, and few enough to share among threads.
 _TILE_POINTS = 8192
+# A tile of rows to reduce also allocates its scratch memory.
+_REDUCED_POINTS = 4 * _TILE_POINTS
 # The staged copies of a tile should stay in the first-level cache.
 _STAGED_BYTES = 32 << 10
 # From this length on, a ragged row's tail costs less than joining rows and staging.
@@ -134,13 +136,15 @@ def _reducing_nest(
     reads, writes = accesses[: -len(loop.stored)], accesses[-len(loop.stored) :]
     loop = dataclasses.replace(loop, per_row=tuple(x.per_row for x in reads))
     row_results = frozenset(j for j, x in enumerate(writes) if x.per_row)
-    reducing = rows.Rows(loop, nest.reductions, row_results)
+    in_line = ((i, x) for i, x in enumerate(reads) if not (x.per_row or x.staged))
+    fetched = frozenset(i for i, x in in_line if x.strides[1])
+    reducing = rows.Rows(loop, nest.reductions, row_results, fetched)
     if length < reducing.block:
         accesses = [dataclasses.replace(x, staged=x.staged or not x.per_row) for x in accesses]
     extents = tuple(n for n, _ in order)
     staged_bytes = sum(x.dtype.itemsize for x in accesses if x.staged)
     fitting = _STAGED_BYTES // ((length + reducing.block) * staged_bytes or 1)
-    height = max(1, min(extents[1], _TILE_POINTS // length, fitting))
+    height = max(1, min(extents[1], _REDUCED_POINTS // length, fitting))
     tile = (length, extents[1] if nest.summed else height, *[1] * (len(extents) - 2))
     return TiledNest(loop, extents, tile, 1, tuple(accesses), reducing)
 
