@@ -53,6 +53,13 @@ def arguments(shape, dtype):
     return [rng.standard_normal(x).astype(jnp.dtype(dtype)) for x in (shape, shape[-1:])]
 
 
+def in_one_kernel(function, *args):
+    """The flat results of the only kernel, which reads the arguments as they are."""
+    (kernel,) = cpu_kernels.described(je.fuse(function), *args)
+    assert [bool(nest.reductions) for nest in kernel.nests] == [True]
+    return cpu_kernels.run(kernel, args)
+
+
 def cases():
     dtypes = ("float32", "bfloat16", "float64")
     for i, function in enumerate(FUNCTIONS):
@@ -83,15 +90,17 @@ class RowsTest(CpuTest):
         moved = sum(entry.nbytes for entry in report.entries if entry.status == "kernel")
         self.assertLess(moved, 5.3 * 2 * x.size)
 
-    @parameterized.parameters(2, 31, 33, 64, 2051)
-    def test_rows_stay_inside_their_buffers_with_the_same_bits_at_any_width(self, length):
-        args = arguments((37, length), "float32")
+    @parameterized.parameters(
+        (2, "float32"), (31, "bfloat16"), (33, "float32"), (64, "bfloat16"), (2051, "float32")
+    )
+    def test_rows_stay_inside_their_buffers_with_the_same_bits_at_any_width(self, length, dtype):
+        args = arguments((37, length), dtype)
         for kernel in cpu_kernels.described(
             both_passes(je.fuse(lambda *xs: with_statistics(*xs))), *args
         ):
             given = [np.resize(args[0], x.size).astype(x.dtype) for x in kernel.operands]
             wanted = cpu_kernels.run(kernel, given)
-            found = cpu_kernels.run(kernel, given, cpu_kernels.WIDE, at_end=False)
+            found = cpu_kernels.run(kernel, given, cpu_kernels.WIDE, at_end=False, streams=True)
             for got, want in zip(found, wanted, strict=True):
                 np.testing.assert_array_equal(got, want)
 
@@ -101,6 +110,47 @@ class RowsTest(CpuTest):
         with operands.backend("cpu"):
             got = je.fuse(softmax)(x, weight)
         np.testing.assert_allclose(got, softmax(x, weight), 1e-6)
+
+    def test_an_extremum_orders_the_zeros_and_keeps_a_nan_of_either_sign(self):
+        x = np.float32([[-0.0], [0.0], [-0.0], [-1.0], [1.0], [-2.0]]).repeat(70, 1)
+        x[:, 41] = -0.0, -0.0, 0.0, -np.nan, np.nan, -1.0
+        spread = lambda x: [
+            jnp.broadcast_to(f(x, -1)[:, None], x.shape) for f in (jnp.max, jnp.min)
+        ]
+        high, low = (y.reshape(x.shape)[:, 0] for y in in_one_kernel(spread, x))
+        self.assertEqual(str(high.tolist()), "[-0.0, 0.0, 0.0, nan, nan, -1.0]")
+        self.assertEqual(str(low.tolist()), "[-0.0, -0.0, -0.0, nan, nan, -2.0]")
+
+    def test_a_nan_with_a_full_payload_survives_rounding_to_bfloat16(self):
+        x, weight = arguments((3, 64), "bfloat16")[0], np.ones(64, np.float32)
+        x.view(np.uint16)[0, 5], weight.view(np.uint32)[9] = 0x7FFF, 0x7FFFFFFF
+
+        def centred(x, weight):
+            wide = x.astype(np.float32)
+            shifted, scaled = (y - y.mean(-1, keepdims=True) for y in (wide, wide * weight))
+            return [y.astype(x.dtype) for y in (shifted, shifted * weight, scaled)]
+
+        for got, want in zip(in_one_kernel(centred, x, weight), centred(x, weight), strict=True):
+            np.testing.assert_array_equal(np.isnan(got), np.isnan(want).ravel())
+
+    def test_cold_paths_reach_the_totals_and_the_values_kept_for_later(self):
+        x = arguments((4, 75), "bfloat16")[0]
+        x[1, 7], x[2, 74] = 3e30, -2e20
+
+        def waves(x):
+            wave = jnp.sin(x.astype(np.float32))
+            return wave - wave.mean(-1, keepdims=True)
+
+        np.testing.assert_allclose(in_one_kernel(waves, x)[0], waves(x).ravel(), atol=1e-6)
+
+    def test_cross_entropy_with_integer_labels_is_one_kernel(self):
+        logits, labels = arguments((48, 1000), "float32")[0], np.arange(48, dtype=np.int32) * 19
+
+        def losses(logits, labels):
+            return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(labels, 1000)).sum(-1)
+
+        (got,) = in_one_kernel(losses, logits, labels)
+        np.testing.assert_allclose(got, losses(logits, labels), 1e-6)
 
     def test_under_vmap_and_between_products(self):
         x, weight = arguments((4, 64, 64), "float32")
