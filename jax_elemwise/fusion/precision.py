@@ -99,7 +99,10 @@ def _apply(eqn: core.JaxprEqn, operands: Sequence[_Value], for_xla: bool) -> lis
     if for_xla and name == "dynamic_update_slice" and compat.MISCOMPILES_UPDATES:
         return [_Value(updates.updated(*arrays), dtypes[0])]
     pairs = zip(jaxprs.bind(eqn, arrays), dtypes, strict=True)
-    return [_Value(y, dtype, is_sum=name == "reduce_sum") for y, dtype in pairs]
+    # `keepdims` and `mean` put these between a narrow sum and the cast that ends it.
+    follows = name in ("broadcast_in_dim", "reshape") or (name == "div" and not arrays[1].ndim)
+    is_sum = name == "reduce_sum" or (follows and operands[0].is_sum)
+    return [_Value(y, dtype, is_sum=is_sum) for y, dtype in pairs]
 
 
 def _cast(eqn: core.JaxprEqn, x: _Value, for_xla: bool) -> _Value:

@@ -133,6 +133,12 @@ class RowsTest(CpuTest):
         for got, want in zip(in_one_kernel(centred, x, weight), centred(x, weight), strict=True):
             np.testing.assert_array_equal(np.isnan(got), np.isnan(want).ravel())
 
+    def test_a_bfloat16_sum_or_mean_that_is_used_again_is_not_rounded(self):
+        x = (3 + arguments((64, 40), "float32")[0]).astype(jnp.bfloat16)
+        shares = lambda x: (x / x.sum(-1, keepdims=True), x - x.mean(-1, keepdims=True))
+        for got, want in zip(in_one_kernel(shares, x), shares(ulps.widen(x)), strict=True):
+            np.testing.assert_allclose(ulps.widen(got), want.ravel(), 2**-8, 1e-6)
+
     def test_cold_paths_reach_the_totals_and_the_values_kept_for_later(self):
         x = arguments((4, 75), "bfloat16")[0]
         x[1, 7], x[2, 74] = 3e30, -2e20
