@@ -1,5 +1,6 @@
 """Adds `--full` to pytest, which turns on the exhaustive sweeps."""
 
+import gc
 import importlib
 import os
 
@@ -17,6 +18,12 @@ def pytest_configure(config):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # The harness reads the variables above, and must precede any test module's first computation.
     importlib.import_module("tests.support.harness")
+
+
+def pytest_collection_finish():
+    """Tracing allocates so much that the collector's usual settings take a tenth of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,11 +4,13 @@ The default run takes every unary op through all 16-bit inputs on a GPU kernel a
 other cases it takes a rotation; `--full` takes them all, with more samples.
 """
 
+import itertools
+
 import jax
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from tests.support import accuracy, harness, operands, ulps
+from tests.support import accuracy, harness, operands, table, ulps
 from tests.support.records import TABLE
 
 HALVES = tuple(map(np.dtype, ulps.HALVES))
@@ -18,55 +20,54 @@ UNARY = [row for row in ROWS if len(row.operands) == 1]
 OTHERS = [row for row in ROWS if len(row.operands) > 1]
 
 
-def each(rows):
-    return parameterized.named_parameters((row.id, row) for row in rows)
+@table.shared_by_backends
+def reference(row, dtype):
+    return accuracy.reference(row, dtype, 16384 if harness.FULL else 1024)
 
 
-def rotated(row, choices, salt=0):
-    return choices if harness.FULL else [choices[(operands.seed(row) >> salt) % len(choices)]]
+def sample(row, dtypes, one_in, salt):
+    """One dtype on XLA, and now and then on a kernel, which is slower to compile."""
+    turn = operands.seed(row) >> salt + 2
+    backends = [x for i, x in enumerate(operands.BACKENDS) if (turn + i) % one_in == 0]
+    return itertools.product(table.rotated(row, dtypes, salt), [*backends, "xla"])
+
+
+def sample_unary(row):
+    yield from itertools.product(HALVES, [harness.KERNEL, "xla"])
+    yield from itertools.product(table.rotated(row, HALVES), ["cpu"])
 
 
 def some(rows, one_in):
     """All inexact ops and a few exact ones, which other tests compare bit for bit with JAX."""
-    return [r for r in rows if harness.FULL or not r.exact or operands.seed(r) // 64 % one_in == 0]
-
-
-def backends(row, one_in, salt):
-    """A kernel is slower to compile, so the default run tries only some."""
-    turn = operands.seed(row) >> salt
-    tried = lambda i, name: harness.FULL or name == "xla" or (turn + i) % one_in == 0
-    return [name for i, name in enumerate(operands.BACKENDS) if tried(i, name)]
+    return [row for row in rows if harness.FULL or not row.exact or table.one_in(row, one_in, 6)]
 
 
 class AccuracyTest(parameterized.TestCase):
-    def check(self, row, dtypes, backends):
-        for dtype in dtypes:
-            if operands.accepted(row, dtype):
-                exact = accuracy.reference(row, dtype, 16384 if harness.FULL else 1024)
-                for backend in backends:
-                    with self.subTest(f"{dtype} {backend}"), jax.enable_x64(dtype == np.float64):
-                        self.assert_within_bound(exact, backend)
-
-    def assert_within_bound(self, exact, backend, function=None):
-        worst = exact.worst_on(backend, function)
+    def check(self, row, dtype, backend):
+        exact = reference(row, dtype)
+        with jax.enable_x64(dtype == np.float64):
+            worst = exact.worst_on(backend)
         self.assertLessEqual(worst.error, exact.bound, worst.where)
 
-    @each(UNARY)
-    def test_unary_op_on_all_16_bit_inputs(self, row):
-        self.check(row, HALVES, [harness.KERNEL, "xla"])
-        self.check(row, rotated(row, HALVES), ["cpu"])
+    @table.cases(UNARY, HALVES, sample_unary)
+    def test_unary_op_on_all_16_bit_inputs(self, row, dtype, backend):
+        self.check(row, dtype, backend)
 
-    @each(some(OTHERS, 2))
-    def test_other_op_on_dense_and_special_16_bit_inputs(self, row):
-        self.check(row, rotated(row, HALVES), backends(row, 4 if row.exact else 1, salt=2))
+    @table.cases(some(OTHERS, 2), HALVES, lambda row: sample(row, HALVES, 4 if row.exact else 1, 0))
+    def test_other_op_on_dense_and_special_16_bit_inputs(self, row, dtype, backend):
+        self.check(row, dtype, backend)
 
-    @each(row for row in ROWS if harness.FULL or operands.seed(row) // 16 % 5 == 0)
-    def test_float8(self, row):
-        self.check(row, rotated(row, operands.FLOAT8), backends(row, 4, salt=8))
+    @table.cases(
+        [row for row in ROWS if harness.FULL or table.one_in(row, 5, 4)],
+        operands.FLOAT8,
+        lambda row: sample(row, operands.FLOAT8, 4, 8),
+    )
+    def test_8_bit_inputs(self, row, dtype, backend):
+        self.check(row, dtype, backend)
 
-    @each(some(ROWS, 4))
-    def test_float32_and_float64_across_the_exponent_range(self, row):
-        self.check(row, rotated(row, WIDE, salt=1), backends(row, 6, salt=10))
+    @table.cases(some(ROWS, 4), WIDE, lambda row: sample(row, WIDE, 6, 10))
+    def test_wide_inputs_across_the_exponent_range(self, row, dtype, backend):
+        self.check(row, dtype, backend)
 
 
 if __name__ == "__main__":

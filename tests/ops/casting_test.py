@@ -11,8 +11,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jax_elemwise as je
 from jax_elemwise import offline
 from tests.support import harness
+from tests.support.operands import BACKENDS
 
-BACKENDS = (harness.KERNEL, "xla")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 NARROW = (*FLOAT8, "float16", "bfloat16")
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]

@@ -8,7 +8,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jax_elemwise as je
-from tests.support import harness, operands, ulps
+from tests.support import operands, ulps
 from tests.support.paths import DATA
 
 CASES = json.loads((DATA / "edge_cases.json").read_text())
@@ -22,7 +22,7 @@ class EdgeCasesTest(parameterized.TestCase):
     @parameterized.named_parameters(
         (f"{case['id'].replace('-', '_')}_{backend}", case, backend)
         for case in CASES
-        for backend in (harness.KERNEL, "xla")
+        for backend in operands.BACKENDS
         if backend in case.get("backends", [backend])
     )
     def test_holds(self, case, backend):

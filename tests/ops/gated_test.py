@@ -11,8 +11,8 @@ from scipy import special
 
 import jax_elemwise as je
 from tests.support import harness, ulps
+from tests.support.operands import BACKENDS
 
-BACKENDS = ("xla", harness.KERNEL)
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
 
 

@@ -42,7 +42,7 @@ class IntegersTest(parameterized.TestCase):
     def assert_exact(self, rows, x, y, signs=({},)):
         with np.errstate(all="ignore"):
             wanted = [row.value(*np.broadcast_arrays(x, y)[: len(row.operands)]) for row in rows]
-        runs = [("xla", {}), *((harness.KERNEL, s) for s in signs)]
+        runs = [("xla", {}), ("cpu", {}), *((harness.KERNEL, s) for s in signs)]
         for backend, errors in runs:
             with (
                 jax.enable_x64(),

@@ -11,8 +11,8 @@ from absl.testing import absltest, parameterized
 
 import jax_elemwise as je
 from tests.support import harness, operands, ulps
+from tests.support.operands import BACKENDS
 
-BACKENDS = operands.BACKENDS
 RELATIONS = {
     "equal": operator.eq,
     "not_equal": operator.ne,

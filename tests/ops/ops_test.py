@@ -11,7 +11,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jax_elemwise as je
-from tests.support import harness, operands, ulps
+from tests.support import accuracy, harness, operands, table, ulps
 from tests.support.records import TABLE
 
 SHAPE = (3, 43)
@@ -19,17 +19,18 @@ SHAPE = (3, 43)
 RESCALED = ("sigmoid", "silu", "mish", "gelu", "gelu_tanh", "softplus", "erfc", "exp", "mul_add")
 
 
-def dtypes_to_test(row):
-    if harness.FULL:
-        return [d for d in operands.KERNEL_DTYPES if operands.accepted(row, d)]
-    natural = operands.KINDS[row.operands.lstrip("b")[0]]
-    start = operands.seed(row) % len(natural)
-    return [next(d for d in natural[start:] + natural[:start] if operands.accepted(row, d))]
+def usual_dtype(row):
+    return table.rotated(row, operands.KINDS[row.operands.lstrip("b")[0]])[0]
 
 
 def jax_has(row):
     modules = (jnp, jax.nn, jax.lax, jax.scipy.special)
     return any(getattr(module, row.name, None) is row.jax for module in modules)
+
+
+@table.shared_by_backends
+def jitted(row):
+    return jax.jit(row.theirs)
 
 
 def reference(row, args, result_dtype):
@@ -40,20 +41,22 @@ def reference(row, args, result_dtype):
         for x, letter in zip(args, row.operands, strict=True)
     ]
     if jax_has(row) and not row.exact:
-        return np.asarray(jax.jit(row.theirs)(*wide))
+        return np.asarray(jitted(row)(*wide))
     with np.errstate(all="ignore"):
         return np.asarray(row.value(*np.broadcast_arrays(*wide)))
 
 
 class OpsTest(parameterized.TestCase):
-    def assert_matches(self, row, got, args):
+    def assert_matches(self, row, got, args, backend=harness.KERNEL):
         expected = jax.eval_shape(row.theirs, *args)
         self.assertEqual((got.shape, got.dtype), (expected.shape, expected.dtype))
         want = reference(row, args, got.dtype)
         if got.dtype not in operands.FLOATS:
             np.testing.assert_array_equal(got, want)
             return
-        if row.exact:
+        if backend == "xla" and harness.ON_GPU and row.id in accuracy.PLAIN_ARITHMETIC:
+            close = ulps.errors(got, want) <= accuracy.xlas_own_bound(got.dtype)
+        elif row.exact:
             close = ulps.errors(got, ulps.rounded(ulps.widen(want), got.dtype)) == 0
         else:
             # JAX's float64 formulas lose digits in their tails. The accuracy tests hold the bounds.
@@ -61,21 +64,16 @@ class OpsTest(parameterized.TestCase):
             close = near | (ulps.errors(got, want) <= (1 if got.dtype.itemsize < 4 else row.ulp))
         self.assertTrue(close.all(), f"{np.asarray(got)[~close]} for {want[~close]}")
 
-    @parameterized.named_parameters((row.id, row) for row in TABLE)
+    # The accuracy tests cover the XLA route on every run.
+    @table.cases(TABLE, operands.KERNEL_DTYPES, lambda row: [(usual_dtype(row), harness.KERNEL)])
     @np.errstate(invalid="ignore")
-    def test_matches_jax_under_jit_and_vmap(self, row):
-        for dtype in dtypes_to_test(row):
-            args = operands.ordinary(
-                row, operands.dtypes_for(row, dtype), [SHAPE] * len(row.operands)
-            )
-            # The accuracy tests cover the XLA route on every run.
-            for backend in operands.BACKENDS if harness.FULL else [harness.KERNEL]:
-                with self.subTest(f"{dtype} {backend}"), jax.enable_x64():
-                    with operands.backend(backend):
-                        whole = jax.jit(row.ours)(*args)
-                        mapped = jax.vmap(row.ours)(*args)
-                    self.assert_matches(row, whole, args)
-                    self.assert_matches(row, mapped, args)
+    def test_matches_jax_under_jit_and_vmap(self, row, dtype, backend):
+        args = operands.ordinary(row, operands.dtypes_for(row, dtype), [SHAPE] * len(row.operands))
+        with jax.enable_x64():
+            with operands.backend(backend):
+                results = jax.jit(lambda *xs: (row.ours(*xs), jax.vmap(row.ours)(*xs)))(*args)
+            for got in results:
+                self.assert_matches(row, got, args, backend)
 
     @parameterized.named_parameters(
         (row.id, row)
@@ -84,7 +82,7 @@ class OpsTest(parameterized.TestCase):
     )
     @np.errstate(invalid="ignore")
     def test_maps_some_operands_and_broadcasts_the_others(self, row):
-        dtypes = operands.dtypes_for(row, dtypes_to_test(row)[0])
+        dtypes = operands.dtypes_for(row, usual_dtype(row))
         first, *rest = operands.ordinary(
             row, dtypes, [(5, 3, 7), (1, 7), (5, 1), ()][: len(dtypes)]
         )

@@ -1,6 +1,7 @@
 """`binary` and `reorder` over dtypes, layouts, broadcasts and post-ops, against NumPy."""
 
 import collections
+import contextlib
 import itertools
 
 import jax
@@ -10,9 +11,9 @@ from absl.testing import absltest, parameterized
 
 import jax_elemwise as je
 from jax_elemwise import offline, simulator
-from tests.support import harness
+from tests.support import harness, operands
+from tests.support.operands import BACKENDS
 
-BACKENDS = (harness.KERNEL, "xla")
 DTYPES = [jnp.dtype(name) for name in ("float32", "bfloat16", "float16", "int8", "uint8")]
 LAYOUTS = ("nchw", "nhwc", "nChw8c", "nChw16c")
 OPS = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "select")
@@ -89,7 +90,9 @@ def check_random_call(rng, op, dtypes, layouts, backends, shape=None):
                 want = np.maximum(want, 0) if kind == 2 else 7 - want
         want = laid_out(saturated(want, dtypes[2]), target)
     for backend in backends:
-        with je.backend(backend), simulator.recording() as launches:
+        on_cpu = backend == "cpu" and want.size > 0
+        proof = operands.cpu_kernel_runs() if on_cpu else contextlib.nullcontext()
+        with je.backend(backend), simulator.recording() as launches, proof:
             got = je.binary(
                 op,
                 laid_out(a, names[0], 5),

@@ -12,9 +12,9 @@ import jax_elemwise as je
 from jax_elemwise import offline, simulator
 from jax_elemwise.core import lowering
 from tests.support import harness
+from tests.support.operands import BACKENDS
 from tests.support.records import TABLE
 
-BACKENDS = tuple(dict.fromkeys((harness.KERNEL, "cpu", "xla")))
 STORAGE = (np.int8, np.uint8)
 FLOAT_OPS = [r for r in TABLE if set(r.operands) <= set("fna") and not r.kwargs]
 EVERYDAY = {"add", "subtract", "multiply", "divide", "maximum", "less", "sigmoid", "sqrt"}

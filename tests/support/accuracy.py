@@ -12,6 +12,11 @@ from tests.support import operands, ulps
 PLAIN_ARITHMETIC = ("divide", "reciprocal", "sqrt")
 
 
+def xlas_own_bound(dtype):
+    """That of `PLAIN_ARITHMETIC`, in ULP. Narrower types are rounded from float32's result."""
+    return {4: 2, 8: 0}.get(dtype.itemsize, np.nextafter(1, 0))
+
+
 def samples(row, dtype, count):
     """Operands: every value for a short unary op, else special values and `count` of each kind."""
     dtypes = operands.dtypes_for(row, dtype)
@@ -82,8 +87,7 @@ class Reference:
         if got.dtype not in operands.FLOATS:
             error = np.where(got == self.value, 0, np.inf)
         elif xla_on_gpu and self.row.id in PLAIN_ARITHMETIC and got.dtype != np.float64:
-            allowed = 2 if got.dtype == np.float32 else self.bound
-            error = np.where(ulps.errors(got, self.value) <= allowed, 0, np.inf)
+            error = np.where(ulps.errors(got, self.value) <= xlas_own_bound(got.dtype), 0, np.inf)
         elif self.row.exact:
             error = ulps.errors(got, ulps.rounded(ulps.widen(self.value), got.dtype))
             error = np.where(error == 0, 0, np.inf)
@@ -120,7 +124,7 @@ class Reference:
         compiled = jax.jit(function or self.row.ours)
         if backend != "simulate":
             with operands.backend(backend):
-                flushing = jax.default_backend() == "cpu"
+                flushing = operands.flushes(backend)
                 loose = backend == "xla" and not flushing
                 return self.worst(compiled(*self.args), flushing=flushing, xla_on_gpu=loose)
         with operands.backend(backend):

@@ -125,13 +125,10 @@ def at_both_ends_of_error(function, backend):
                 yield jax.block_until_ready(function())
 
 
-def flushes(backend):
-    return backend != "simulate" and jax.default_backend() == "cpu"
-
-
 def errors(row, args, gradients, expected, backend):
     dtype = args[positions(row)[0]].dtype
-    flushed = [ulps.subnormal(x, dtype) for x in args if x.dtype == dtype and flushes(backend)]
+    flushing = operands.flushes(backend)
+    flushed = [ulps.subnormal(x, dtype) for x in args if x.dtype == dtype and flushing]
     for got, (want, options) in zip(gradients, expected, strict=True):
         # The sign of a zero gradient is not promised.
         got, unsigned = np.where(got == 0, np.zeros_like(got), got), want + 0.0

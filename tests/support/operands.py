@@ -1,6 +1,7 @@
 """Ordinary operands for a row of the op table, and a way to run a function on the kernels."""
 
 import contextlib
+import functools
 import zlib
 
 import jax
@@ -32,6 +33,7 @@ def dtypes_for(row, dtype):
     ]
 
 
+@functools.cache
 def accepted(row, dtype):
     """Whether JAX's function takes operands of `dtype`."""
     try:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import jax_elemwise as je
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Record:
     name: str
     # The JAX function that sets the conventions, or a `jnp` expression where JAX has none.
