@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,27 @@ from jax_elemwise.cpu import isa, launch
 from jax_elemwise.cpu.target import Cpu
 from jax_elemwise.ir import spec, tags
 from jax_elemwise.ir.target import Target
-from jax_elemwise.pallas.target import Gpu
+from jax_elemwise.pallas.target import Capability, Gpu
+
+# Global, because XLA runs the pass on threads of its own.
+_substitutes: list[Callable[[Target], Target]] = [lambda target: target]
+
+
+@contextlib.contextmanager
+def substituted(substitute: Callable[[Target], Target]) -> Iterator[None]:
+    """Compiles for `substitute(target)` in place of each target, to try another rule or generator.
+
+    It does not reach the programs that JAX has already compiled.
+    """
+    _substitutes.append(substitute)
+    try:
+        yield
+    finally:
+        _substitutes.remove(substitute)
+
+
+def _chosen(target: Target) -> Target:
+    return _substitutes[-1](target)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +60,13 @@ class _PresentGpu(Gpu):
 
 
 @functools.lru_cache(maxsize=64)
-def _try_compile(kernel: spec.Kernel, gpu: _PresentGpu) -> None:
+def _try_compile(kernel: spec.Kernel, target: _PresentGpu) -> None:
     from jax_elemwise.pallas import launch  # loads Mosaic
 
     def compile_() -> None:
         with compat.single_device(), jax.disable_jit(False):
-            launch.lower_standalone(kernel, gpu.capability, gpu.device).compile()
+            built = Gpu.build(target, kernel)
+            launch.lower_standalone(built, kernel, target.capability, target.device).compile()
 
     compat.outside_any_trace(compile_)
 
@@ -62,7 +83,7 @@ def _present_gpus(client: Any) -> list[Any]:
 def for_lowering(ctx: mlir.LoweringRuleContext, backend: Backend) -> Target | str:
     """The target of a kernel that is lowered now, or the reason why there is none."""
     if backend == "simulate":
-        return _SimulatedGpu((9, 0), "simulate")
+        return _chosen(_SimulatedGpu((9, 0), "simulate"))
     platforms = compat.lowering_platforms(ctx)
     if platforms == ("cpu",) and backend != "pallas":
         return host()
@@ -74,14 +95,18 @@ def for_lowering(ctx: mlir.LoweringRuleContext, backend: Backend) -> Target | st
         return "the GPU that will run the program is not known"
     capability = capability or compat.OLDEST_CAPABILITY
     if backend == "auto" and (gpus := _present_gpus(compat.lowering_client(ctx))):
-        return _PresentGpu(capability, device=gpus[0])
-    return Gpu(capability)
+        return _chosen(_PresentGpu(capability, device=gpus[0]))
+    return gpu(capability)
+
+
+def gpu(capability: Capability) -> Target:
+    return _chosen(Gpu(capability))
 
 
 def host() -> Target | str:
     """This machine's CPU, or the reason why it has no kernels."""
     found = isa.for_host()
-    return found if isinstance(found, str) else Cpu(found)
+    return found if isinstance(found, str) else _chosen(Cpu(found))
 
 
 def reduces_rows(backend: Backend) -> bool:
@@ -110,7 +135,7 @@ def for_pass(client: Any, platform: str) -> Target | None:
     if platform == "cpu":
         return _host_for_pass()
     if forced := compat.forced_architecture():
-        return Gpu(forced)
+        return gpu(forced)
     names = {device.compute_capability for device in _present_gpus(client)}
     return named(*names) if len(names) == 1 else None
 

@@ -5,7 +5,7 @@ single `inline_mgpu` call that emits per-thread code.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -72,15 +72,18 @@ def call(kernel: Kernel, operands: Sequence[Array]) -> list[Array]:
 
 
 def lower_standalone(
-    kernel: Kernel, capability: tuple[int, int], device: Any
+    built: Callable[[Sequence[Array]], list[Array]],
+    kernel: Kernel,
+    capability: tuple[int, int],
+    device: Any,
 ) -> jax.stages.Lowered:
     """A program of this one kernel, whose compile shows whether Mosaic takes it.
 
-    There is no `device` in an offline build.
+    `built` is what the target made of it. There is no `device` in an offline build.
     """
 
     def elemwise_trial(*arrays: Array) -> list[Array]:
-        return call(kernel, arrays)
+        return built(arrays)
 
     place: Any = device and jax.sharding.make_single_device_sharding(device)
     buffers = [jax.ShapeDtypeStruct((b.size,), b.dtype, sharding=place) for b in kernel.operands]

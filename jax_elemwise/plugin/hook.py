@@ -13,7 +13,6 @@ from jax_elemwise.core import backends, targets
 from jax_elemwise.cpu import isa
 from jax_elemwise.ir import tags
 from jax_elemwise.ir.target import Target
-from jax_elemwise.pallas.target import Gpu
 
 log = logging.getLogger("jax_elemwise.plugin")
 
@@ -48,7 +47,7 @@ def target_for_everything(platform: str) -> Target | None:
     if not _takes_everything():
         return None
     if platform == "cuda" and (forced := compat.forced_architecture()):
-        return Gpu(forced)
+        return targets.gpu(forced)
     return next((target for name, target in _compiling if name == platform), None)
 
 

@@ -26,6 +26,7 @@ from benchmarks.case import Case, WrongResult
 from benchmarks.peers import pytorch
 from jax_elemwise.diagnostics.operands import Operand
 from tests.support import harness
+from tests.support.paths import DATA
 
 CASES = {case.id: case for case in catalogue.cases()}
 RELU = "op/relu(bf16[2048x4096])"
@@ -298,14 +299,11 @@ class CommandTest(parameterized.TestCase):
         self.assertEqual(status, 1)
         self.assertIn(f"FAILED {RELU}: WrongResult: measured again", text)
 
-    def test_version_1_file_opens(self):
-        self.path.write_text(
-            '{"format": "jax_elemwise benchmark", "version": 1, "mode": "host", "environment":'
-            ' {"device": "x86_64 CPU with 2 cores", "jax": "0.11.2"}, "rows": [{"id": "op/exp(x)",'
-            ' "bytes_moved": 64, "figures": {"ours": 6.0, "xla": 4.0}, "failure": ""}]}'
-        )
-        self.assertRegex(self.main("show", self.path)[1], r"op/exp\(x\) +6 +4\n")
-        self.assertIn("1 cases: 1.000", self.main("compare", self.path, self.path)[1])
+    def test_a_file_that_release_0_1_0_wrote_opens(self):
+        old = DATA / "version_1.json"  # Never write it again: users hold such files.
+        self.assertRegex(self.main("show", old)[1], re.escape(RELU) + r" +0.39 +1 ")
+        self.assertIn("1 cases: 1.000", self.main("compare", old, old)[1])
+        self.assertEqual(self.main("chart", old, self.folder / "chart.svg")[0], 0)
 
     def test_results_from_elsewhere_are_not_continued(self):
         results.save(ReportTest.RESULTS, self.path)

@@ -16,7 +16,7 @@ import jax_elemwise as je
 from jax_elemwise import offline, simulator
 from jax_elemwise._jax import compat
 from jax_elemwise.core import lowering
-from tests.support import harness
+from tests.support import harness, stand_ins
 
 
 def python(code, **environment):
@@ -107,11 +107,10 @@ class RouteTest(parameterized.TestCase):
             return jax.vmap(je.mish)(x), jax.vjp(je.mish, x)[1](x), je.alibi(17, 3), unjitted
 
         for function, eager in ((calls, True), (jax.jit(calls), False)):
-            with mock.patch.object(lowering, "lower", wraps=lowering.lower) as lower:
+            kinds = stand_ins.targets_with(screen=lambda real, nbytes, site: site.kind)
+            with kinds, lowering.recording() as routes:
                 function(jnp.arange(17.0))
-            found = {
-                (x.args[2].name, x.kwargs["site"].kind == "eager") for x in lower.call_args_list
-            }
+            found = {(route.name, route.reason == "eager") for route in routes}
             self.assertEqual(found, {(name, eager) for name in ("mish", "mish_vjp", "alibi")})
 
     @unittest.skipIf(harness.ON_GPU, "needs a machine without a GPU")

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import ctypes
+import functools
 import gc
 import os
 import tempfile
@@ -16,9 +17,9 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jax_elemwise as je
-from jax_elemwise.cpu import compiler, launch, rule
+from jax_elemwise.cpu import launch, plan
 from tests.core.backends_test import python
-from tests.support import harness, operands, ulps
+from tests.support import harness, operands, stand_ins, ulps
 
 X = np.random.default_rng(0).standard_normal((509, 1031)).astype(np.float32)
 
@@ -55,7 +56,12 @@ class BitsTest(CpuTest):
         start = threading.Barrier(6)
         with operands.cpu_kernel_runs(), concurrent.futures.ThreadPoolExecutor(6) as pool:
             found = list(pool.map(work, range(6)))
-        with mock.patch.object(rule, "threads", lambda _: 1), operands.backend("cpu"):
+
+        def on_one_thread(real, kernel):
+            single = plan.make(kernel, real.isa, threads=1, streams=False)
+            return functools.partial(launch.call, kernel, launch.attributes(single, real.isa))
+
+        with stand_ins.targets_with(build=on_one_thread), operands.backend("cpu"):
             for i, results in enumerate(found):
                 self.assertTrue(
                     results == {np.asarray(je.fuse(lambda x: formula(x, i))(X)).tobytes()}
@@ -212,7 +218,8 @@ print(replay.implementation, np.asarray(replay(np.linspace(-9, 9, {size}, dtype=
 class FailureTest(CpuTest):
     def setUp(self):
         super().setUp()
-        self.enter_context(mock.patch.object(compiler, "compiled", side_effect=OSError("no LLVM")))
+        no_llvm = mock.Mock(side_effect=OSError("no LLVM"))
+        self.enter_context(stand_ins.targets_with(build=no_llvm, attributes=no_llvm))
 
     @parameterized.parameters(je.fuse, jax.jit)
     def test_auto_logs_it_and_leaves_xlas_code(self, wrap):

@@ -3,8 +3,6 @@
 The default run takes a sample. `--full` takes every op and gradient, in four float dtypes.
 """
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,8 +17,8 @@ from jax_elemwise.cpu import dialect as cpu
 from jax_elemwise.ir import markers
 from jax_elemwise.pallas import intrinsics as gpu
 from jax_elemwise.plugin import hlo
-from jax_elemwise.plugin.passes import swap, translate
-from tests.support import harness, operands, swapping
+from jax_elemwise.plugin.passes import translate
+from tests.support import harness, operands, stand_ins, swapping
 from tests.support.records import TABLE
 
 DTYPES = tuple(map(np.dtype, (jnp.bfloat16, jnp.float32, jnp.float16, jnp.float64)))
@@ -32,9 +30,9 @@ SHAPE = (2048, 1024)
 
 
 def _for_gpu(function, args):
-    with mock.patch.object(swap, "run", return_value=None) as run:
+    with stand_ins.modules_seen(lambda *_: None) as seen:
         offline.build(function, *args, compiler_options=swapping.QUICK)
-    return run.call_args.args[0]
+    return seen[-1][0]
 
 
 def _for_cpu(function, args):

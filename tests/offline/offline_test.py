@@ -190,13 +190,12 @@ class CacheTest(absltest.TestCase):
         self.assertEqual(cache.remembered(["a"], lambda: "first"), "first")
 
     def test_equal_kernels_from_different_lines_compile_once(self):
-        with mock.patch.object(compiler, "_compile", wraps=compiler._compile) as compile_:
-            first = kernels.function_ptx(
-                launching(unary(lambda x: x + 1, 8)), [X.update(shape=(8,))], "h100"
-            )
-            second = offline.kernel_ptx(unary(lambda y: y + 1, 8))
+        first = kernels.function_ptx(
+            launching(unary(lambda x: x + 1, 8)), [X.update(shape=(8,))], "h100"
+        )
+        second = offline.kernel_ptx(unary(lambda y: y + 1, 8))
         self.assertEqual(first, second)
-        compile_.assert_called_once()
+        self.assertLen(list(self.folder.iterdir()), 1)
 
     def test_threads_each_get_their_own_kernel(self):
         with concurrent.futures.ThreadPoolExecutor(3) as threads:

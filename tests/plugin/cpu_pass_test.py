@@ -1,8 +1,5 @@
 """What the pass swaps on a CPU, and that a program then computes what it did before."""
 
-import contextlib
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +7,6 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jax_elemwise as je
-from jax_elemwise.cpu import rule
-from jax_elemwise.plugin.hlo import buffers
 from tests.cpu.runtime_test import CpuTest, X, has_kernel
 from tests.support import harness, operands, swapping
 from tests.support.random_programs import random_program
@@ -92,17 +87,6 @@ class InstallTest(CpuTest):
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-6), after, before)
 
 
-@contextlib.contextmanager
-def every_swap():
-    with (
-        mock.patch.object(rule, "screen", lambda _, site: site.kind == "op" and "forced"),
-        mock.patch.object(rule, "verdict", lambda *_: rule.Verdict(True, "forced")),
-        mock.patch.object(buffers.Buffers, "crowds_output", lambda *_: False),
-        swapping.installed(names=False),
-    ):
-        yield
-
-
 class RandomProgramTest(CpuTest):
     @parameterized.parameters(range(150 if harness.FULL else 8))
     def test_swapping_everything_in_place_changes_no_value(self, seed):
@@ -118,7 +102,11 @@ class RandomProgramTest(CpuTest):
 
         with je.backend("xla"):
             wanted = run()
-        with every_swap(), operands.cpu_kernel_runs(), self.assertNoLogs("jax_elemwise", "WARNING"):
+        with (
+            swapping.every_swap(),
+            operands.cpu_kernel_runs(),
+            self.assertNoLogs("jax_elemwise", "WARNING"),
+        ):
             np.testing.assert_array_equal(run(), wanted)
 
 

@@ -10,10 +10,9 @@ from jax import lax
 
 import jax_elemwise as je
 from benchmarks.models import figures
-from jax_elemwise.pallas import launch, rule
 from jax_elemwise.plugin.hlo import buffers
-from jax_elemwise.plugin.passes import joining, memo, merging
-from tests.support import harness, swapping
+from jax_elemwise.plugin.passes import joining, merging
+from tests.support import harness, stand_ins, swapping
 from tests.support.random_programs import random_program
 from tests.support.swapping import shaped
 
@@ -56,7 +55,7 @@ class RealSizeTest(parameterized.TestCase):
             saved = je.mish(y := x @ w)
             return ((saved * y) @ w) * saved
 
-        with mock.patch.object(rule, "regrouping_pays", lambda *_: True):
+        with stand_ins.targets_with(regrouping_pays=lambda *_: True):
             result = swapping.compiled(fn, LARGE, WEIGHTS)
         self.assertEqual([len(d.kernel.results) for d in result.swapped], [2])
 
@@ -82,22 +81,15 @@ class RealSizeTest(parameterized.TestCase):
             self.assertEmpty(swapping.compiled(fn, LARGE, flags=APART).merged)
 
     def test_a_merged_kernel_that_fails_leaves_its_parts(self):
-        def fail_on_two_results(kernel, operands, call=launch.call):
-            if len(kernel.results) == 2:
-                raise RuntimeError("injected")
-            return call(kernel, operands)
+        def build(real, kernel):
+            return stand_ins.failing if len(kernel.results) == 2 else real.build(kernel)
 
-        self.addCleanup(memo.forget)
-        memo.forget()
-        with (
-            mock.patch.object(launch, "call", fail_on_two_results),
-            self.assertLogs(level="WARNING"),
-        ):
+        with stand_ins.targets_with(build=build), self.assertLogs(level="WARNING"):
             result = swapping.compiled(_siblings, LARGE, WEIGHTS, triton=True)
         self.assertCountEqual([d.ops for d in result.swapped], [("silu",), ("multiply",)])
 
     def test_a_fault_while_merging_is_logged_and_leaves_the_swaps(self):
-        fault = mock.patch.object(joining, "applied", side_effect=RuntimeError("injected"))
+        fault = stand_ins.targets_with(regrouping_pays=stand_ins.failing)
         with fault, self.assertLogs(level="WARNING") as logs:
             result = swapping.compiled(_siblings, LARGE, WEIGHTS, triton=True)
         self.assertIn("injected", logs.output[0])
@@ -115,9 +107,8 @@ def _read_before_an_update(a, w):
 class EveryMergeTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        self.enter_context(swapping.every_swap())
-        self.enter_context(mock.patch.object(rule, "regrouping_pays", lambda *_: True))
-        self.enter_context(mock.patch.object(merging, "_is_slight", lambda _: True))
+        self.enter_context(swapping.every_swap(regrouping_pays=lambda *_: True))
+        self.enter_context(mock.patch.object(merging, "_is_slight", lambda *_: True))
 
     def checked(self, fn, *args, seed=0, flags=APART, **options):
         result = swapping.compiled(fn, *args, flags=flags, **options)

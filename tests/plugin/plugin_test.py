@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
-from jax.extend import xla
+from jax.extend import core, xla
+from jax.interpreters import mlir
 
 import jax_elemwise as je
 from benchmarks.models import figures
@@ -22,13 +23,12 @@ from jax_elemwise.core import targets
 from jax_elemwise.ir import tags
 from jax_elemwise.nn import _replaced
 from jax_elemwise.offline import compiler
-from jax_elemwise.pallas import launch
 from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.pallas.target import Gpu
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo import buffers, editing
-from jax_elemwise.plugin.passes import calls, memo, swap, translate
-from tests.support import harness, swapping
+from jax_elemwise.plugin.passes import memo, swap, translate
+from tests.support import harness, stand_ins, swapping
 from tests.support.swapping import QUICK, shaped
 
 X, W, B = shaped(16384, 1024), shaped(1024, 1024), shaped(1024)
@@ -71,9 +71,8 @@ class AutoTest(parameterized.TestCase):
 
     def test_a_program_without_our_ops_is_not_touched(self):
         self.assertIsNone(passes.unavailable_reason("cuda"))
-        with mock.patch.object(swap, "run") as run:
+        with self.assertNoLogs(LOG, "DEBUG"):  # the pass logs each fusion that it looks at
             built = build(lambda x, w: jax.nn.relu(x) @ w, X, W)
-        run.assert_not_called()
         self.assertEqual(built.pallas_kernels, 0)
 
     def test_only_the_fusions_that_hold_our_ops_are_taken(self):
@@ -86,15 +85,10 @@ class AutoTest(parameterized.TestCase):
             self.assertEqual(build(lambda x, w: mlp(x * x, w), X, W).pallas_kernels, 0)
 
     def test_xlas_autotuner_measures_its_own_kernels(self):
-        edited, run = {}, swap.run
-
-        def spy(serialized, everything):
-            edited[hlo.Graph(serialized).module.name] = result = run(serialized, everything)
-            return result
-
-        with mock.patch.object(swap, "run", spy):
+        with stand_ins.modules_seen() as seen:
             flags = {**QUICK, "xla_gpu_autotune_level": 4}
             offline.build(lambda x: je.mish(x), X, compiler_options=flags)
+        edited = {hlo.Graph(given).module.name: result for given, result in seen}
         self.assertGreater(len(edited), 1)
         self.assertEqual([name for name, module in edited.items() if module], ["jit__lambda"])
 
@@ -110,13 +104,15 @@ class AutoTest(parameterized.TestCase):
 
     def test_lowering_names_the_devices_own_client(self):
         """The pass finds a real GPU by this identity, which the default backend can show."""
-        own, x = targets.clients.get_backend(), np.ones(4, np.float32)
-        with (
-            mock.patch.object(compat, "lowering_platforms", lambda _: ("cuda",)),
-            mock.patch.object(targets, "for_pass", return_value=None) as target,
-        ):
-            jax.jit(lambda x: je.relu(x) + 1).lower(x)
-        self.assertIs(target.call_args.args[0], own)
+        clients, probe = [], core.Primitive("probe")
+        probe.def_abstract_eval(lambda x: x)
+        mlir.register_lowering(
+            probe,
+            lambda ctx, x: clients.append(compat.lowering_client(ctx)) or [x],
+            cacheable=False,
+        )
+        jax.jit(lambda x: probe.bind(x) + 1).lower(np.ones(4, np.float32))
+        self.assertIs(clients[0], targets.clients.get_backend())
 
     def test_an_exported_program_carries_no_tags(self):
         with compat.mosaic_architecture((9, 0)):
@@ -215,10 +211,9 @@ class RuleTest(parameterized.TestCase):
         ("odd_size", 1, lambda x: x * x, shaped(4099, 4097, dtype="f4")),
     )
     def test_install_translates_only_what_might_gain(self, count, fn, x):
-        memo.forget()
-        spy = mock.patch.object(translate, "kernel", wraps=translate.kernel)
-        with swapping.installed(names=False), spy as translations:
-            self.assertEqual((build(fn, x).pallas_kernels, translations.call_count), (count, count))
+        asked = mock.Mock(side_effect=lambda real, kernel: real.unsupported_reason(kernel))
+        with swapping.installed(names=False), stand_ins.targets_with(unsupported_reason=asked):
+            self.assertEqual((build(fn, x).pallas_kernels, asked.call_count), (count, count))
 
 
 CHAINS = {
@@ -292,12 +287,16 @@ class FaultTest(parameterized.TestCase):
         ("translation", translate, "kernel"),
         ("analysis", loop_nests, "describe"),
         ("liveness", buffers.Buffers, "may_overwrite"),
-        ("lowering", launch, "call"),
         ("compiler", compiler, "mosaic_ptx"),
-        ("editing", calls, "replace"),
+        ("editing", editing, "replace"),
     )
     def test_a_fault_is_logged_and_leaves_xlas_kernels(self, owner, name):
-        fault = mock.patch.object(owner, name, side_effect=RuntimeError("injected"))
+        self.assert_survives(mock.patch.object(owner, name, stand_ins.failing))
+
+    def test_so_is_a_fault_of_the_target(self):
+        self.assert_survives(stand_ins.targets_with(build=lambda *_: stand_ins.failing))
+
+    def assert_survives(self, fault):
         with fault, self.assertLogs(LOG, "WARNING") as logs:
             built = build(lambda x, w: mlp(x, w), X, W)
         self.assertEqual(built.pallas_kernels, 0)
@@ -311,12 +310,10 @@ class FaultTest(parameterized.TestCase):
             self.assertEqual(build(lambda x, w: mlp(x, w), X, W).pallas_kernels, 0)
 
     def test_one_failing_kernel_leaves_the_others_swapped(self):
-        def fail_on_mish(kernel, operands, call=launch.call):
-            if kernel.name == "mish":
-                raise RuntimeError("injected")
-            return call(kernel, operands)
+        def fail_on_mish(real, kernel):
+            return stand_ins.failing if kernel.name == "mish" else real.build(kernel)
 
-        with mock.patch.object(launch, "call", fail_on_mish), self.assertLogs(LOG, "WARNING"):
+        with stand_ins.targets_with(build=fail_on_mish), self.assertLogs(LOG, "WARNING"):
             result = swapping.compiled(lambda x, w: je.silu(je.mish(x) @ w), X, W)
         self.assertEqual([d.ops for d in result.swapped], [("silu",)])
 
@@ -324,7 +321,7 @@ class FaultTest(parameterized.TestCase):
         release = threading.Event()
         self.addCleanup(release.set)
         with (
-            mock.patch.object(translate, "kernel", lambda *_: release.wait()),
+            stand_ins.targets_with(build=lambda *_: release.wait()),
             mock.patch.object(memo, "_PATIENCE_SECONDS", 0.1),
             self.assertLogs(LOG, "WARNING") as logs,
         ):
@@ -337,21 +334,21 @@ class FaultTest(parameterized.TestCase):
                 x = je.mish(x @ w)
             return x @ w
 
-        with (
-            mock.patch.object(translate, "kernel", wraps=translate.kernel) as translations,
-            mock.patch.object(calls, "build", wraps=calls.build) as builds,
-        ):
+        verdicts = mock.Mock(side_effect=lambda real, *args: real.verdict(*args))
+        builds = mock.Mock(side_effect=lambda real, kernel: real.build(kernel))
+        with stand_ins.targets_with(verdict=verdicts, build=builds):
             self.assertEqual(build(deep, X, W).pallas_kernels, 24)
-        self.assertEqual((translations.call_count, builds.call_count), (1, 1))
+        translations = {id(call.args[1]) for call in verdicts.call_args_list}
+        self.assertEqual((len(translations), builds.call_count), (1, 1))
 
     def test_distinct_kernels_compile_side_by_side(self):
-        both, build_call = threading.Barrier(2, timeout=30), calls.build
+        both = threading.Barrier(2, timeout=30)
 
-        def meet(*request):
+        def meet(real, kernel):
             both.wait()
-            return build_call(*request)
+            return real.build(kernel)
 
-        with mock.patch.object(calls, "build", meet):
+        with stand_ins.targets_with(build=meet):
             self.assertEqual(build(lambda x, w: je.silu(je.mish(x) @ w), X, W).pallas_kernels, 2)
 
     def test_concurrent_compiles(self):

@@ -278,6 +278,12 @@ class RecordingTest(parameterized.TestCase):
             je.prepare(lambda p: p.x + p.y).specialize(Pair(X, X)).save(self.path)
         self.assertEmpty(list(self.folder.iterdir()))
 
+    def test_a_kernel_that_release_0_1_0_recorded_still_loads(self):
+        """It is `silu` of a bfloat16 array, saved under JAX 0.10.2. Never write it again."""
+        (gpu,) = on_gpu((64, 64)).sharding.device_set
+        op = je.load_recording(DATA / "version_1_h100.recording", device=gpu)
+        self.assertEqual((op.implementation, op.results.shape), ("pallas:cuda", (64, 64)))
+
     def test_kernels_are_refused_on_another_platform_or_an_older_gpu_or_jax(self):
         x = on_gpu((4096,))
         (gpu,) = x.sharding.device_set

@@ -15,10 +15,10 @@ import jax_elemwise as je
 from jax_elemwise import offline, simulator
 from jax_elemwise._jax import compat
 from jax_elemwise.ir import markers
-from jax_elemwise.pallas import rule
+from jax_elemwise.plugin import hook
 from jax_elemwise.plugin.hlo import buffers
-from jax_elemwise.plugin.passes import screening, swap
-from tests.support import hlo_reference
+from jax_elemwise.plugin.passes import restoring, swap
+from tests.support import hlo_reference, stand_ins
 
 needs_pass = unittest.skipUnless(compat.HAS_GPU_PASSES, "the pass needs JAX 0.11")
 # The autotuner has nothing to measure without a device, and the dump of machine code is slow.
@@ -39,16 +39,17 @@ def installed(**options):
 
 
 @contextlib.contextmanager
-def every_swap():
+def every_swap(**methods):
     """Swaps whatever translates, in place wherever that is safe, even in a small program."""
-    with (
-        mock.patch.object(rule, "MIN_BYTES", 0),
-        mock.patch.object(screening, "evident", lambda *_: None),
-        mock.patch.object(buffers.Buffers, "crowds_output", lambda *_: False),
-        mock.patch.object(rule, "verdict", lambda *_: rule.Verdict(True, "forced")),
-        mock.patch("jax_elemwise.plugin.hook._everything", True),
-    ):
-        yield
+    hook.take_everything(True)  # as `install` does, which would also clear JAX's caches
+    try:
+        with (
+            stand_ins.every_kernel_pays(**methods),
+            mock.patch.object(buffers.Buffers, "crowds_output", lambda *_: False),
+        ):
+            yield
+    finally:
+        hook.take_everything(False)
 
 
 @dataclasses.dataclass
@@ -123,11 +124,7 @@ def _compare(got, want, body, name):
 
 
 def compiled(fn, *args, triton=False, flags=(), **options):
-    modules, run, module = {}, swap.run, swap._Module
-
-    def spy(serialized, everything):
-        modules["original"] = modules["before"] = serialized
-        return run(serialized, everything)
+    modules, module = {}, swap._Module
 
     def spy_on_decisions(graph, *args, **kwargs):
         modules["before"] = graph.module.SerializeToString()
@@ -141,12 +138,15 @@ def compiled(fn, *args, triton=False, flags=(), **options):
             **dict(flags),
         }
         with (
-            mock.patch.multiple(swap, run=spy, _Module=spy_on_decisions),
+            mock.patch.object(swap, "_Module", spy_on_decisions),
+            stand_ins.modules_seen() as seen,
             swap.recording() as decisions,
         ):
             build = offline.build(fn, *args, compiler_options=flags, **options)
         dumps = sorted(pathlib.Path(folder).glob("*jit_*buffer-assignment*.txt"))
         assignment = "".join(path.read_text() for path in dumps)
+    for given, _ in seen[-1:]:
+        modules["original"] = restoring.run(given) or given
     texts = {key: compat.parse_hlo_module(x).to_string() for key, x in modules.items()}
     return Compiled(
         build, decisions, texts.get("original", ""), texts.get("before", ""), assignment

@@ -16,7 +16,7 @@ def build(kernel: spec.Kernel, target: Target, device: Any) -> Call:
     if isinstance(target, Gpu):
         from jax_elemwise.plugin.passes import mosaic  # loads Mosaic
 
-        return mosaic.build(kernel, target.capability, device)
+        return mosaic.build(kernel, target, device)
     assert isinstance(target, Cpu)
     config = launch.backend_config(target.attributes(kernel))
     operands, results = (tuple(range(len(x))) for x in (kernel.operands, kernel.results))

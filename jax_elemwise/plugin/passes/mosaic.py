@@ -5,25 +5,25 @@ from typing import Any
 from jax_elemwise.ir import spec
 from jax_elemwise.offline import compiler, toolchain
 from jax_elemwise.pallas import launch
-from jax_elemwise.pallas.target import Capability
+from jax_elemwise.pallas.target import Gpu
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo.editing import Call
 from jax_elemwise.plugin.hlo.proto import Message
 
 
-def build(kernel: spec.Kernel, capability: Capability, device: Any) -> Call:
+def build(kernel: spec.Kernel, target: Gpu, device: Any) -> Call:
     """Also compiles the kernel alone, so that a failure is ours to catch and not the user's.
 
     Mosaic keeps what it compiles, so the program's own compile does not repeat the work. There is
     no `device` in an offline build.
     """
-    lowered = launch.lower_standalone(kernel, capability, device)
+    lowered = launch.lower_standalone(target.build(kernel), kernel, target.capability, device)
     computation: Any = lowered.compiler_ir("hlo")
     call = _find_call(hlo.Graph(computation.as_serialized_hlo_module_proto()), kernel)
     if device:
         lowered.compile()
     else:
-        compiler.mosaic_ptx(call.config.decode(), toolchain.target_with(capability))
+        compiler.mosaic_ptx(call.config.decode(), toolchain.target_with(target.capability))
     return call
 
 

@@ -1,0 +1,53 @@
+"""Targets that answer as a test tells them to, and the modules that XLA shows the pass."""
+
+import contextlib
+import functools
+
+from jax_elemwise._jax import passes
+from jax_elemwise.core import targets
+from jax_elemwise.ir.target import Verdict
+from jax_elemwise.plugin import entry
+
+
+def targets_with(**methods):
+    """Gives every target these methods. Each takes the real target as its first argument.
+
+    Such a target equals no other, so nothing that was remembered for another is used for it.
+    """
+
+    @functools.cache
+    def stand_in(real):
+        bound = {name: staticmethod(functools.partial(f, real)) for name, f in methods.items()}
+        return type("StandIn", (type(real),), bound)(**vars(real))
+
+    return targets.substituted(stand_in)
+
+
+def every_kernel_pays(**methods):
+    """Ops inside `jit` still wait for the pass, as they do on the real targets."""
+    return targets_with(
+        screen=lambda real, nbytes, site: real.screen(nbytes, site) if site.kind == "op" else None,
+        verdict=lambda *_: Verdict(True, "forced"),
+        **methods,
+    )
+
+
+def failing(*args, **kwargs):
+    raise RuntimeError("injected")
+
+
+@contextlib.contextmanager
+def modules_seen(transform=entry.transform):
+    """Collects each module that XLA hands to the pass, with the edited one or `None`."""
+    seen = []
+
+    def watched(platform, module):
+        edited = transform(platform, module)
+        seen.append((module, edited))
+        return edited
+
+    passes.connect(watched)
+    try:
+        yield seen
+    finally:
+        passes.connect(entry.transform)
