@@ -92,7 +92,7 @@ class RandomProgramTest(CpuTest):
     def test_swapping_everything_in_place_changes_no_value(self, seed):
         """Integers make XLA's own results an exact reference."""
         rng = np.random.default_rng(seed)
-        program = random_program(rng)
+        program = random_program(rng, divides=True)
         xs = list(rng.integers(-9, 9, (3, 16, 32), np.int32))
         w, donated = rng.integers(-2, 2, (32, 32), np.int32), (0,) * (seed % 2)
 

@@ -52,8 +52,10 @@ class RealSizeTest(parameterized.TestCase):
 
     def test_a_saved_array_stays_if_its_source_would_live_longer(self):
         def fn(x, w):
-            saved = je.mish(y := x @ w)
-            return ((saved * y) @ w) * saved
+            value = je.mish(y := x @ w)
+            # Without the barrier XLA recomputes it by itself.
+            saved, product = lax.optimization_barrier((value, value * y))
+            return (product @ w) * saved
 
         with stand_ins.targets_with(regrouping_pays=lambda *_: True):
             result = swapping.compiled(fn, LARGE, WEIGHTS)

@@ -8,11 +8,11 @@ from jax import lax
 import jax_elemwise as je
 
 
-def random_program(rng, depth=0):
+def random_program(rng, divides=False, depth=0):
     """A function of a list of [16, 32] arrays, a matrix and an index, to such a list."""
 
     def inner():
-        return random_program(rng, depth + 1)
+        return random_program(rng, divides, depth + 1)
 
     def nested(body, other):
         def run(body, xs, w, i):
@@ -30,7 +30,6 @@ def random_program(rng, depth=0):
         lambda a, b, w, i: [a - b, je.maximum(a, b)],
         lambda a, b, w, i: [je.where(a > b, a, (0.5 * b).astype(a.dtype))],
         lambda a, b, w, i: [a @ w],
-        lambda a, b, w, i: [(q := lax.div(a, b * b + 1)) + b, q * a],
         lambda a, b, w, i: [(b @ w) + w[3]],
         lambda a, b, w, i: [je.add(a[::-1], b)],
         lambda a, b, w, i: [a.reshape(32, 16).T * b],
@@ -42,6 +41,8 @@ def random_program(rng, depth=0):
         lambda a, b, w, i: list(lax.optimization_barrier((a, b))),
         lambda a, b, w, i: [lax.optimization_barrier(a.reshape(-1) * 2).reshape(16, 32)],
     ]
+    if divides:  # XLA ends a fusion at a quotient that is used twice
+        plain.insert(4, lambda a, b, w, i: [(q := lax.div(a, b * b + 1)) + b, q * a])
     steps = []
     for _ in range(rng.integers(2, 4) if depth else rng.integers(4, 8)):
         choices = nested(inner(), inner()) if depth < 2 and rng.random() < 0.15 else plain
