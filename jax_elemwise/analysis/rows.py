@@ -71,7 +71,7 @@ def describe(name: str, closed: core.ClosedJaxpr, shape: tuple[int, int]) -> spe
     """As `loop_nests.describe`, for a jaxpr whose reductions are all over rows of this `shape`."""
     count, length = shape
     eqns = [eqn for eqn in closed.eqns if _rows_of(eqn) == shape]
-    made = {y: eqn.primitive for eqn in closed.eqns for y in eqn.outvars}
+    made: dict[Any, core.Primitive] = {y: eqn.primitive for eqn in closed.eqns for y in eqn.outvars}
     per_row = [
         _size(y) == count and not (variables([y]) and made.get(y) is sums.partial_sum_p)
         for y in closed.jaxpr.outvars

@@ -34,7 +34,8 @@ class Block:
         if not self.paired:
             return [loops.load(address, dtype, self.lanes, i) for i in self.starts]
         if dtype != BF16:
-            return self.split(loops.load(address, dtype, self.size))
+            whole = address.load(conversions.memory_dtype(dtype), self.size)
+            return [conversions.from_memory(x, dtype) for x in self.split(whole)]
         words = (address.load(U32, self.lanes, i) for i in range(0, self.size // 2, self.lanes))
         even, odd = zip(*map(conversions.split_bfloat16, words), strict=True)
         return [*even, *odd]

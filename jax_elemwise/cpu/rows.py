@@ -238,9 +238,8 @@ class _Row:
 
     def _identities(self, j: int) -> Vectors:
         dtype, block = self._rows.whole.code.outputs[j].dtype, self._block
-        return [self._function.constant(self._totals[j].identity, dtype, block.lanes)] * len(
-            block.starts
-        )
+        identity = self._function.constant(self._totals[j].identity, dtype, block.lanes)
+        return [identity for _ in block.starts]
 
     def _step(
         self, fixed: Values, varying: Sequence[Instruction], states: list[Vectors], column: Value
@@ -269,12 +268,10 @@ class _Row:
             return []
         terms = {j: outputs[j] for j in self._totals}
         is_ragged = column > self._outer.length - block.size
-        new = function.amend(
-            is_ragged, [*terms.values()], lambda: self._masked(terms, column, start)
-        )
-        return [
-            x.update(*pair) for x, *pair in zip(self._totals.values(), states, new, strict=True)
-        ]
+        masked = functools.partial(self._masked, terms, column, start)
+        fresh = function.amend(is_ragged, list(terms.values()), masked)
+        triples = zip(self._totals.values(), states, fresh, strict=True)
+        return [total.update(state, vectors) for total, state, vectors in triples]
 
     def _fetch(self, column: Value) -> None:
         for start, size in self._ahead:
