@@ -87,7 +87,7 @@ class Target(Protocol):
         """Whether the kernel beats XLA's code."""
 
     def regrouping_pays(self, new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> bool:
-        """Whether the kernels of redrawn fusions beat those of the fusions that they replace."""
+        """Whether the kernels of regrouped fusions beat those of the fusions that they replace."""
 
     def build(self, kernel: spec.Kernel) -> Callable[[Sequence[Array]], list[Array]]:
         """What maps the kernel's flat operands to its flat results, in a traced function."""
@@ -106,11 +106,10 @@ def uncovered_reason(
         )
     if reason := dtypes.unsupported_reason(kernel.dtypes):
         return reason
-    for inst in (
-        inst for program in kernel.programs for inst in program.basic_block(dialect).instructions
-    ):
-        if not covers(inst):
-            return f"kernels do not cover {inst.name!r} on {inst.operands[0].dtype}"
+    for program in kernel.programs:
+        for inst in program.basic_block(dialect).instructions:
+            if not covers(inst):
+                return f"kernels do not cover {inst.name!r} on {inst.operands[0].dtype}"
     return None
 
 

@@ -9,15 +9,15 @@ def transform(platform: str, serialized: bytes) -> bytes | None:
 
 
 def _transform(platform: str, serialized: bytes) -> bytes | None:
-    everything = hook.target_for_everything(platform)
-    if not (everything or hook.is_observed() or tags.OP.encode() in serialized):
+    installed = hook.installed_target(platform)
+    if not (installed or hook.is_observed() or tags.OP.encode() in serialized):
         return None
     restored = None
     try:
         from jax_elemwise.plugin.passes import restoring, swap  # these load protobuf
 
         restored = restoring.run(serialized)
-        return swap.run(restored or serialized, everything) or restored
+        return swap.run(restored or serialized, installed) or restored
     except Exception:
         message = "The pass failed, so this program keeps all of XLA's kernels."
         hook.log.warning(message, exc_info=True)

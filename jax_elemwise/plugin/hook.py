@@ -17,9 +17,9 @@ from jax_elemwise.ir.target import Target
 log = logging.getLogger("jax_elemwise.plugin")
 
 _lock = threading.RLock()
-_everything = False
+_installed = False
 _observed = contextvars.ContextVar("observed", default=False)
-# The platform and target of each compile under way that takes every fusion. XLA may call the pass
+# The platform and target of each compile under way while `install` is on. XLA may call the pass
 # from another thread.
 _compiling: list[tuple[str, Target]] = []
 # The context of each observed compile under way, for a pass that runs on such a thread.
@@ -42,25 +42,25 @@ def is_observed() -> bool:
     return _observed.get()
 
 
-def target_for_everything(platform: str) -> Target | None:
-    """The target of the compile under way, if the pass takes fusions without our ops too."""
-    if not _takes_everything():
+def installed_target(platform: str) -> Target | None:
+    """While `install` is on, the target of the compile under way."""
+    if not _is_installed():
         return None
     if platform == "cuda" and (forced := compat.forced_architecture()):
         return targets.gpu(forced)
     return next((target for name, target in _compiling if name == platform), None)
 
 
-def take_everything(enabled: bool) -> None:
+def set_installed(enabled: bool) -> None:
     """Extends the pass to fusions without our ops, or stops. It initialises no backend."""
-    global _everything
+    global _installed
     with _lock:
         _intercept()
-        _everything = enabled
+        _installed = enabled
 
 
-def _takes_everything() -> bool:
-    return _everything and backends.current() != "xla"
+def _is_installed() -> bool:
+    return _installed and backends.current() != "xla"
 
 
 @contextlib.contextmanager
@@ -83,7 +83,7 @@ def _intercept() -> None:
 @contextlib.contextmanager
 def _around_compile(client: Any) -> Iterator[None]:
     platform = "cpu" if client.platform == "cpu" else "cuda"
-    target = targets.for_pass(client, platform) if _takes_everything() else None
+    target = targets.for_pass(client, platform) if _is_installed() else None
     with contextlib.ExitStack() as stack:
         stack.callback(_in_compile.reset, _in_compile.set(True))
         if _observed.get():
@@ -103,4 +103,4 @@ def _cache_salt() -> str | None:
     """
     if _observed.get():
         return None
-    return f"jax_elemwise {tags.version()} {isa.cap()}" if _takes_everything() else ""
+    return f"jax_elemwise {tags.version()} {isa.cap()}" if _is_installed() else ""

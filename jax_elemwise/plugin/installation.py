@@ -49,7 +49,7 @@ def _enter(state: bool | None) -> None:
     with _lock:
         if state == _state:
             return
-        hook.take_everything(state is not None)
+        hook.set_installed(state is not None)
         activation_names.redirect(bool(state))
         _state = state
         jax.clear_caches()  # their keys know nothing of either change

@@ -110,7 +110,7 @@ class EveryMergeTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
         self.enter_context(swapping.every_swap(regrouping_pays=lambda *_: True))
-        self.enter_context(mock.patch.object(merging, "_is_slight", lambda *_: True))
+        self.enter_context(mock.patch.object(merging, "_allocates_little", lambda *_: True))
 
     def checked(self, fn, *args, seed=0, flags=APART, **options):
         result = swapping.compiled(fn, *args, flags=flags, **options)

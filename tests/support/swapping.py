@@ -41,7 +41,7 @@ def installed(**options):
 @contextlib.contextmanager
 def every_swap(**methods):
     """Swaps whatever translates, in place wherever that is safe, even in a small program."""
-    hook.take_everything(True)  # as `install` does, which would also clear JAX's caches
+    hook.set_installed(True)  # as `install` does, which would also clear JAX's caches
     try:
         with (
             stand_ins.every_kernel_pays(**methods),
@@ -49,7 +49,7 @@ def every_swap(**methods):
         ):
             yield
     finally:
-        hook.take_everything(False)
+        hook.set_installed(False)
 
 
 @dataclasses.dataclass

@@ -10,6 +10,7 @@ argument x unless it is donated.
 
 import collections
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator
 
 from jax_elemwise.ir.errors import UnsupportedError
@@ -325,6 +326,16 @@ class Buffers:
         for first, *others in by_size.values():
             for other in others:
                 self._may_alias.join(first, other)
+
+
+_by_graph: weakref.WeakKeyDictionary[hlo.Graph, Buffers] = weakref.WeakKeyDictionary()
+
+
+def of(graph: hlo.Graph) -> Buffers:
+    """The graph's analysis, which is made on first use and then shared by every pass."""
+    if graph not in _by_graph:
+        _by_graph[graph] = Buffers(weakref.proxy(graph))  # a strong reference would keep the key
+    return _by_graph[graph]
 
 
 def _updated_chain(inside: dict[int, Message], instruction: Message) -> Iterator[Message]:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -118,6 +118,15 @@ def origin(instruction: Message) -> Origin:
     if instruction.opcode == "get-tuple-element":
         return instruction.operand_ids[0], instruction.tuple_index
     return instruction.id, WHOLE if instruction.shape.element_type == TUPLE else 0
+
+
+def live_ids(instructions: Sequence[Message], roots: Iterable[int]) -> set[int]:
+    """The roots and all that they depend on, given instructions with operands before users."""
+    live = set(roots)
+    for x in reversed(instructions):
+        if x.id in live:
+            live.update(x.operand_ids)
+    return live
 
 
 class Graph:

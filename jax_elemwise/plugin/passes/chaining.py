@@ -4,7 +4,6 @@ On a CPU, XLA makes no fusion with several results, and stores whatever is costl
 an option's price with its Greeks is 25 passes over memory, where one would do.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -56,10 +55,6 @@ class _Finder:
         self._graph, self._criteria = graph, criteria
         self._fusions = {(x.computation.id, x.instruction.id): x for x in graph.fusions()}
 
-    @functools.cached_property
-    def _buffers(self) -> buffers.Buffers:
-        return buffers.Buffers(self._graph)
-
     def runs(self) -> Iterator[_Run]:
         candidates = joining.candidates(self._graph, self._criteria)
         parts = {(x.computation.id, x.instruction.id): x for x in candidates if _is_elementwise(x)}
@@ -87,7 +82,7 @@ class _Finder:
             _points(part) == _points(run.parts[0])
             and sum(len(x.body.instructions) for x in parts) <= _MOST_INSTRUCTIONS
             and len(arrays.union(*(x.origins for x in parts))) <= spec.MAX_BUFFERS
-            and self._buffers.may_write_at(part, run.parts[0])
+            and buffers.of(self._graph).may_write_at(part, run.parts[0])
         )
 
     def _may_pass(self, run: _Run, x: Message) -> bool:
@@ -97,7 +92,7 @@ class _Finder:
             small is not None
             and self._criteria.too_small(small.nbytes)
             and run.dependent.isdisjoint(x.operand_ids)
-            and self._buffers.may_write_at(small, run.parts[0])
+            and buffers.of(self._graph).may_write_at(small, run.parts[0])
         )
 
 

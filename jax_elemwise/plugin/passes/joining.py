@@ -1,4 +1,4 @@
-"""Makes new fusions from the steps of XLA's, and puts them in the place of those."""
+"""Builds one fusion from the bodies of several of XLA's, and puts it in their place."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
@@ -16,13 +16,13 @@ FREE = (*hlo.VIEWS, "constant", "parameter")
 
 @dataclasses.dataclass(frozen=True)
 class Criteria:
-    """`gains` says whether some fusions are better than others, which they would replace.
+    """`gains(new, old)` says whether some fusions are better than those that they would replace.
 
-    With `everything`, fusions that hold none of our ops may be swapped too.
+    If `installed`, fusions that hold none of our ops may be swapped too.
     """
 
     target: Target
-    everything: bool
+    installed: bool
     gains: Callable[[Sequence[hlo.Fusion], Sequence[hlo.Fusion]], bool]
 
     def too_small(self, nbytes: int) -> bool:
@@ -30,7 +30,9 @@ class Criteria:
 
     def may_swap(self, fusion: hlo.Fusion) -> bool:
         """Whether the pass would consider it as it is."""
-        return bool(self.everything or fusion.tags) and not screening.evident(fusion, self.target)
+        return bool(self.installed or fusion.tags) and not screening.screen_reason(
+            fusion, self.target
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,12 +61,14 @@ def candidates(graph: hlo.Graph, criteria: Criteria) -> list[hlo.Fusion]:
     """The large, ordinary fusions that update nothing and whose results are taken one by one."""
 
     def is_plain(fusion: hlo.Fusion) -> bool:
-        steps = {x.opcode for x in fusion.body.instructions}
+        opcodes = {x.opcode for x in fusion.body.instructions}
         whole = graph.readers(fusion.computation)[fusion.instruction.id, hlo.WHOLE]
-        return steps.isdisjoint(("dynamic-update-slice", "get-tuple-element")) and not whole
+        return opcodes.isdisjoint(("dynamic-update-slice", "get-tuple-element")) and not whole
 
     ordinary = (
-        x for x in graph.fusions() if not (screening.special(x) or criteria.too_small(x.nbytes))
+        x
+        for x in graph.fusions()
+        if not (screening.special_reason(x) or criteria.too_small(x.nbytes))
     )
     return list(filter(is_plain, ordinary))
 
@@ -80,7 +84,7 @@ def join(
     body = _Body(graph, where)
     read = {hlo.origin(x) for fusion in fusions for x in fusion.arrays}
     for fusion in fusions:
-        body.absorb(fusion, {*results, *read})
+        body.inline(fusion, {*results, *read})
     outputs = [body.arrays[x] for x in results]
     shape = proto.Shape(element_type=hlo.TUPLE, tuple_shapes=[x.shape for x in outputs])
     body.proto.root_id = body.add("tuple", shape, outputs).id
@@ -124,20 +128,18 @@ class _Body:
         added.operand_ids[:] = [x.id for x in operands]
         return added
 
-    def absorb(self, fusion: hlo.Fusion, wanted: Collection[hlo.Origin]) -> None:
-        """Copies the steps behind those of a fusion's results that are wanted."""
+    def inline(self, fusion: hlo.Fusion, wanted: Collection[hlo.Origin]) -> None:
+        """Copies the instructions that compute a fusion's `wanted` results."""
         inside, copies = self._graph.instructions(fusion.body), dict[int, Message]()
         root = inside[fusion.body.root_id]
         outputs = root.operand_ids if root.opcode == "tuple" else [root.id]
         results = {x: i for x, i in zip(fusion.origins, outputs, strict=True) if x in wanted}
-        needed = set(results.values())
-        for step in reversed(inside.values()):
-            needed.update(step.operand_ids if step.id in needed else ())
-        for step in (x for x in inside.values() if x.id in needed):
-            if step.opcode == "parameter":
-                copies[step.id] = self._read(fusion.operands[step.parameter_number])
+        needed = hlo.live_ids(list(inside.values()), results.values())
+        for inst in (x for x in inside.values() if x.id in needed):
+            if inst.opcode == "parameter":
+                copies[inst.id] = self._read(fusion.operands[inst.parameter_number])
             else:
-                copies[step.id] = self._append(step, [copies[i] for i in step.operand_ids])
+                copies[inst.id] = self._append(inst, [copies[i] for i in inst.operand_ids])
         self.arrays |= {origin: copies[i] for origin, i in results.items()}
 
     def _read(self, operand: Message) -> Message:
@@ -154,11 +156,11 @@ class _Body:
 
 
 def applied(graph: hlo.Graph, changes: Sequence[Change]) -> hlo.Graph:
-    """The module after changes whose spans of the schedule do not overlap. It spoils `graph`."""
+    """The module after changes that do not overlap in the schedule. `graph` is then invalid."""
     replaced = {part.body.id for change in changes for part in change.joined.parts}
     for change in changes:
         _commit(change.joined, change.before, change.after)
-    return _tidied(graph, [change.joined.fusion for change in changes], replaced)
+    return _rebuilt(graph, [change.joined.fusion for change in changes], replaced)
 
 
 def _commit(joined: Joined, before: Sequence[Message], after: Sequence[Message]) -> None:
@@ -186,14 +188,14 @@ def _commit(joined: Joined, before: Sequence[Message], after: Sequence[Message])
 
 
 def _point_at(instruction: Message, joined: Joined, origin: hlo.Origin) -> None:
-    """A result that is no longer stored has no reader left, so what names it is then removed."""
+    """Makes the instruction take a result of the joined fusion, or marks it as dead."""
     instruction.opcode = "get-tuple-element"
     instruction.operand_ids[:] = [joined.fusion.instruction.id]
     instruction.tuple_index = joined.origins.index(origin) if origin in joined.origins else _GONE
 
 
-def _tidied(graph: hlo.Graph, added: Sequence[hlo.Fusion], replaced: set[int]) -> hlo.Graph:
-    """The edited module, without what is no longer used, and with all in an order XLA can load."""
+def _rebuilt(graph: hlo.Graph, added: Sequence[hlo.Fusion], replaced: set[int]) -> hlo.Graph:
+    """The edited module without dead code, with definitions before uses as XLA needs them."""
     edited = {x.computation.id for x in added}
     module = proto.Module()
     module.CopyFrom(graph.module)

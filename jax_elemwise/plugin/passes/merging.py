@@ -1,11 +1,14 @@
 """Merges fusions that pass over the same large array, where that is safe and takes no memory.
 
-XLA does so too, but it prices our formulas as their portable forms, and it does not look for the
-siblings behind a Triton product. With JAX's formulas a saved intermediate ties those together.
+The backward pass of a gated layer may run `da = f(a, b, g)` and later `db = h(a, g)`. Merged, they
+read `a` and `g` once, and move 5 arrays in place of 7. Either the second is hoisted to the first,
+or the first is sunk to the second.
+
+XLA merges such siblings too, but it prices our formulas by their long portable forms, and it does
+not look for siblings behind a Triton product.
 """
 
 import collections
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -22,8 +25,8 @@ Order = tuple[list[Message], list[Message]]
 
 
 def changes(graph: hlo.Graph, criteria: joining.Criteria) -> Iterator[joining.Change]:
-    """Nearest first, and no two that overlap: one move would outdate the other's analysis."""
-    moves, by_computation = _Moves(graph, criteria), collections.defaultdict(list)
+    """The merges that gain, nearest first. None overlap, as a move outdates the analysis."""
+    by_computation = collections.defaultdict(list)
     for fusion in joining.candidates(graph, criteria):
         by_computation[fusion.computation.id].append(fusion)
     for fusions in by_computation.values():
@@ -36,7 +39,7 @@ def changes(graph: hlo.Graph, criteria: joining.Criteria) -> Iterator[joining.Ch
         taken: set[int] = set()
         for span, first, second in sorted(spans, key=lambda x: len(x[0])):
             between = scheduled[span.start + 1 : span.stop - 1]
-            if taken.isdisjoint(span) and (order := moves.order(first, second, between)):
+            if taken.isdisjoint(span) and (order := _order(first, second, between, criteria)):
                 joined = _union(first, second)
                 if criteria.gains([joined.fusion], joined.parts):
                     taken.update(span)
@@ -51,49 +54,47 @@ def _union(first: hlo.Fusion, second: hlo.Fusion) -> joining.Joined:
     return joining.join([first, second], [*stored, *second.origins], replaces_all=True)
 
 
-class _Moves:
-    def __init__(self, graph: hlo.Graph, criteria: joining.Criteria) -> None:
-        self._graph, self._criteria = graph, criteria
+def _order(
+    first: hlo.Fusion, second: hlo.Fusion, between: Sequence[Message], criteria: joining.Criteria
+) -> Order | None:
+    """Moves `second` up to `first`, or else `first` down to `second`."""
+    if any(x.opcode.endswith(("-start", "-done")) for x in between):
+        return None  # XLA has chosen what overlaps with communication
+    following, needed = {first.instruction.id}, set(_inputs(second.instruction))
+    for x in between:
+        if not following.isdisjoint(_inputs(x)):
+            following.add(x.id)
+    for x in reversed(between):
+        if x.id in needed:
+            needed.update(_inputs(x))
+    kernels = {x.id for x in between if x.opcode not in joining.FREE}
+    if kernels.isdisjoint(needed) and _may_hoist(first, second, between, criteria):
+        early = needed - following
+    elif kernels.isdisjoint(following) and _may_sink(first, second, between, criteria):
+        early = {x.id for x in between} - following
+    else:
+        return None
+    return [x for x in between if x.id in early], [x for x in between if x.id not in early]
 
-    @functools.cached_property
-    def _buffers(self) -> buffers.Buffers:
-        return buffers.Buffers(self._graph)
 
-    def order(
-        self, first: hlo.Fusion, second: hlo.Fusion, between: Sequence[Message]
-    ) -> Order | None:
-        """Moves `second` up to `first`, or else `first` down to `second`."""
-        if any(x.opcode.endswith(("-start", "-done")) for x in between):
-            return None  # XLA has chosen what overlaps with communication
-        following, needed = {first.instruction.id}, set(_inputs(second.instruction))
-        for x in between:
-            if not following.isdisjoint(_inputs(x)):
-                following.add(x.id)
-        for x in reversed(between):
-            if x.id in needed:
-                needed.update(_inputs(x))
-        kernels = {x.id for x in between if x.opcode not in joining.FREE}
-        if kernels.isdisjoint(needed) and self._may_hoist(first, second, between):
-            early = needed - following
-        elif kernels.isdisjoint(following) and self._may_sink(first, second, between):
-            early = {x.id for x in between} - following
-        else:
-            return None
-        return [x for x in between if x.id in early], [x for x in between if x.id not in early]
+def _may_hoist(
+    first: hlo.Fusion, second: hlo.Fusion, between: Sequence[Message], criteria: joining.Criteria
+) -> bool:
+    """Hoisting `second` defines its results sooner, and may free its operands sooner."""
+    if not buffers.of(first.graph).may_write_at(second, first):
+        return False
+    freed = buffers.of(first.graph).freed_sooner(second, first)
+    return hlo.nbytes(second.instruction.shape) <= freed or _allocates_little(between, criteria)
 
-    def _may_hoist(self, first: hlo.Fusion, second: hlo.Fusion, between: Sequence[Message]) -> bool:
-        """The results of `second` live longer, and the operands that it reads last less long."""
-        if not self._buffers.may_write_at(second, first):
-            return False
-        freed = self._buffers.freed_sooner(second, first)
-        return hlo.nbytes(second.instruction.shape) <= freed or _is_slight(between, self._criteria)
 
-    def _may_sink(self, first: hlo.Fusion, second: hlo.Fusion, between: Sequence[Message]) -> bool:
-        """The operands of `first` live longer, and its results less long."""
-        if not self._buffers.may_read_at(first, second):
-            return False
-        held = self._buffers.held_longer(first, second)
-        return held <= hlo.nbytes(first.instruction.shape) or _is_slight(between, self._criteria)
+def _may_sink(
+    first: hlo.Fusion, second: hlo.Fusion, between: Sequence[Message], criteria: joining.Criteria
+) -> bool:
+    """Sinking `first` keeps its operands live longer, and defines its results later."""
+    if not buffers.of(first.graph).may_read_at(first, second):
+        return False
+    held = buffers.of(first.graph).held_longer(first, second)
+    return held <= hlo.nbytes(first.instruction.shape) or _allocates_little(between, criteria)
 
 
 def _neighbours(
@@ -117,7 +118,7 @@ def _inputs(instruction: Message) -> Iterator[int]:
     return itertools.chain(instruction.operand_ids, instruction.control_predecessor_ids)
 
 
-def _is_slight(between: Sequence[Message], criteria: joining.Criteria) -> bool:
+def _allocates_little(between: Sequence[Message], criteria: joining.Criteria) -> bool:
     """Whether all that runs in between makes too little to raise the peak of memory."""
     made = sum(hlo.nbytes(x.shape) for x in between if x.opcode not in joining.FREE)
     return criteria.too_small(8 * made) and all(x.opcode not in hlo.CONTROL_FLOW for x in between)

@@ -1,4 +1,4 @@
-"""Redraws XLA's fusions around our ops, before each is decided."""
+"""Regroups XLA's fusions into better kernels, before the pass decides on each."""
 
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.passes import chaining, joining, merging, recomputing
@@ -11,7 +11,7 @@ Notes = dict[str, list[str]]
 
 
 def regrouped(graph: hlo.Graph, criteria: joining.Criteria) -> tuple[hlo.Graph, Notes]:
-    """The module after each change that gains. It spoils `graph`."""
+    """The module after each change that gains. `graph` is then invalid."""
     notes: Notes = {}
     for find in _ROUNDS:
         changes = list(find(graph, criteria))

@@ -58,9 +58,7 @@ def _restore(fusion: hlo.Fusion) -> bool:
             insts.append(instruction)
     if len(insts) == len(inside):
         return False
-    live = {body.root_id, *(x.id for x in insts if x.opcode == "parameter")}
-    for inst in reversed(insts):
-        live.update(inst.operand_ids if inst.id in live else ())
+    live = hlo.live_ids(insts, [body.root_id, *(x.id for x in insts if x.opcode == "parameter")])
     kept = proto.Computation(instructions=[x for x in insts if x.id in live])
     del body.instructions[:]
     body.instructions.extend(kept.instructions)

@@ -11,7 +11,7 @@ _BYTES_A_LAUNCH = 2 << 10
 _IDLE = ("bitcast", "broadcast", "constant", "parameter", "tuple")
 
 
-def special(fusion: hlo.Fusion) -> str | None:
+def special_reason(fusion: hlo.Fusion) -> str | None:
     """Why the fusion is no ordinary kernel, if it is not."""
     if not fusion.in_order:
         return "XLA runs it asynchronously"
@@ -27,7 +27,7 @@ def special(fusion: hlo.Fusion) -> str | None:
     return None
 
 
-def evident(fusion: hlo.Fusion, target: Target) -> str | None:
+def screen_reason(fusion: hlo.Fusion, target: Target) -> str | None:
     """Why the target would not gain on the fusion, if that takes no translation to see."""
     return target.screen(fusion.nbytes, site(fusion))
 

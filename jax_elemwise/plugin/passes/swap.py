@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -60,22 +59,23 @@ def recording() -> Iterator[list[Decision]]:
         _record.reset(token)
 
 
-def run(serialized: bytes, everything: Target | None) -> bytes | None:
+def run(serialized: bytes, installed: Target | None) -> bytes | None:
     """The edited module, or `None` to leave it as it is.
 
-    With a target in `everything`, it also considers fusions that hold none of our ops.
+    `installed` is the target while `install` is on. Fusions without our ops are then considered
+    too.
     """
     record = _record.get(None)
     graph = hlo.Graph(serialized)
     # XLA's autotuner compiles fusions alone, to choose among its own kernels for them.
     if not graph.module.name.startswith(("jit_", "pmap_")):
         return None
-    graph, notes = _regrouped(graph, serialized, everything)
-    outcomes = _Module(graph, notes, everything, explained=record is not None).decide_all()
-    # A redrawn fusion suits our kernels and perhaps not XLA's emitters, so none is left to those.
+    graph, notes = _regrouped(graph, serialized, installed)
+    outcomes = _Module(graph, notes, installed, explained=record is not None).decide_all()
+    # XLA's emitters may not handle a regrouped fusion. If one was not swapped, start again without.
     if any(decision.name in notes and not call for decision, call in outcomes.values()):
         graph = hlo.Graph(serialized)
-        outcomes = _Module(graph, {}, everything, explained=record is not None).decide_all()
+        outcomes = _Module(graph, {}, installed, explained=record is not None).decide_all()
     for fusion, (_, call) in outcomes.items():
         if call:
             editing.replace(fusion, call)
@@ -93,9 +93,9 @@ def run(serialized: bytes, everything: Target | None) -> bytes | None:
 
 
 def _regrouped(
-    graph: hlo.Graph, serialized: bytes, everything: Target | None
+    graph: hlo.Graph, serialized: bytes, installed: Target | None
 ) -> tuple[hlo.Graph, regrouping.Notes]:
-    target = next(filter(None, (_target(x, everything) for x in graph.fusions())), None)
+    target = next(filter(None, (_target(x, installed) for x in graph.fusions())), None)
     if target is None:
         return graph, {}
 
@@ -108,7 +108,7 @@ def _regrouped(
         return target.regrouping_pays(kernels, before) and all(x.pays for x in verdicts)
 
     try:
-        return regrouping.regrouped(graph, joining.Criteria(target, bool(everything), gains))
+        return regrouping.regrouped(graph, joining.Criteria(target, bool(installed), gains))
     except UnsupportedError as reason:
         log.debug("Keeping XLA's fusions as they are: %s", reason)
     except Exception:
@@ -121,32 +121,31 @@ class _Module:
         self,
         graph: hlo.Graph,
         notes: regrouping.Notes,
-        everything: Target | None,
+        installed: Target | None,
         explained: bool,
     ) -> None:
         self._graph, self._notes = graph, notes
-        self._everything, self._explained = everything, explained
-
-    @functools.cached_property
-    def _buffers(self) -> buffers.Buffers:
-        return buffers.Buffers(self._graph)
+        self._installed, self._explained = installed, explained
 
     def decide_all(self) -> dict[hlo.Fusion, tuple[Decision, editing.Call | None]]:
-        """All kernels are chosen before any is awaited, so that they compile side by side.
+        """Chooses all kernels before it waits for any, so that they compile in parallel.
 
-        One that then fails has had its aliases counted, which only made later choices warier.
+        If a compile then fails, its aliases stay recorded. That is safe: an extra alias can only
+        have stopped a later fusion from overwriting a buffer.
         """
         chosen = {fusion: self._choose(fusion) for fusion in self._graph.fusions()}
         return {fusion: self._conclude(fusion, *choice) for fusion, choice in chosen.items()}
 
     def _choose(self, fusion: hlo.Fusion) -> tuple[spec.Kernel | None, str, _Pending | None]:
-        target = _target(fusion, self._everything)
+        """Its kernel if it has one, the reason for the choice, and its compile if it pays."""
+        target = _target(fusion, self._installed)
         kernel = pending = None
         try:
-            reason = _unconsidered(fusion, target)
+            reason = _why_not_considered(fusion, target)
             if self._explained or not reason:
-                with contextlib.suppress(*[UnsupportedError] * bool(reason)):
-                    required = self._buffers.required(fusion) if fusion.in_order else []
+                # `explain` shows the traffic of a kept fusion too, if it can be translated.
+                with contextlib.suppress(UnsupportedError) if reason else contextlib.nullcontext():
+                    required = buffers.of(self._graph).required(fusion) if fusion.in_order else []
                     kernel = _translation(fusion, tuple(required))
             if not reason:
                 assert kernel and target
@@ -160,6 +159,7 @@ class _Module:
     def _conclude(
         self, fusion: hlo.Fusion, kernel: spec.Kernel | None, reason: str, pending: _Pending | None
     ) -> tuple[Decision, editing.Call | None]:
+        """Waits for the compile. If that fails, the fusion is kept."""
         try:
             call = pending() if pending else None
         except Exception as error:
@@ -167,7 +167,7 @@ class _Module:
         nbytes = spec.traffic(kernel) if kernel else fusion.nbytes
         name, kind = fusion.instruction.name, fusion.instruction.fusion_kind
         reason += "".join(f"; it {note}" for note in self._notes.get(name, ()))
-        target = _target(fusion, self._everything)
+        target = _target(fusion, self._installed)
         return Decision(
             name, call is not None, reason, nbytes, kernel, fusion.ops, kind, target
         ), call
@@ -176,18 +176,19 @@ class _Module:
         self, fusion: hlo.Fusion, kernel: spec.Kernel, target: Target
     ) -> tuple[spec.Kernel, _Pending]:
         """Writes results over dead operands wherever that is safe, as the fusion would have."""
-        operands = self._buffers.oldest_first(fusion)
+        analysis = buffers.of(self._graph)
+        operands = analysis.oldest_first(fusion)
         for j, i in itertools.product(range(len(kernel.results)), operands):
             alike = kernel.operands[i] == kernel.results[j]
-            safe = alike and self._buffers.may_overwrite(fusion, (i, j), kernel.aliases)
-            if safe and not self._buffers.crowds_output(fusion, (i, j)):
+            safe = alike and analysis.may_overwrite(fusion, (i, j), kernel.aliases)
+            if safe and not analysis.crowds_output(fusion, (i, j)):
                 candidate = dataclasses.replace(kernel, aliases=(*kernel.aliases, (i, j)))
                 with contextlib.suppress(aliasing.UnsafeAliasError):
                     aliasing.check(candidate)
                     kernel = candidate
         request = (kernel, target, _device(target))
         pending = memo.start(request, lambda: calls.build(*request))
-        self._buffers.overwrite(fusion, kernel.aliases)
+        analysis.overwrite(fusion, kernel.aliases)
         return kernel, pending
 
 
@@ -199,8 +200,8 @@ def _failure(fusion: hlo.Fusion, error: Exception) -> str:
     return f"the pass failed on it with {type(error).__name__}: {error}"
 
 
-def _target(fusion: hlo.Fusion, everything: Target | None) -> Target | None:
-    return everything or next((targets.named(tag.target) for tag in fusion.tags), None)
+def _target(fusion: hlo.Fusion, installed: Target | None) -> Target | None:
+    return installed or next((targets.named(tag.target) for tag in fusion.tags), None)
 
 
 def _translation(fusion: hlo.Fusion, required: tuple[tuple[int, int], ...]) -> spec.Kernel:
@@ -214,11 +215,11 @@ def _verdict(fusion: hlo.Fusion, kernel: spec.Kernel, target: Target) -> Verdict
     return target.verdict(kernel, screening.site(fusion))
 
 
-def _unconsidered(fusion: hlo.Fusion, target: Target | None) -> str | None:
+def _why_not_considered(fusion: hlo.Fusion, target: Target | None) -> str | None:
     """The reasons to keep a fusion that take no translation to see."""
     if target is None:
         return "it holds none of our ops"
-    return screening.special(fusion) or screening.evident(fusion, target)
+    return screening.special_reason(fusion) or screening.screen_reason(fusion, target)
 
 
 def _device(target: Target) -> Any:
