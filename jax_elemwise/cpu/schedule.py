@@ -142,7 +142,7 @@ def _reducing_nest(
     if length < reducing.block:
         accesses = [dataclasses.replace(x, staged=x.staged or not x.per_row) for x in accesses]
     extents = tuple(n for n, _ in order)
-    staged_bytes = sum(x.dtype.itemsize for x in accesses if x.staged)
+    staged_bytes = sum(x.dtype.itemsize for x in accesses if x.staged and x.strides[1])
     fitting = _STAGED_BYTES // ((length + reducing.block) * staged_bytes or 1)
     height = max(1, min(extents[1], _REDUCED_POINTS // length, fitting))
     tile = (length, extents[1] if nest.summed else height, *[1] * (len(extents) - 2))

@@ -14,7 +14,7 @@ from jax.extend import core
 from jax_elemwise._jax import compat
 from jax_elemwise.analysis import rows
 from jax_elemwise.core import backends, lowering, targets
-from jax_elemwise.fusion import fusibility, inlining, regions
+from jax_elemwise.fusion import fusibility, inlining, picks, regions
 from jax_elemwise.fusion.call import Aliases, Kind, fused_p
 from jax_elemwise.ir import jaxprs
 
@@ -191,6 +191,9 @@ def _bind(
         params["needs_rows"] = with_rows and bool(rows.reductions(jaxpr.jaxpr))
         return fused_p.bind(*arrays, jaxpr=jaxpr, name=name, backend=backend, **params)
 
+    if with_rows and (picking := picks.as_reductions(flat)):
+        picking = inlining.flattened(picking)
+        flat = flat if regions.outsiders(picking.jaxpr, with_rows) else picking
     if not (others := regions.outsiders(flat.jaxpr, with_rows)):
         return call(*operands, jaxpr=flat, aliases=aliases, kind=kind)
     if backend in backends.DEMANDING_KERNELS:

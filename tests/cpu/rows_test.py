@@ -34,6 +34,13 @@ def with_statistics(x, weight):
 
 
 FUNCTIONS = (rms_norm, layer_norm, softmax, cross_entropy, with_statistics)
+LOSSES = {
+    "one_hot": lambda x, i: -(jax.nn.log_softmax(x) * jax.nn.one_hot(i, x.shape[-1])).sum(-1),
+    "indexed": lambda x, i: -jax.nn.log_softmax(x)[jnp.arange(len(x)), i],
+    "taken": lambda x, i: (
+        jax.nn.logsumexp(x, -1) - jnp.take_along_axis(x, i[:, None], 1).take(0, 1)
+    ),
+}
 SHAPES = ((70, 96), (3, 11, 333), (40, 5), (1, 4100))
 
 
@@ -149,14 +156,37 @@ class RowsTest(CpuTest):
 
         np.testing.assert_allclose(in_one_kernel(waves, x)[0], waves(x).ravel(), atol=1e-6)
 
-    def test_cross_entropy_with_integer_labels_is_one_kernel(self):
-        logits, labels = arguments((48, 1000), "float32")[0], np.arange(48, dtype=np.int32) * 19
+    @parameterized.named_parameters(LOSSES.items())
+    def test_cross_entropy_of_integer_labels_is_one_kernel_in_each_pass(self, losses):
+        logits, labels = arguments((48, 200), "float32")[0], np.arange(48, dtype=np.int32) * 4
+        step = lambda f: jax.jit(jax.value_and_grad(lambda *xs: f(*xs).mean()))
+        self.assertEqual(je.explain(step(je.fuse(losses)), logits, labels).cpu_kernels, 2)
+        found, wanted = (step(f)(logits, labels) for f in (je.fuse(losses), losses))
+        for got, want in zip(found, wanted, strict=True):
+            np.testing.assert_allclose(got, want, 2e-6)
 
-        def losses(logits, labels):
-            return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(labels, 1000)).sum(-1)
+    @parameterized.parameters("fill", "clip")
+    def test_a_pick_keeps_its_rules_for_bad_indices_and_special_values(self, mode):
+        x = arguments((2, 3, 200), "float32")[0]
+        index = np.int16([[0, 199, -1], [200, -300, 5]])[..., None]
+        x[0, 0, :2], x[0, 1, 199], x[0, 2, 199], x[1, 2, 5] = (-0.0, np.nan), 0, -np.inf, np.nan
 
-        (got,) = in_one_kernel(losses, logits, labels)
-        np.testing.assert_allclose(got, losses(logits, labels), 1e-6)
+        def pick(x, index):
+            return jnp.take_along_axis(x, index, -1, mode=mode), jax.nn.softmax(x)
+
+        got, _ = in_one_kernel(pick, x, index)
+        self.assertEqual(str(got.tolist()), str(pick(x, index)[0].ravel().tolist()))
+
+    @parameterized.parameters(
+        lambda x, i: x[jnp.arange(40)[::-1], i],
+        lambda x, i: jnp.take_along_axis(x, i[None], 0),
+        lambda x, i: jnp.take(x, i[:1], 0),
+        lambda x, i: jnp.take(x, i[:1], 1),
+    )
+    def test_other_gathers_keep_their_meaning(self, gather):
+        x, index = arguments((40, 40), "float32")[0], (np.arange(40, dtype=np.int32) * 7 + 3) % 40
+        function = lambda x, index: gather(jax.nn.softmax(x), index)
+        np.testing.assert_allclose(je.fuse(function)(x, index), jax.jit(function)(x, index), 1e-6)
 
     def test_under_vmap_and_between_products(self):
         x, weight = arguments((4, 64, 64), "float32")
