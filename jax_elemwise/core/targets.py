@@ -144,7 +144,7 @@ def named(version: str) -> Target | None:
     """The target that a tag names, if this process has it."""
     if version == tags.RECORDED or version in isa.BY_NAME:
         return None if isinstance(found := host(), str) else found
-    return Gpu(capability) if (capability := compat.parse_capability(version)) else None
+    return gpu(capability) if (capability := compat.parse_capability(version)) else None
 
 
 def lowering_for(target: Target) -> contextlib.AbstractContextManager[None]:
