@@ -9,6 +9,10 @@ from jax import Array
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.exponentials import exp, expm1
 from jax_elemwise.formulas.logarithms import log, log1p
+from jax_elemwise.formulas.precision import is_low_precision
+from jax_elemwise.formulas.significands import copysign
+from jax_elemwise.ir.features import Feature, if_feature
+from jax_elemwise.ir.intrinsics import mad
 
 
 def _curvature(x: Array, dtype: np.dtype) -> Array:
@@ -23,5 +27,14 @@ def _slope(x: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(_slope)
 def log1mexp(x: Array, dtype: np.dtype) -> Array:
-    near, far = log(-expm1(-x, dtype=dtype), dtype=dtype), log1p(-exp(-x, dtype=dtype), dtype=dtype)
-    return jnp.where(x < math.log(2), near, far)
+    is_near, small, e = x < math.log(2), -expm1(-x, dtype=dtype), exp(-x, dtype=dtype)
+    general = jnp.where(is_near, log(small, dtype=dtype), log1p(-e, dtype=dtype))
+    if is_low_precision(dtype):
+        return general
+    # One logarithm serves both forms. With u = 1 - e as rounded, and d what the rounding lost,
+    # log(u + d) = log(u) + d / u, and 1 + e is close enough to 1 / u.
+    u = 1 - e
+    lost = (1 - u) - e
+    shared = log(jnp.where(is_near, small, u), dtype=dtype)
+    shared = jnp.where(is_near, shared, copysign(mad(lost, 1 + e, shared), -e))
+    return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=shared, otherwise=general)

@@ -11,6 +11,7 @@ from jax_elemwise._jax import compat
 from jax_elemwise.formulas import ordering
 from jax_elemwise.formulas.derivatives import Formula
 from jax_elemwise.formulas.precision import is_float, working
+from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ops.define import as_array, elementwise, op
 
 
@@ -109,7 +110,11 @@ def isclose(
         if is_float(x) and is_float(y):  # scaled where their difference could be flushed
             x = compat.convert(x, wide)
             prescale = jnp.where(abs(x) + abs(size) < 2.0**-60, 2.0**60, jnp.ones_like(x))
-            x, y, size, atol = x * prescale, size * prescale, size * prescale, atol * prescale
+            x, size, atol = (
+                if_feature(Feature.SUBNORMALS, then=v, otherwise=v * prescale)
+                for v in (x, size, atol)
+            )
+            y = size
         near = jnp.isfinite(size) & (ordering.distance(x, y, wide) <= atol + rtol * abs(size))
         same = ordering.compared(jnp.equal, a, b)
         return near | same | (jnp.isnan(a) & jnp.isnan(b)) if equal_nan else near | same

@@ -2,13 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_elemwise._jax import compat
 from jax_elemwise.formulas import significands
 from jax_elemwise.formulas.derivatives import Formula, with_derivatives, with_tangents
-from jax_elemwise.formulas.precision import digits, widen
+from jax_elemwise.formulas.precision import widen
 from jax_elemwise.formulas.significands import bits_of, copysign
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ops.define import elementwise, op
@@ -29,16 +30,29 @@ def _is_ordinary(x: Array) -> Array:
     return (x != 0) & jnp.isfinite(x)
 
 
+def _normalized(x: Array) -> tuple[Array, Array]:
+    """x, scaled into the normal range if it is below, and what to subtract from its exponent."""
+    info = jnp.finfo(x.dtype)
+    is_subnormal, bias = abs(x) < info.tiny, np.int32(-info.minexp)
+    scaled = jnp.where(is_subnormal, x * 2.0**info.nmant, x)
+    return scaled, jnp.where(is_subnormal, bias + info.nmant, bias)
+
+
 def _exponent(x: Array) -> Array:
-    exponent = significands.split(lax.stop_gradient(x))[1] + digits(x)
-    return jnp.where(_is_ordinary(x), exponent, 0)
+    scaled, bias = _normalized(lax.stop_gradient(x))
+    field = (bits_of(scaled) & _exponent_mask(x)) >> jnp.finfo(x.dtype).nmant
+    return jnp.where(_is_ordinary(x), field - bias, 0)
+
+
+def _exponent_mask(x: Array) -> int:
+    info = jnp.finfo(x.dtype)
+    return int(((1 << info.nexp) - 1) << info.nmant)
 
 
 @with_tangents(lambda tangent, x: significands.scale(tangent, -_exponent(x)))
 def _mantissa(x: Array) -> Array:
-    # The significand's top bit adds one to the exponent of 1/4.
-    bits = significands.split(x)[0] + bits_of(jnp.full_like(x, 0.25))
-    return jnp.where(_is_ordinary(x), copysign(lax.bitcast_convert_type(bits, x.dtype), x), x)
+    bits = bits_of(_normalized(x)[0]) & ~_exponent_mask(x) | bits_of(jnp.full_like(x, 0.5))
+    return jnp.where(_is_ordinary(x), lax.bitcast_convert_type(bits, x.dtype), x)
 
 
 @op("out")
