@@ -23,7 +23,7 @@ _SATURATED = 40
 
 def _positive_part(x: Array) -> Array:
     """max(x, -0), to which adding a negative term gives a zero the sign of x."""
-    return select(x < 0, -0.0, x)
+    return at_least(x, -0.0)
 
 
 def sigmoid_divisor(x: Array, size: int) -> Array:
