@@ -62,16 +62,18 @@ def _comparison(name: str) -> Any:
 class Value:
     """A vector, or a scalar if it has no lanes. A number beside one takes its type.
 
-    Integer `/` and `%` truncate. `number` is the value of a constant.
+    Integer `/` and `%` truncate. `number` is the value of a constant, and `wide` a float32 that
+    is known to equal a float16.
     """
 
-    __slots__ = ("dtype", "function", "lanes", "name", "number")
+    __slots__ = ("dtype", "function", "lanes", "name", "number", "wide")
 
     def __init__(
         self, function: "Function", dtype: np.dtype, lanes: int, name: str, number: Any = None
     ) -> None:
         self.function, self.dtype, self.lanes = function, dtype, lanes
         self.name, self.number = name, number
+        self.wide: Value | None = None
 
     @property
     def type(self) -> str:

@@ -59,7 +59,7 @@ def widened(x: Value, dtype: np.dtype) -> Value:
     if x.number is not None:
         return constant(x.function, np.asarray(x.number, x.dtype).view(dtype).astype(F32), x.lanes)
     if dtype == F16:
-        return x.view(F16).cast(F32)
+        return x.view(F16).cast(F32) if x.wide is None else x.wide
     if dtype == _E5M2:
         return widened(x.cast(U16) << 8, F16)
     # Under float16's wider exponent, the bits of an e4m3 stand for 2^-8 of its value.
@@ -72,7 +72,9 @@ def narrowed(x: Value, dtype: np.dtype, *, exact: bool = False) -> Value:
     if dtype == BF16:
         return x if exact else rounded_bfloat16(x, x.eq(x))
     if dtype == F16:
-        return x.cast(F16).bits
+        half = x.cast(F16).bits
+        half.wide = x if exact else None
+        return half
     return _to_float8(x, dtype) if dtype in FLOAT8 else x
 
 

@@ -19,7 +19,7 @@ from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.dialect import DIALECT
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir.basic_block import BasicBlock, Constant, Instruction, Operand, Var
-from jax_elemwise.ir.dtypes import BF16, FLOATS
+from jax_elemwise.ir.dtypes import BF16, F16, FLOATS
 from jax_elemwise.ir.program import Program
 
 # The hardware's own prefetcher stops at the end of each page.
@@ -70,12 +70,21 @@ class Loop:
         operands = [inst.operands[-1] for inst in self.hot.instructions] or self.hot.outputs[:-1]
         sizes = [max(x.dtype.itemsize, 4 * (x.dtype in FLOATS)) for x in operands]
         widest = 8 if 2 * sizes.count(8) > len(sizes) else min(4, max(sizes))
-        return self.isa.vector_bytes // widest
+        return self.isa.vector_bytes // widest * (1 + self._selects_halves)
+
+    @functools.cached_property
+    def _selects_halves(self) -> bool:
+        """Whether it is short and selects among float16 values, which fill half a register."""
+        selected = [x.result.dtype for x in self.hot.instructions if x.name == "select_n"]
+        floats = all(x.dtype == F16 for x in self.inputs)
+        return F16 in selected and floats and len(self.hot.instructions) <= 12
 
     @property
     def unroll(self) -> int:
         """Independent vectors hide the latency of a chain, but take registers and compile time."""
         insts = len(self.hot.instructions)
+        if self._selects_halves:
+            return 2
         return 4 if insts <= 100 else 2 if insts <= 1000 else 1
 
     @property

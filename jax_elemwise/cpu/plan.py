@@ -57,9 +57,12 @@ class Access(ctypes.Structure):
 
 
 class Level(ctypes.Structure):
-    """One loop of a staging copy. The axis after the nest's last has one point."""
+    """One loop of a staging copy, of `factor` steps for each point of an axis.
 
-    _fields_ = _words("axis target_stride source_stride")
+    The axis after the nest's last has one point.
+    """
+
+    _fields_ = _words("axis factor target_stride source_stride")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,18 +190,26 @@ def _staging_of(
     size, width = access.dtype.itemsize, nest.width
     unit = 1 if access.view.buffer is None else size
     packed = [size * math.prod(nest.tile[:i]) for i in range(width)] + [row_bytes]
-    levels = []
+    levels: list[Level] = []
     for axis in range(width + bool(row_bytes)):
         strides = packed[axis], access.strides[axis] * unit
-        levels.append(Level(axis, *(strides[::-1] if access.written else strides)))
+        level = Level(axis, 1, *(strides[::-1] if access.written else strides))
+        # Only the last axis of a row is cut, so the others have their whole extent in each tile.
+        if 0 < axis < width and not access.per_row:
+            inner, steps = levels[-1], levels[-1].factor * nest.tile[axis - 1]
+            span = inner.target_stride * steps, inner.source_stride * steps
+            if (level.target_stride, level.source_stride) == span:
+                inner.axis, inner.factor = axis, steps
+                continue
+        levels.append(level)
     if access.per_row:
         levels[:width] = []
-        levels.insert(0, Level(len(nest.extents), size, 0))
+        levels.insert(0, Level(len(nest.extents), 1, size, 0))
     if len(levels) < 2:
-        levels.append(Level(len(nest.extents), 0, 0))
+        levels.append(Level(len(nest.extents), 1, 0, 0))
 
     def points(level: Level) -> int:
-        return (*nest.tile, 1)[level.axis]
+        return int((*nest.tile, 1)[level.axis] * level.factor)
 
     if access.view.buffer is None:
         return Pattern.INDICES, levels

@@ -87,11 +87,11 @@ def _define_stage(module: Module) -> Function:
     function = module.function("stage", 6)
     copy, levels, depth, sizes, target, source = function.arguments
     outer = element(levels, Level, depth - 1)
-    count = sizes.load(index=outer[Level.axis])
+    count = sizes.load(index=outer[Level.axis]) * outer[Level.factor]
     target_stride, source_stride = outer[Level.target_stride], outer[Level.source_stride]
     innermost, deeper = function.branches(depth.eq(2))
     with innermost:
-        counts = sizes.load(index=levels[Level.axis]), count
+        counts = sizes.load(index=levels[Level.axis]) * levels[Level.factor], count
         strides = levels[Level.target_stride], target_stride, levels[Level.source_stride]
         function.call(copy, target, source, *counts, *strides, source_stride)
     with deeper, function.loop(0, count) as i:

@@ -62,8 +62,17 @@ class _Tile:
 
 
 def _contiguous(tile: _Tile) -> None:
+    """A short row is two words that overlap, which spares a call."""
+    function, nbytes = tile.function, tile.length * tile.dtype.itemsize
+    for size in (2, 4, 8, 16, 32):
+        word = np.dtype(f"i{min(size, 8)}"), size // 8
+        with function.when((nbytes >= size) & (nbytes < 2 * size)):
+            with tile.rows() as (target, source):
+                for offset in (0, nbytes - size):
+                    (target + offset).store((source + offset).load(*word))
+            function.leave()
     with tile.rows() as (target, source):
-        tile.function.call("memcpy", target, source, tile.length * tile.dtype.itemsize)
+        function.call("memcpy", target, source, nbytes)
 
 
 def _strided(tile: _Tile) -> None:

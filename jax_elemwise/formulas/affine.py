@@ -52,7 +52,9 @@ def exactly(x: Array, scale: Array, zero_point: Array, dtype: np.dtype) -> Array
     estimate = bounded * reciprocal
     corrected = intrinsics.mad(intrinsics.mad(-estimate, scale, bounded), reciprocal, estimate)
     extreme = (scale < 1 / _HUGE) | (scale > _HUGE) | (~bits_of(scale) << 9 == 0)
-    quotient = intrinsics.rare(extreme, cold=narrowing.without_nan(x / scale), hot=corrected)
+    divided = narrowing.without_nan(x / scale)
+    undivided = intrinsics.rare(extreme, cold=divided, hot=corrected)
+    quotient = if_feature(Feature.FAST_DIVISION, then=divided, otherwise=undivided)
     whole = in_float64(_nearest_by_float64, x, scale, otherwise=_nearest_quotient(x, scale))
     return if_feature(
         Feature.STRICT,
