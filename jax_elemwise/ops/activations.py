@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_elemwise._jax import compat
 from jax_elemwise._jax.compat import original_nn
 from jax_elemwise.formulas import algebraic, exponential_units, log_differences, logistic, ordering
 from jax_elemwise.formulas import gelu as gelu_forms
-from jax_elemwise.formulas.derivatives import Formula
+from jax_elemwise.formulas.derivatives import Formula, with_tangents
 from jax_elemwise.formulas.precision import is_float, widen
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ops.define import as_array, elementwise, floating, op, real_operand
@@ -371,12 +372,17 @@ def add_relu(a: ArrayLike, b: ArrayLike) -> Array:
     """
     plain = _of_sum(original_nn.relu)
 
-    def formula(a: Array, b: Array) -> Array:
-        y = plain(a, b)
+    def passed(tangent: Array, a: Array, b: Array) -> Array:
+        return jnp.where(a > -b, tangent, 0)  # the sum may be subnormal, and flushed to zero
+
+    @with_tangents(passed, passed)
+    def of_floats(a: Array, b: Array) -> Array:
         # This type has no infinity, so a sum that is too negative would come out as NaN.
-        if y.dtype == jnp.float8_e4m3fn:
-            return jnp.where(a.astype(y.dtype) < -b.astype(y.dtype), 0, y)
-        return y
+        return jnp.where(a < -b, 0, plain(a, b)) if a.dtype == jnp.float8_e4m3fn else plain(a, b)
+
+    def formula(a: Array, b: Array) -> Array:
+        a, b = (compat.convert(x, jnp.result_type(a, b)) for x in (a, b))
+        return of_floats(a, b) if is_float(a) else plain(a, b)
 
     return elementwise("add_relu", formula, a, b, like=plain)
 

@@ -195,6 +195,13 @@ class PreluTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, r"prelu: axis 3 is out of bounds"):
             je.prelu(self.x, np.ones(3, "f"), axis=3)
 
+    @parameterized.parameters(*operands.BACKENDS)
+    def test_add_relu_has_a_slope_where_the_sum_is_subnormal(self, backend):
+        a, b = np.float32([[-4.18e-38, 4.18e-38, 2e-38], [4.38e-38, -4.38e-38, -2e-38]])
+        with operands.backend(backend):
+            slopes = jax.vjp(je.add_relu, a, b)[1](np.ones_like(a))
+        np.testing.assert_array_equal(slopes, [[1, 0, 0]] * 2)
+
 
 if __name__ == "__main__":
     absltest.main()

@@ -81,8 +81,9 @@ class GradientsTest(parameterized.TestCase):
     def test_reverse_mode_is_accurate_over_the_whole_range(self, row, dtype, backend):
         args, expected = whole_range(row, dtype)
         self.assertGreater(np.mean(~np.isnan(expected[0][0])), 0.2)
-        function = jax.jit(lambda *xs: reverse(row.ours, row, xs))
-        for got in list(at_both_ends_of_error(lambda: function(*args), backend)):
+        # An exact op's gradient may be zero or the cotangent. Then only its value takes a kernel.
+        function = jax.jit(lambda *xs: (reverse(row.ours, row, xs), row.exact and row.ours(*xs)))
+        for got, _ in list(at_both_ends_of_error(lambda: function(*args), backend)):
             self.assert_within_bound(row, args, got, expected, backend)
 
     def assert_within_bound(self, row, args, gradients, expected, backend):

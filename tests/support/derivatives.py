@@ -1,6 +1,7 @@
 """A row's partial derivatives: ours, the exact ones, and the errors between them."""
 
 import contextlib
+import math
 
 import jax
 import jax.numpy as jnp
@@ -62,10 +63,11 @@ def wide_ranging(row, dtype):
 
 
 def precise_partial(row, i, args, estimate):
-    """A central difference of mpmath's values, with enough bits to see a slope of 2^-1022."""
+    """A central difference of mpmath's values, with enough bits to see the slope."""
     want, residue = estimate.copy(), np.zeros_like(estimate)
-    with mpmath.workprec(2400):
-        for k in np.flatnonzero(np.isfinite(estimate)):
+    for k in np.flatnonzero(np.isfinite(estimate)):
+        exponents = sum(abs(math.frexp(x[k])[1]) for x in (estimate, *args))
+        with mpmath.workprec(min(400 + 2 * exponents, 2400) if estimate[k] else 2400):
             point = [mpmath.mpf(float(x[k])) for x in args]
             step = mpmath.mpf(min(abs(point[i]) or 1, 1)) / 2**120
             above, below = (row.precise(*moved(point, i, point[i] + h)) for h in (step, -step))
