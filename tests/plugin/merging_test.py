@@ -28,11 +28,11 @@ def _siblings(x, w):
     return je.silu(y), je.multiply(y, y)
 
 
-def _gated_layers(nn):
+def _gated_layers(activation):
     def loss(weights, x):
         for up, down in weights:
             gate, value = jnp.split(x @ up, 2, axis=-1)
-            x = x + (nn.silu(gate) * value) @ down
+            x = x + (activation(gate) * value) @ down
         return jnp.mean(jnp.square(x.astype("f4")))
 
     return jax.grad(loss)
@@ -40,10 +40,13 @@ def _gated_layers(nn):
 
 @swapping.needs_pass
 class RealSizeTest(parameterized.TestCase):
-    def test_an_activation_is_recomputed_rather_than_saved(self):
+    # XLA itself recomputes our silu. It takes a sine for too costly, and leaves that to the pass.
+    @parameterized.parameters((jax.nn.silu, je.silu, 0), (jnp.sin, je.sin, 4))
+    def test_an_activation_is_recomputed_rather_than_saved(self, plain, op, by_the_pass):
         args = [(shaped(1024, 8192), shaped(4096, 1024))] * 4, shaped(8192, 1024)
-        stock, ours = (swapping.compiled(_gated_layers(nn), *args) for nn in (jax.nn, je.nn))
-        self.assertEqual(ours.reasons.count("recomputes"), 4)
+        stock, ours = (swapping.compiled(_gated_layers(f), *args) for f in (plain, op))
+        self.assertGreaterEqual(ours.reasons.count("recomputes"), by_the_pass)
+        self.assertEqual([len(d.kernel.results) for d in ours.swapped], [1] * 8)
         self.assertLessEqual(
             *(figures.of(x.build.compiled)["temporary_bytes"] for x in (ours, stock))
         )

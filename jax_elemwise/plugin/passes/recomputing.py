@@ -1,8 +1,8 @@
 """Rematerialises a saved array in a fusion that already reads what the array was made from.
 
-Say a forward pass stores `gelu(x)`, and the only fusion that reads it also reads `x`. That fusion
-can compute gelu again, and the array need not be stored. XLA does so for JAX's formulas, but ours
-look too long to it. Nothing moves in the schedule.
+Say a forward pass stores `sin(x)`, and the only fusion that reads it also reads `x`. That fusion
+can compute the sine again, and the array need not be stored. XLA does so only for formulas that it
+takes for cheap, and it prices ours by their portable forms. Nothing moves in the schedule.
 """
 
 from collections.abc import Iterator
