@@ -29,7 +29,7 @@ from jax_elemwise.formulas.scaled_exponentials import (
 from jax_elemwise.formulas.vector import activations as vector
 from jax_elemwise.formulas.vector import on_vector_unit
 from jax_elemwise.formulas.vector.activations import GELU_CUBIC, GELU_LINEAR
-from jax_elemwise.ir.features import Feature, if_feature, in_float64
+from jax_elemwise.ir.features import Feature, if_feature, in_float64, variant
 from jax_elemwise.ir.intrinsics import approx_exp2, approx_reciprocal, mad
 
 
@@ -119,7 +119,11 @@ def _tanh_slope(x: Array, dtype: np.dtype) -> Array:
         wide = in_float64(lambda a, e: 1 - _a_times_rate(a) + e, a, e, otherwise=paired)
         return if_feature(Feature.FMA, then=paired, otherwise=wide)
 
-    return logistic.self_gated_slope(x, _tanh_decay(a), bracket)
+    general = logistic.self_gated_slope(x, _tanh_decay(a), bracket)
+    if bits(x) == 64:
+        return general
+    own = variant(Feature.FAST_DIVISION, vector.single_gelu_tanh_slope, x, otherwise=general)
+    return if_feature(Feature.FMA, then=own, otherwise=general)
 
 
 @with_derivatives(_tanh_slope)

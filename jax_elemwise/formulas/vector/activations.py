@@ -114,11 +114,32 @@ def gelu(x: Array, size: int) -> Array:
 def gelu_tanh(x: Array, size: int) -> Array:
     """x / (1 + exp(-z)), with z = GELU_CUBIC x w and w = x² + GELU_LINEAR / GELU_CUBIC."""
     x = at_least(x, by_width(x, -10.06, -21.16))  # there 2^n is the first infinite power
-    bounded = at_most(x, 8)
+    return x / mad(*_gelu_decay(at_most(x, 8), size), 1)
+
+
+def _gelu_decay(x: Array, size: int, shift: int = 0) -> tuple[Array, Array]:
+    """`2^shift exp(-z)` as a factor near 1 and a power of two."""
     high, low = split_constant(GELU_LINEAR / GELU_CUBIC, by_width(x, 20, 46))
-    w = mad(bounded, bounded, high)
+    w = mad(x, x, high)
     if size < 4:
-        return x / mad(*exp_parts(bounded * w, size, rate=-GELU_CUBIC), 1)
-    r, scale = reduced(bounded, size, rate=-GELU_CUBIC, times=w)
-    r = mad(bounded, mad(bounded, bounded, high - w) + low, r)
-    return x / mad(horner(r, exp_terms(size, rate=-GELU_CUBIC)), scale, 1)
+        return exp_parts(x * w, size, rate=-GELU_CUBIC, shift=shift)
+    r, scale = reduced(x, size, rate=-GELU_CUBIC, shift=shift, times=w)
+    r = mad(x, mad(x, x, high - w) + low, r)
+    return horner(r, exp_terms(size, rate=-GELU_CUBIC)), scale
+
+
+def single_gelu_tanh_slope(x: Array) -> Array:
+    """At -a it is e (1 + e - a z'(a)) / (1 + e)², with e = exp(-z(a)). At a, one minus that."""
+    shift = 8
+    a = at_most(abs(x), 10.265)  # there the shifted 2^n is the first power to be zero
+    significand, scale = _gelu_decay(a, 4, shift)
+    e = significand * (scale * 2.0**-shift)
+    # a z'(a) is a v / exact. Both sides of the division are multiplied by `exact`, as rounded.
+    exact = 1 / (3 * GELU_CUBIC)
+    unit, (high, low) = split_constant(exact, 24)[0], split_constant(GELU_LINEAR * exact, 20)
+    v = mad(a, a, high)
+    v_low = mad(a, a, high - v) + mad(v, float(Fraction(unit) / exact - 1), low)
+    above = mad(significand, mad(-a, v, unit), significand * mad(-a, v_low, e * unit))
+    divisor = mad(mad(e, e, e + e), unit * 2.0**shift, unit * 2.0**shift)
+    slope = above / divisor * scale
+    return select(x > 0, 1 - slope, slope)
