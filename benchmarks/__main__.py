@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         "those that need no peer",
     )
     clock.add_malloc_option(add)
-    add("--rounds", type=int, default=5, help="turns of each column, of which the best counts")
+    add("--rounds", type=int, default=5, help="turns of each column, of which the median counts")
     add("--peers", type=pathlib.Path, default=workers.ENVIRONMENT, help="their environment")
     commands = parser.add_subparsers(dest="command")
     for name, summary, paths in (

@@ -103,7 +103,7 @@ class Session:
 
     def _race(self, entrants: Mapping[str, _Entrant]) -> dict[str, float]:
         turns = [[entrant.turn() for entrant in entrants.values()] for _ in range(self._rounds)]
-        return dict(zip(entrants, map(min, zip(*turns, strict=True)), strict=True))
+        return dict(zip(entrants, typical_times(turns), strict=True))
 
     def _fastest(self, copy: Case, columns: list[str]) -> _Entrant:
         if copy.id in self._copiers:
@@ -137,6 +137,16 @@ class Session:
             except workers.PeerError as error:  # torch.compile needs a C++ compiler.
                 warnings.warn(f"{case.id} has no {column!r} column: {error}", stacklevel=1)
         return found
+
+
+def typical_times(rounds: Sequence[Sequence[float]]) -> list[float]:
+    """Each column's median time, after scaling every round to the pace of the fastest.
+
+    A shared processor can halve its speed for seconds. A column's best turn would then say only
+    whether it met a fast spell.
+    """
+    pace = np.exp(np.log(rounds).mean(axis=1, keepdims=True))
+    return list(map(float, np.median(rounds / pace, axis=0) * pace.min()))
 
 
 def _in_jax(column: str, case: Case, operands: list[jax.Array]) -> _Entrant:

@@ -185,6 +185,10 @@ class SummaryTest(absltest.TestCase):
         self.assertEndsWith(plain, "2.00 times (worst 0.50). The target of 1 in each is MISSED")
         self.assertEndsWith(special, "not judged without torch, compile")
 
+    def test_a_fast_spell_that_one_column_meets_does_not_decide(self):
+        rounds = [[2, 4], [4, 8], [1.5, 8], [4, 8], [2, 4]]
+        np.testing.assert_allclose(measurement.typical_times(rounds), [2, 4])
+
     def test_the_chart_has_a_column_for_each_core_case(self):
         figures = dict(ours=2, xla=4, onednn=5, copy=1)
         rows = {case.id: row(case.id, **figures) for case in cases.sets()["core"]}
