@@ -79,8 +79,8 @@ class SessionTest(parameterized.TestCase):
         session = measurement.Session(columns, peers=peers, rounds=2)
         return self.enter_context(contextlib.closing(session))
 
-    def test_columns_take_turns_and_the_best_turn_counts(self):
-        seconds = iter(1e-6 * np.array([5, 6, 9, 2, 4, 7, 8, 3]))
+    def test_columns_take_turns(self):
+        seconds = iter(1e-6 * np.array([6, 9, 12, 3, 4, 6, 8, 2]))
         with mock.patch.object(clock, "turn", lambda run: next(seconds)):
             figures = self.session(*measurement.IN_JAX).measure(case_of("sweep", r"exp.*\[100]"))
         found = [figures[column] for column in ("eager", "ours", "xla", "xla eager")]
