@@ -1,4 +1,9 @@
-"""Proves that a kernel may write a result over an operand."""
+"""Proves that a kernel may write a result over an operand.
+
+Threads run in no fixed order. So each read of the operand must be of the element that the same
+point writes, as in `2 * x`, or of elements that nothing writes, as in `x.at[:4].set(x[4:8])`. In
+`x[::-1]` it is neither.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -29,7 +34,7 @@ def check(kernel: spec.Kernel) -> None:
 def _is_safe(kernel: spec.Kernel, operand: int, result: int) -> bool:
     writes = [(w, s.shape) for s in kernel.nests for w in s.writes if w.buffer == result]
     for nest in kernel.nests:
-        # No element is written twice, so a read of what its own point writes meets no other write.
+        # Reading an element at the point that overwrites it is safe, as no other point writes it.
         own = {
             _index(view, nest.shape)
             for i, view in enumerate(nest.writes)

@@ -1,4 +1,13 @@
-"""Follows each result back to the operands, splitting its domain until every access is affine."""
+"""Follows each result back to the operands, splitting its domain until every access is affine.
+
+A domain is a box of loop indices. Each result starts as one flat loop over its elements. Take
+`concatenate([a, b], 1)` with a of shape [3, 2] and b of shape [3, 4], which has 18 elements:
+
+1. Which source holds element `i` depends on `i % 6`, so the loop is split into 3 x 6.
+2. Columns below 2 come from a and the others from b, so that is split into 3 x 2 and 3 x 4.
+3. At point (r, c), the first domain stores `a[2 r + c]` at `6 r + c`, and the second stores
+   `b[4 r + c]` at `6 r + c + 2`. Every access is now affine, and each domain becomes a loop nest.
+"""
 
 import dataclasses
 import itertools
@@ -12,7 +21,7 @@ from jax_elemwise.analysis.indexing import Index, Shape, SplitAxis, SplitRange, 
 from jax_elemwise.ir.errors import UnsupportedError
 
 MAX_DOMAINS = 256
-# Shifted copies of shifted copies multiply the work: this stops a stencil of stencils early.
+# Nothing is stored between stencils, so a stencil of stencils multiplies the reads for an element.
 MAX_READS = 512
 _MAX_STATES = 2**18
 
@@ -90,14 +99,14 @@ def whole(shape: Shape, stores: Sequence[Store]) -> Domain:
 
 
 def divided(domain: Domain) -> list[Resolved]:
-    """Refines and cuts a domain until each part can be resolved."""
+    """Splits a domain, as `indexing` asks, until each part can be resolved."""
     done: list[Resolved] = []
     pending = [domain]
     while pending:
         domain = pending.pop()
         try:
             done.append(resolve(domain))
-            domain.summed_axis()
+            domain.summed_axis()  # raises if a split has cut a sum in two
         except SplitAxis as ask:
             outer = domain.shape[ask.axis] // ask.inner
             pending.append(domain.split_axis(ask.axis, 0, (outer, ask.inner)))
@@ -172,7 +181,7 @@ def _gains(a: Resolved, b: Resolved) -> bool:
 
 
 def _traffic(part: Resolved, shape: Shape) -> Iterator[object]:
-    """What two parts have in common if running them together saves memory traffic."""
+    """Keys for the part's reads and strided writes. Parts that share a key share memory."""
 
     def refined(index: Index) -> Index:
         for axis, extents in reversed(list(enumerate(_factors(part.domain.shape, shape)))):
@@ -189,7 +198,7 @@ def _traffic(part: Resolved, shape: Shape) -> Iterator[object]:
 
 
 def _common_shape(shapes: Sequence[Shape]) -> Shape | None:
-    """The coarsest shape that is a refinement of all."""
+    """The shape of fewest axes into which all can be split: (2, 2, 3) for (4, 3) and (2, 6)."""
     if len(set(map(math.prod, shapes))) > 1:
         return None
     ends = sorted({1, *(n for s in shapes for n in itertools.accumulate(s, operator.mul))})

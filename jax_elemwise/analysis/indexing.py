@@ -1,7 +1,13 @@
 """Element numbers as affine functions over an iteration space.
 
-Some arithmetic on them, such as a remainder, is affine only on a finer or smaller space. It then
-raises `SplitAxis` or `SplitRange`, and the caller tries again on the space that these name.
+A kernel can only address `offset + sum(point * strides)`. A quotient, a remainder or a comparison
+of such an index may not have that form on the whole space. The function then raises `SplitAxis` or
+`SplitRange` to say how the space should be split, and the caller tries again on the parts.
+
+For example, take the index `i` on a space of 14 points, divided by 4. The quotient grows at every
+fourth point, and 14 is no multiple of 4, so `divide` raises `SplitRange(axis=0, at=12)`. On the
+first 12 points it raises `SplitAxis(axis=0, inner=4)`. On that 3 x 4 space the index is `4 j + k`,
+with quotient `j` and remainder `k`. On the last 2 points it is `12 + k`, which gives 3 and `k`.
 """
 
 import dataclasses
@@ -22,7 +28,7 @@ class SplitAxis(Exception):
 
 
 class SplitRange(Exception):
-    """Asks for the points before and from `at` on `axis` to be treated apart."""
+    """Asks for the points before and from `at` on `axis` to become two spaces."""
 
     def __init__(self, axis: int, at: int) -> None:
         self.axis, self.at = axis, at
@@ -120,7 +126,7 @@ def is_below(index: Index, boundary: int, shape: Shape) -> bool:
 
 
 def _separate(index: Index, boundary: int, shape: Shape) -> NoReturn:
-    """Cuts off the leading slab, along the steepest axis, that lies on one side of `boundary`."""
+    """Splits the axis with the largest stride where the index first crosses `boundary`."""
     if not any(index.strides):
         raise UnsupportedError("a dynamic slice straddles the parts of a joined or tiled array")
     axis = max(range(len(shape)), key=lambda i: abs(index.strides[i]))

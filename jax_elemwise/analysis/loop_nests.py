@@ -1,4 +1,8 @@
-"""Describes an array-level jaxpr as one kernel. Pure analysis: nothing is lowered or run."""
+"""Describes an array-level jaxpr as one kernel. Pure analysis: nothing is lowered or run.
+
+`graph` turns the jaxpr into nodes, `domains` splits the results' loops until accesses are affine,
+and this module writes each domain as a loop nest with a scalar program.
+"""
 
 import dataclasses
 import math
@@ -96,7 +100,7 @@ def _is_operand(node: Node, position: int | None) -> bool:
 
 
 def _related(roots: Sequence[_Root]) -> list[list[_Root]]:
-    """Groups results of one size that share an array, so that their spaces are cut alike."""
+    """Groups results of one size that share an array, so that their loops are split alike."""
     leader = list(range(len(roots)))
     owners: dict[tuple[Node, int], int] = {}
     for i, root in enumerate(roots):
@@ -211,7 +215,7 @@ class _Writer:
                 values[element] = _evaluate(element[0], [values[x] for x in operands])
             return [values[x] for x in part.values]
 
-        # The jaxpr's types are settled, whatever the setting is now.
+        # The jaxpr may hold 64-bit types even if x64 is off by now.
         with jax.enable_x64(True):
             return program.trace(self._name, compute, [node for node, _ in part.reads])
 

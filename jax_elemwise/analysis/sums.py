@@ -19,16 +19,21 @@ from jax.interpreters import mlir
 _RUN = 32
 LONGEST_RUN = 256
 DTYPES = (jnp.float32, jnp.float64)
-# A sum along the last axis keeps this many neighbours apart, so that a warp's reads coalesce.
+# A sum along the last axis adds elements this far apart, so that neighbouring threads read
+# neighbouring elements and a warp's loads coalesce.
 _LANES = 256
 
-# Takes any float32 or float64 array with the layout's size. Only a kernel's result may be one.
+# Sums the runs of a float32 or float64 array of the layout's size. A kernel can write its result,
+# but cannot compute further with it.
 partial_sum_p = core.Primitive("partial_sum")
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """An array seen as `[outer, rows, inner]`, of which each `run` rows are added, and the rest."""
+    """An array seen as `[outer, rows, inner]`, whose rows are added in runs of `run`.
+
+    The last run may be shorter: 100 rows in runs of 32 give sums of 32, 32, 32 and 4 rows.
+    """
 
     outer: int
     rows: int
@@ -60,7 +65,10 @@ def partial_sum(x: Array, axes: Sequence[int], layout: Layout | None = None) -> 
 
 
 def layout_for(shape: Sequence[int], axes: Sequence[int]) -> Layout:
-    """Adds along one axis, the outermost long one: a broadcast cannot break up such a run."""
+    """Runs lie along the outermost long axis of `axes`.
+
+    Within one axis every operand has a constant stride, whatever it is broadcast over.
+    """
     axis = max(sorted(axes), key=lambda i: min(shape[i], _RUN))
     outer, rows, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
     if inner == 1:

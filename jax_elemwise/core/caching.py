@@ -52,7 +52,7 @@ def _copied(code: Any) -> Any:
 
 
 def _fingerprint(x: Any) -> Hashable:
-    """Equal for code that computes the same values. No derivative is taken of what is running."""
+    """Equal for code that computes the same values. Derivative rules play no part in a run."""
     if isinstance(x, Program):
         return x.name, x.basic_block(), tuple(x.outputs)
     if not isinstance(x, core.ClosedJaxpr | core.Jaxpr):

@@ -23,7 +23,7 @@ from jax_elemwise.ir.target import Site, Target
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# A fusion is taken to move at most this many times the bytes of an op that it holds.
+# An op is not marked for the pass if even a fusion this many times its size would be too small.
 _FUSION_GROWTH = 16
 _log = logging.getLogger(__name__)
 
@@ -189,7 +189,7 @@ def _tagged(ctx: mlir.LoweringRuleContext, computation: Computation) -> Callable
 def _lower_for_recording(
     ctx: mlir.LoweringRuleContext, computation: Computation, *values: Any
 ) -> Any:
-    """It has no markers, which name programs that another process would not know."""
+    """Plain HLO with tags but no markers, since a marker names a program of this process."""
 
     def tagged(*operands: Array) -> Sequence[Array]:
         with tags.op(computation.name, tags.RECORDED):
@@ -216,7 +216,7 @@ def _failure(name: str, backend: Backend, step: str, error: Exception) -> str:
 def _kernel_rule(
     ctx: mlir.LoweringRuleContext, computation: Computation, backend: Backend, site: Site
 ) -> Callable[..., Any] | str:
-    """What lowers the kernel, or why there is none. Nothing is emitted before that is known."""
+    """A function that lowers the kernel, or the reason why there is none. This emits no code."""
     target = targets.for_lowering(ctx, backend)
     if isinstance(target, str):
         return target

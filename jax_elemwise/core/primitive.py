@@ -24,11 +24,11 @@ from jax_elemwise.ir.target import Site
 # Operands are 0-d or of one rank, as for `lax.add`. Every result has their broadcast shape.
 elementwise_p = core.Primitive("elementwise")
 elementwise_p.multiple_results = True
-# JAX lowers equal equations once, but then hides where their operands come from. So our rule looks
-# at those first, and hands over to this twin.
+# JAX lowers equal equations only once, but a cached rule cannot see what produced its operands. So
+# the rule of `elementwise_p` is not cached: it inspects the operands, and then binds this twin.
 _cached_p = core.Primitive("elementwise")
 _cached_p.multiple_results = True
-# For each of the twin's operands, the permutation of its axes that the program sees; or none.
+# For each of the twin's operands, a transposition to apply as it is read. Empty if there are none.
 Orders = tuple[tuple[int, ...], ...]
 
 
@@ -87,7 +87,7 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any)
     """The batch axis becomes one more axis of the broadcast."""
     pairs = list(zip(operands, axes, strict=True))
     rank = max(np.ndim(x) - (axis is not None) for x, axis in pairs)
-    # Following the largest operand leaves it in place; only unit axes are added to unmapped ones.
+    # The batch axis goes where the largest operand has it, so that operand is not transposed.
     full_rank = [(x, axis) for x, axis in pairs if axis is not None and x.ndim > rank]
     target = max(full_rank, key=lambda pair: _static_size(pair[0]))[1] if full_rank else 0
 

@@ -12,7 +12,11 @@ Split = Literal["none", "explicit", "automatic"]
 
 
 def split_of(ctx: mlir.LoweringRuleContext) -> Split:
-    """Who divides the arrays that a rule sees: nobody (any more), their types, or XLA."""
+    """How the arrays that a lowering rule sees are sharded.
+
+    "none" is one device, or one device's share inside `shard_map`. With "explicit" the arrays'
+    types give the sharding, and with "automatic" XLA chooses it later.
+    """
     context: Any = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):
         axes = {name for name, size in context.mesh.shape.items() if size > 1}

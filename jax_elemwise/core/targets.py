@@ -110,7 +110,10 @@ def host() -> Target | str:
 
 
 def reduces_rows(backend: Backend) -> bool:
-    """Whether a kernel traced now may hold reductions. Elsewhere than expected, XLA takes it."""
+    """Whether a kernel traced now may reduce rows, as only a CPU kernel can.
+
+    The platform is not known until lowering. If this guess is wrong, XLA runs the function.
+    """
     if backend != "auto":
         return backend == "cpu"
     return jax.default_backend() == "cpu" and not compat.forced_architecture()

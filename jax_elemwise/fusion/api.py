@@ -109,7 +109,7 @@ class _Donating:
     Outside `jit`, JAX would do so even under `grad`, whose backward pass needs the inputs.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_direct", "_transformed")  # kept from `wraps`
+    __slots__ = ("__dict__", "__weakref__", "_direct", "_transformed")  # `wraps` copies no slots
 
     def __init__(self, direct: Any, transformed: Any) -> None:
         self._direct, self._transformed = direct, transformed
@@ -217,7 +217,7 @@ def _bind_regions(
             kept = step.replace(params={**step.params, "kind": "kernel"}) if is_nested else step
             jaxprs.run([kept], values)
             continue
-        # Only in the last step is an operand sure to be dead.
+        # Only the last step may overwrite an operand, as a later one could still read it.
         dead = {x: i for i, x in enumerate(step.operands)} if step is steps[-1] else {}
         written = enumerate(overwritten.get(id(y)) for y in step.results)
         results = call(
@@ -256,7 +256,10 @@ def _donated(
 
 
 def _aliases(donated: Sequence[Any], operands: Sequence[Any], results: Sequence[Any]) -> Aliases:
-    """Pairs in the order that `jax.jit` does, since XLA would copy to undo any other."""
+    """Gives each result the first free donated operand of its type.
+
+    `jax.jit` pairs them in the same order. With any other, XLA would copy between the buffers.
+    """
     positions = {id(x): i for i, x in enumerate(operands)}
     free = list(dict.fromkeys(positions[id(x)] for x in donated if id(x) in positions))
     pairs = []

@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from jax_elemwise._jax import callers, compat, interop, transforms
 from jax_elemwise.core import autodiff, caching, lowering
 from jax_elemwise.core.backends import Backend
-from jax_elemwise.fusion import inlining, neighbours, packing, precision, shards, stages
+from jax_elemwise.fusion import carries, inlining, neighbours, packing, precision, shards, stages
 from jax_elemwise.ir.target import Site
 
 Aliases = tuple[tuple[int, int], ...]
@@ -32,7 +32,8 @@ Kind = Literal["op", "function", "kernel"]
 # function, or the one that this is a derivative of, reduces rows and uses the totals again.
 fused_p = core.Primitive("fused")
 fused_p.multiple_results = True
-# As for the ops: a twin whose lowering JAX may share between equal equations.
+# The rule of `fused_p` looks at the code around each call, so JAX may not cache it. It then binds
+# this twin, which JAX lowers only once for equal calls.
 _cached_p = core.Primitive("fused")
 _cached_p.multiple_results = True
 
@@ -146,10 +147,13 @@ def _stages(
 def _lower_in_context(
     ctx: mlir.LoweringRuleContext, *values: Any, kind: Kind, **params: Any
 ) -> Any:
+    """Reads what surrounds the call, which the twin's shared lowering cannot see."""
     if lowering.is_eager(ctx):
         site = Site("eager")
-    elif kind == "function" and (found := callers.lowered_equation(fused_p)):
-        site = Site("fused", has_neighbour=neighbours.could_share_a_pass(*found))
+    elif kind != "op" and (places := callers.lowered_equations(fused_p)):
+        has_neighbour = kind == "function" and neighbours.could_share_a_pass(*places[0])
+        site = Site("fused", has_neighbour=has_neighbour)
+        params["aliases"] = params["aliases"] or tuple(carries.aliases(places))
     else:
         site = Site("op" if kind == "op" else "fused")
     return mlir.lower_fun(functools.partial(_bind_in_parts, site=site, **params))(ctx, *values)

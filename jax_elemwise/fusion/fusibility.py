@@ -12,17 +12,17 @@ from jax_elemwise.ir import jaxprs
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-# More than the library's own frames between the user's and an operation.
+# How many stack frames to search for the user's. Ours and JAX's take fewer.
 _FRAMES = 32
 _KEY_STEPS = {f"random_{step}" for step in ("seed", "wrap", "unwrap", "split", "fold_in", "clone")}
-# A kernel never stores an intermediate, so it could not honour these.
+# These say how an intermediate is saved or sharded, and a kernel never stores one.
 _ABOUT_STORAGE = ("name", "sharding_constraint")
 _EVERYDAY_WORDS = {
     "reduce_sum": "a sum that does not close the function, or is of integers",
     "dot_general": "a matrix product",
     "conv_general_dilated": "a convolution",
     "gather": "indexing with an array",
-    "scatter": "an update with .at[] at indices that are not static",
+    "scatter": "an update with .at[] at other than constant integers and slices",
     "name": "checkpoint_name",
     "sharding_constraint": "with_sharding_constraint",
     "random_bits": "a random draw that is not from JAX's default generator",
@@ -34,7 +34,7 @@ _EVERYDAY_WORDS = {
 
 
 class NotFusibleError(TypeError, NotImplementedError):
-    """A fault of the function's, and also the refusal of a backend that demands a kernel."""
+    """A `TypeError` in the function, and the error of a backend that demands a kernel."""
 
 
 def is_allowed(eqn: core.JaxprEqn) -> bool:

@@ -21,10 +21,11 @@ _TRANSPARENT = ("jit", "closed_call", "eval_jaxpr", "fused")
 
 
 def flattened(closed: core.ClosedJaxpr, *, for_regions: bool = False) -> core.ClosedJaxpr:
-    """The jaxpr with its constants as its first operands.
+    """The jaxpr with its calls inlined, and with its constants as its first operands.
 
-    The calls that remain have a derivative rule, or a meaning that XLA's share of it must keep.
-    `for_regions` also keeps the calls of fused functions, and the casts that XLA may get to see.
+    A call remains if it has a custom derivative, constrains a sharding, or is a `checkpoint` of
+    code that XLA will run. `for_regions` is for a function that will be divided: it also keeps the
+    calls of fused functions, and leaves casts as they were written, since XLA may run them.
     """
     count = len(closed.consts)
 
@@ -69,9 +70,7 @@ def _is_all_fusible(body: Any) -> bool:
 
 
 def _has_fusible_backward_pass(eqn: core.JaxprEqn) -> bool:
-    def plain(inner: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-        with inner.ctx.manager:
-            return jaxprs.bind(inner, operands)
+    plain = jaxprs.bind_in_context
 
     def both_passes(*arrays: Array) -> Any:
         skipped = eqn.params["num_consts"]
@@ -109,14 +108,14 @@ class _Inliner:
     ) -> Sequence[Operand]:
         name = eqn.primitive.name
         if name == "fused" and self._for_regions and eqn.params["kind"] != "op":
-            with eqn.ctx.manager:
-                return [*map(Operand, jaxprs.bind(eqn, [x.array for x in operands]))]
+            return [*map(Operand, jaxprs.bind_in_context(eqn, [x.array for x in operands]))]
         if name in jaxprs.PLAIN_CALLS and (_is_transparent(eqn) or _has_fusible_body(eqn)):
             outermost = caller or (eqn if fusibility.calls_jax(eqn) else None)
             return self._inline(eqn.params[jaxprs.CALLS[name]], operands, outermost)
         function = caller.params.get("name") if caller else None
         rule = rewrites.horner_steps if (function, name) == ("polyval", "scan") else None
-        # JAX traces its own functions once, so their equations cite the first call of all.
+        # JAX caches the traces of its own functions, so their equations carry the source line of
+        # the first call ever made. Errors should cite this call.
         cited = eqn.replace(source_info=caller.source_info) if caller else eqn
         with eqn.ctx.manager, source_info_util.user_context(cited.source_info.traceback):
             if (rule := rule or self._rules.get(name)) and (y := rule(eqn, operands)) is not None:
@@ -157,7 +156,7 @@ def _is_transparent(eqn: core.JaxprEqn) -> bool:
 
 
 def _rounded(x: Array) -> Array:
-    """A draw is defined by JAX's own steps, so none of their roundings may be skipped."""
+    """Rounds a step of `jax.random` to its dtype, so that a narrow draw has JAX's own bits."""
     if not precision.is_narrow(x.dtype):
         return x
     return compat.convert(compat.convert(x, np.float32), x.dtype, jax.typeof(x).weak_type)
@@ -172,6 +171,6 @@ def _is_promotion(eqn: core.JaxprEqn) -> bool:
 
 @functools.cache
 def _promotion(dtype: np.dtype) -> program.Program:
-    """Widening as one of our ops, because the transpose of a cast would round the gradient."""
+    """A cast to float32 as one of our ops. JAX's cast would transpose to one that rounds."""
     like = [jax.ShapeDtypeStruct((), dtype)]
     return program.trace("widen", lambda x: [intrinsics.recast(x, np.float32)], like)

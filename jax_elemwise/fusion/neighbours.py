@@ -22,7 +22,10 @@ _REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod")
 
 
 def could_share_a_pass(jaxpr: core.Jaxpr, call: core.JaxprEqn) -> bool:
-    """Whether elementwise code makes a large operand, or reads a large result or operand too."""
+    """Whether XLA could save a pass over a large array by fusing the call with a neighbour.
+
+    The neighbour may compute an operand, read a result, or read one of the same operands.
+    """
     if _sums_narrow_floats(call):  # XLA may store the terms in float32, at twice their size
         return False
     links = _links(jaxpr)
@@ -42,14 +45,14 @@ def could_share_a_pass(jaxpr: core.Jaxpr, call: core.JaxprEqn) -> bool:
 
 def _sums_narrow_floats(call: core.JaxprEqn) -> bool:
     def sums(eqn: core.JaxprEqn) -> bool:
-        is_sum = eqn.primitive.name == "reduce_sum" and not jaxprs.is_reshape(eqn)
-        return is_sum or any(any(map(sums, x.eqns)) for x in core.jaxprs_in_params(eqn.params))
+        bodies = core.jaxprs_in_params(eqn.params)
+        return jaxprs.is_sum(eqn) or any(any(map(sums, body.eqns)) for body in bodies)
 
     return any(precision.is_narrow(x.aval.dtype) for x in variables(call.invars)) and sums(call)
 
 
 class _Links:
-    """What makes and reads each variable, through reshapes and without dead code."""
+    """The equations that produce and read each variable, ignoring reshapes and dead code."""
 
     def __init__(self, jaxpr: core.Jaxpr) -> None:
         self.makers = {y: eqn for eqn in jaxpr.eqns for y in eqn.outvars}
@@ -87,7 +90,7 @@ def _is_fusible(eqn: core.JaxprEqn) -> bool:
 
 
 def _are_independent(jaxpr: core.Jaxpr, a: core.JaxprEqn, b: core.JaxprEqn) -> bool:
-    """Whether neither needs the other, as a layer's backward pass needs its forward one."""
+    """Whether neither depends on the other, so that one loop could compute both."""
     return not any(
         eqn is first
         for first, second in ((a, b), (b, a))

@@ -13,7 +13,12 @@ _ROOM = MAX_BUFFERS - 16
 
 
 def groups(jaxpr: core.Jaxpr) -> list[set[int]]:
-    """Positions of results. Those that read the same array stay together if they can."""
+    """The positions of the results that each kernel computes.
+
+    Results that read a common array, such as a weight and its two moments in Adam, form a family.
+    A family stays in one kernel if it fits, so that the array is read once. Families fill each
+    kernel in turn. A scalar, such as the learning rate, does not make results a family.
+    """
     if len(jaxpr.invars) + len(jaxpr.outvars) <= MAX_BUFFERS:
         return [set(range(len(jaxpr.outvars)))]
     sources = {x: frozenset([x]) for x in jaxpr.invars}

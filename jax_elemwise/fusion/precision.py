@@ -18,7 +18,7 @@ from jax_elemwise.ir.jaxprs import dtype_of
 from jax_elemwise.ir.program import Program
 
 _WIDE = np.dtype(np.float32)
-# These round nothing, so they run in the narrow dtype until an operand is an intermediate.
+# These never round, so they stay in the narrow dtype unless an operand is already widened.
 _EXACT = {*jaxprs.VIEWS, *jaxprs.IDENTITIES, "gather", "select_n", "choice", "rare", "neg", "abs"}
 _EXACT |= {"reduce_max", "reduce_min"}
 _ARITHMETIC = {*jaxprs.ELEMENTWISE, "reduce_sum", "psum", "psum_invariant"} - {
@@ -47,7 +47,7 @@ class _Value:
 
     array: Any
     dtype: Any
-    is_cast: bool = False  # XLA would skip its rounding if it were widened again
+    is_cast: bool = False  # from a narrowing cast, which XLA would drop if it were widened again
     is_sum: bool = False
 
     def held(self) -> Any:
@@ -131,7 +131,10 @@ def _apply_program(code: Program, operands: Sequence[_Value], for_xla: bool) -> 
 def _widened(
     code: Program, dtypes: tuple[np.dtype, ...], for_xla: bool
 ) -> tuple[Program | None, list[bool]]:
-    """The program for operands held in `dtypes`, if another, and which results are casts."""
+    """The program retraced for operands in `dtypes`, and which of its results come from casts.
+
+    It is `None` if the program has nothing narrow to widen.
+    """
     are_casts = [False] * len(code.outputs)
     if not any(is_narrow(aval.dtype) for aval in (*code.inputs, *code.outputs)):
         return None, are_casts

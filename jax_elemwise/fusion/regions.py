@@ -19,7 +19,8 @@ from jax_elemwise.fusion import inlining
 from jax_elemwise.ir import jaxprs
 from jax_elemwise.ir.jaxprs import needed, variables
 
-# XLA computes the operands of these inside their own loops, where a kernel would store them first.
+# Prefixes of the primitives into whose loops XLA fuses the code that computes their operands. A
+# kernel for that code would add a store and a load.
 _ABSORBING: tuple[str, ...]
 _ABSORBING = ("reduce", "arg", "gather", "name", "sharding_constraint", "dim_as_value")
 _ABSORBING += tuple(name for name in jaxprs.CALLS if name != "fused")  # which XLA inlines
@@ -49,15 +50,18 @@ class Region:
 def outsiders(jaxpr: core.Jaxpr, with_rows: bool) -> list[core.JaxprEqn]:
     """The equations that no kernel can hold.
 
-    It can hold a sum of floats if only elementwise steps on no more elements follow. A kernel
-    `with_rows` also holds the reductions of rows.
+    A kernel holds a closing sum of floats: one that is followed only by elementwise operations on
+    arrays no larger than the sum, as in `sqrt(x.sum(0))` but not in `x / x.sum(0)`. A kernel
+    `with_rows` also holds the reductions in `rows.reductions`.
     """
-    reach: dict[Any, float] = collections.defaultdict(int)  # the largest array computed from each
+    # The size of the largest array computed from each variable. It is infinite if the variable
+    # feeds an equation that no sum may precede.
+    reach: dict[Any, float] = collections.defaultdict(int)
     found, held = [], set(map(id, rows.reductions(jaxpr) if with_rows else ()))
     for eqn in reversed(jaxpr.eqns):
         size = max((reach[y] for y in eqn.outvars), default=0)
         if id(eqn) in held:
-            size = math.inf  # no closing sum may come before it
+            size = math.inf
         elif _is_float_sum(eqn) and size <= _size(eqn.outvars[0]) < math.inf:
             size = _size(eqn.outvars[0])
         elif inlining.is_fusible(eqn):
@@ -71,8 +75,7 @@ def outsiders(jaxpr: core.Jaxpr, with_rows: bool) -> list[core.JaxprEqn]:
 
 
 def _is_float_sum(eqn: core.JaxprEqn) -> bool:
-    is_sum = eqn.primitive.name == "reduce_sum" and not jaxprs.is_reshape(eqn)
-    return is_sum and jnp.issubdtype(jaxprs.dtype_of(eqn.invars[0]), jnp.floating)
+    return jaxprs.is_sum(eqn) and jnp.issubdtype(jaxprs.dtype_of(eqn.invars[0]), jnp.floating)
 
 
 def _size(atom: Any) -> float:
@@ -97,15 +100,16 @@ def divide(jaxpr: core.Jaxpr, with_rows: bool) -> Iterator[Region | core.JaxprEq
         operands = [*dict.fromkeys(x for e in eqns for x in variables(e.invars) if x not in made)]
         if _is_left_to_xla(eqns, [makers[x] for x in operands if x in makers], consumer):
             yield from eqns
-            # A later kernel takes a view again, or XLA would have to store it.
+            # Views stay unknown, so that a later region repeats them and XLA need not store them.
             known.update(y for y, eqn in made.items() if y in wanted or not _is_free(eqn))
         else:
+            # `later` collects the variables that something after this region reads.
             inside, later = set(map(id, eqns)), set()
             for eqn in reversed(eqns):
                 for y in eqn.outvars:
                     if y in outputs or any(id(each) not in inside for each in readers[y]):
                         later.add(y)
-                # A view is taken again where it is needed, and so its operand is kept instead.
+                # A later region repeats a view, and so reads the view's operand.
                 if _is_free(eqn) and any(y in later and y not in wanted for y in eqn.outvars):
                     later.update(variables(eqn.invars))
             kept = (y for y, eqn in made.items() if y in later and not _is_free(eqn))

@@ -1,7 +1,10 @@
 """Divides a jaxpr into its kernel and the little that XLA does before and after it.
 
-Before: opening PRNG keys, and a device's place in the mesh. After: finishing the sums that give
-broadcast operands their gradients, and whatever follows from those.
+Before the kernel, XLA unwraps PRNG keys and finds the device's place in the mesh. After it, XLA
+finishes sums, places updates at run-time indices, and computes whatever depends on those.
+
+For `sqrt((x * x).sum(0))` with x of shape [4096, 8], the kernel squares x and adds runs of 32 rows,
+and so writes [128, 8] partial sums. XLA then adds those 128 rows and takes the square root.
 """
 
 import dataclasses
@@ -24,14 +27,18 @@ from jax_elemwise.ir.jaxprs import needed, shape_of, variables
 
 Values = dict[Any, Any]  # by variable
 
-# What XLA does after the kernel, and the operand that the kernel computes for it. A scatter is
-# what `vmap` makes of a dynamic update.
+# The operations that XLA runs after the kernel, each with the position of the operand that the
+# kernel computes for it. A scatter is what `vmap` makes of a dynamic update.
 _TERMS = {"reduce_sum": 0, "psum": 0, "dynamic_update_slice": 1, "scatter": 2, "scatter-add": 2}
 
 
 @dataclasses.dataclass(frozen=True)
 class Stages:
-    """`kernel` maps the variables `operands` to `results`, then to the partial sums of `summed`."""
+    """A jaxpr, with the kernel that computes most of it.
+
+    The kernel reads the variables `operands`. It writes the variables `results`, and after them
+    the partial sums for the equations `summed`. `shapes` has the shape of each of these buffers.
+    """
 
     closed: core.ClosedJaxpr
     kernel: spec.Kernel
@@ -90,9 +97,9 @@ def _divide_with_retries(
         except _UnsafeAliasesError as error:
             wanted = [pair for pair in wanted if pair not in error.args]
         except UnsupportedError:
-            if not partial_sums or not any(map(_is_sum, closed.eqns)):
+            if not partial_sums or not any(map(jaxprs.is_sum, closed.eqns)):
                 raise
-            partial_sums = False  # a run of terms may straddle a join: write every term instead
+            partial_sums = False  # a run of terms may cross a concatenation, so write them all
 
 
 class _UnsafeAliasesError(Exception):
@@ -107,7 +114,7 @@ def _divide(
     reducing: Sequence[core.JaxprEqn],
 ) -> Stages:
     jaxpr = closed.jaxpr
-    # Variables that differ only in shape are one buffer, which goes by its first name.
+    # A reshape shares its operand's buffer. `first` maps it to the variable that owns the buffer.
     first: Values = {}
     for eqn in filter(jaxprs.is_reshape, jaxpr.eqns):
         if source := variables(eqn.invars):
@@ -121,6 +128,7 @@ def _divide(
             first.get(x, x) is jaxpr.invars[pair[0]] for x in variables(eqn.invars[:1])
         )
 
+    # Variables are `given` before the kernel, `late` after it, or else computed by it.
     given = [*jaxpr.invars, *jaxpr.constvars]
     given += [y for eqn in jaxpr.eqns if _comes_before(eqn) for y in eqn.outvars]
     late: set[Any] = set()
@@ -131,12 +139,13 @@ def _divide(
             late.update(eqn.outvars)
         elif any(eqn is x for x in reducing):
             continue
-        elif _is_sum(eqn) and partial_sums and not (shape and _size(eqn) == shape[0]):
+        elif jaxprs.is_sum(eqn) and partial_sums and not (shape and _size(eqn) == shape[0]):
             late.update(eqn.outvars)
             summed.append(eqn)
         elif _comes_after(eqn) and not overwrites_its_operand(eqn):
             late.update(eqn.outvars)
             handed_over += variables([eqn.invars[_TERMS[eqn.primitive.name]]])
+    # The kernel writes the outputs that are neither, and what the late equations read from it.
     known = {*given, *late, None}
     made = (first.get(y, y) for y in (*outputs, *handed_over))
     results = [y for y in dict.fromkeys(made) if y not in known]
@@ -152,6 +161,7 @@ def _divide(
 
     with compat.single_device():
         traced = jax.make_jaxpr(body)(*(x.aval for x in operands))  # type: ignore[attr-defined]
+    # From each alias in the kernel's numbering to the same alias in the jaxpr's.
     pairs = {
         (operands.index(jaxpr.invars[in_place[y][0]]), j): in_place[y]
         for j, y in enumerate(results)
@@ -165,10 +175,6 @@ def _divide(
     except aliasing.UnsafeAliasError as error:
         raise _UnsafeAliasesError(*(pairs[pair] for pair in error.aliases)) from None
     return Stages(closed, kernel, operands, results, summed, [y.shape for y in traced.out_avals])
-
-
-def _is_sum(eqn: core.JaxprEqn) -> bool:
-    return eqn.primitive.name == "reduce_sum" and not jaxprs.is_reshape(eqn)
 
 
 def _size(eqn: core.JaxprEqn) -> int:
@@ -188,7 +194,7 @@ def _comes_after(eqn: core.JaxprEqn) -> bool:
 
 
 def _partial_sums(eqns: Sequence[core.JaxprEqn], terms: Sequence[Array]) -> list[Array]:
-    """Gives sums one layout where they can share it, and with it a pass over their operands."""
+    """Prefers the layout that suits the most sums, because sums with one layout share one pass."""
     pairs = [(x, eqn.params["axes"]) for x, eqn in zip(terms, eqns, strict=True)]
     summable = [(x.shape, axes) for x, axes in pairs if x.size and x.dtype in sums.DTYPES]
     layouts = [sums.layout_for(*each) for each in summable]
@@ -202,7 +208,8 @@ def _partial_sums(eqns: Sequence[core.JaxprEqn], terms: Sequence[Array]) -> list
 
 
 def _on_xla(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Array]:
-    if eqn.primitive.name in ("elementwise", "convert_element_type"):  # these may widen a cast
+    # These may widen a narrow operand, and XLA would then drop the cast that rounded it.
+    if eqn.primitive.name in ("elementwise", "convert_element_type"):
         operands = [
             precision.rounding_barrier(x) if precision.is_narrow(x.dtype) else x for x in operands
         ]
@@ -214,12 +221,7 @@ def _on_xla(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Array]:
 def _evaluate(
     jaxpr: core.Jaxpr, values: Values, targets: Sequence[Any], apply: Callable[..., list[Array]]
 ) -> list[Array]:
-    """Adds what the targets need to `values`."""
-
-    def read(atom: Any) -> Any:
-        return values[atom] if isinstance(atom, core.Var) else jaxprs.typed(atom.val, atom.aval)
-
-    for eqn in needed(jaxpr, values, targets):
-        for y, value in zip(eqn.outvars, apply(eqn, [*map(read, eqn.invars)]), strict=True):
-            values.setdefault(y, value)
-    return [x if isinstance(x, Array) else jnp.asarray(x) for x in map(read, targets)]
+    """The targets' values. What is computed on the way is added to `values`."""
+    jaxprs.run(needed(jaxpr, values, targets), values, apply, jaxprs.typed)
+    found = (jaxprs.read(values, y, jaxprs.typed) for y in targets)
+    return [x if isinstance(x, Array) else jnp.asarray(x) for x in found]

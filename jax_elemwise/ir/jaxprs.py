@@ -8,6 +8,9 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 T = TypeVar("T")
+# An interpreter's two rules: for an equation and its operands, and for a constant and its type.
+Apply = Callable[[core.JaxprEqn, list[T]], Sequence[T]]
+Constant = Callable[[Any, Any], T]
 
 # Each call's parameter that holds its body.
 PLAIN_CALLS = {
@@ -61,6 +64,11 @@ def is_reshape(eqn: core.JaxprEqn) -> bool:
     return name == "squeeze" or name in IDENTITIES
 
 
+def is_sum(eqn: core.JaxprEqn) -> bool:
+    """Whether it adds elements up. A sum over axes of extent 1 is only a reshape."""
+    return eqn.primitive.name == "reduce_sum" and not is_reshape(eqn)
+
+
 def handles_keys(eqn: core.JaxprEqn) -> bool:
     atoms: list[Any] = [*eqn.invars, *eqn.outvars]
     dtypes = (x.aval.dtype for x in atoms if hasattr(x.aval, "dtype"))
@@ -90,6 +98,10 @@ def needed(jaxpr: core.Jaxpr, known: Iterable[Any], targets: Iterable[Any]) -> l
     return found[::-1]
 
 
+def _as_it_is(value: Any, aval: Any) -> Any:
+    return value
+
+
 def typed(value: Any, aval: Any) -> Any:
     """A jaxpr's constant in a form whose dtype depends on no setting."""
     return value if isinstance(value, jax.Array) else np.asarray(value, aval.dtype)
@@ -103,23 +115,34 @@ def bind(eqn: core.JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[An
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def read(values: Mapping[Any, Any], atom: Any) -> Any:
-    return atom.val if isinstance(atom, core.Literal) else values[atom]
+def bind_in_context(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """As `bind`, under the mesh and the metadata with which the equation was traced."""
+    with eqn.ctx.manager:
+        return bind(eqn, operands)
 
 
-def run(eqns: Iterable[core.JaxprEqn], values: dict[Any, Any]) -> None:
-    """Binds the equations as they were traced, and adds their results to `values`."""
+def read(values: Mapping[Any, T], atom: Any, constant: Constant[T] = _as_it_is) -> T:
+    return constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
+
+
+def run(
+    eqns: Iterable[core.JaxprEqn],
+    values: dict[Any, T],
+    apply: Apply[T] = bind_in_context,
+    constant: Constant[T] = _as_it_is,
+) -> None:
+    """Adds the equations' results to `values`, where it does not have them yet."""
     for eqn in eqns:
-        with eqn.ctx.manager:
-            results = bind(eqn, [read(values, x) for x in eqn.invars])
-        values.update(zip(eqn.outvars, results, strict=True))
+        results = apply(eqn, [read(values, x, constant) for x in eqn.invars])
+        for y, value in zip(eqn.outvars, results, strict=True):
+            values.setdefault(y, value)
 
 
 def interpret(
     closed: Any,
     arguments: Sequence[T],
-    apply: Callable[[core.JaxprEqn, list[T]], Sequence[T]],
-    constant: Callable[[Any, Any], T] = lambda value, aval: value,
+    apply: Apply[T],
+    constant: Constant[T] = _as_it_is,
     calls: Mapping[str, str] = CALLS,
 ) -> list[T]:
     """Evaluates a jaxpr with `apply(equation, operands)`, entering the bodies of `calls`."""
@@ -127,16 +150,10 @@ def interpret(
     values: dict[Any, T] = dict(zip(jaxpr.invars, arguments, strict=True))
     values.update((v, constant(c, v.aval)) for v, c in zip(jaxpr.constvars, consts, strict=True))
 
-    def read(atom: Any) -> T:
-        return constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
+    def enter(eqn: core.JaxprEqn, operands: list[T]) -> Sequence[T]:
+        if (body := calls.get(eqn.primitive.name)) is None:
+            return apply(eqn, operands)
+        return interpret(eqn.params[body], operands, apply, constant, calls)
 
-    for eqn in jaxpr.eqns:
-        operands = [read(atom) for atom in eqn.invars]
-        results: Sequence[T]
-        if eqn.primitive.name in calls:
-            body = eqn.params[calls[eqn.primitive.name]]
-            results = interpret(body, operands, apply, constant, calls)
-        else:
-            results = apply(eqn, operands)
-        values.update(zip(eqn.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+    run(jaxpr.eqns, values, enter, constant)
+    return [read(values, y, constant) for y in jaxpr.outvars]

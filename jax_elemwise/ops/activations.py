@@ -157,7 +157,7 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     >>> je.gelu(jnp.array([-3.0, 0.0, 1.0], jnp.float16), approximate=False)
     Array([-0.00405,  0.     ,  0.8413 ], dtype=float16)
     """
-    # JAX's is not compiled, and so takes any object with `__jax_array__`, which `jit` does not.
+    # JAX's version is not under `jit`, so it accepts objects with `__jax_array__`. `jit` does not.
     return _gelu(real_operand("gelu", x), bool(approximate))
 
 
@@ -332,7 +332,8 @@ def hard_tanh(x: ArrayLike, *, min_val: ArrayLike = -1, max_val: ArrayLike = 1) 
     Array([-1. ,  0.5,  2. ], dtype=float32)
     """
 
-    # The default bounds cannot cross. In bfloat16 a CPU is far slower to compare `raised`.
+    # The default bounds are in order, so x itself can be compared: in bfloat16 on a CPU that is far
+    # faster than comparing `raised`.
     defaults = _is_literal(min_val) and _is_literal(max_val) and min_val <= max_val
 
     def like(x: Array, min_val: Any, max_val: Any) -> Array:

@@ -96,7 +96,7 @@ def _positions(x: Array) -> Array:
     sharding = jax.typeof(x).sharding
     if not any(sharding.spec):
         return lax.iota(np.uint32, x.size).reshape(x.shape)
-    # A flat array cannot always be divided as x is.
+    # Built axis by axis, because a flat `arange` cannot always be sharded as x is.
     total: Any = np.uint32(0)
     for axis, n in enumerate(x.shape):
         index = lax.broadcasted_iota(np.uint32, x.shape, axis, out_sharding=sharding)

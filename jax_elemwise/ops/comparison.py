@@ -135,7 +135,7 @@ def isnan(x: ArrayLike, /) -> Array:
 
 
 def _isnan(x: Array) -> Array:
-    """A kernel need not read integers to know the answer."""
+    """For integers the answer is a constant, so their kernel reads nothing."""
     return jnp.isnan(x) if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.zeros_like(x, bool)
 
 

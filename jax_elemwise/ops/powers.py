@@ -99,7 +99,8 @@ def power(x1: ArrayLike, x2: ArrayLike, /) -> Array:
     if is_real and fixed_powers.LARGEST < abs(exponent) < 2**31:
         if not isinstance(x1, Array):
             return _power(x1, exponent)
-        # As an operand, a new exponent compiles nothing. JAX's is a constant, which no guard sees.
+        # Passing the exponent as an operand avoids a compile for each new one. In JAX it is a
+        # constant, so its transfer must not trip the user's guard.
         with jax.transfer_guard_host_to_device("allow"):
             return _power(x1, exponent)
     return _fixed_power(x1, exponent)

@@ -42,7 +42,7 @@ def _compiled(name: str, x: ArrayLike, *others: ArrayLike) -> Array:
 
 
 def _special(name: str, *operands: ArrayLike) -> Array:
-    """JAX's are not compiled, and so take any object with `__jax_array__`, which `jit` does not."""
+    """Unwraps `__jax_array__` before `jit`, since JAX's own functions accept such objects."""
     return _compiled(name, *(real_operand(name, x) for x in operands))
 
 

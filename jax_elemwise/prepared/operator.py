@@ -14,7 +14,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax_elemwise._jax import compat, passes
 from jax_elemwise.core import backends, lowering, targets
 from jax_elemwise.cpu import launch
-from jax_elemwise.fusion import api
+from jax_elemwise.fusion import api, fusibility
 from jax_elemwise.ir import tags
 from jax_elemwise.ir.errors import UnsupportedError
 from jax_elemwise.prepared import descriptions, recordings
@@ -24,8 +24,6 @@ from jax_elemwise.prepared.recordings import Recording
 # By default XLA makes a CUDA graph only of five launches or more.
 GPU_OPTIONS: dict[str, Any] = {"xla_gpu_graph_min_graph_size": 1}
 _KERNEL_CALL = "mosaic_gpu"
-# How `fuse` refuses a function. If the fault is the function's own, calling it raises it again.
-_NOT_FUSED = (TypeError, ValueError)
 _RECORD_AGAIN = "A recording holds one specialization, so record another."
 
 
@@ -85,7 +83,7 @@ class Prepared:
             if self._traced and _fits(self._traced, args):
                 results = compat.evaluate(self._traced.jaxpr, leaves)
                 return jax.tree.unflatten(jax.tree.structure(self._traced.out_info), results)
-            with contextlib.suppress(*_NOT_FUSED):
+            with contextlib.suppress(fusibility.NotFusibleError):
                 return self._fused(*args)
             return self._function(*args)
         compiled = self._specialization().compiled
@@ -235,9 +233,9 @@ def _renewed(function: Callable[..., Any]) -> Callable[..., Any]:
 def _traced(
     function: Callable[..., Any], args: tuple[Any, ...], donated: tuple[int, ...]
 ) -> tuple[Any, jax.stages.Traced]:
-    """The function under `fuse`, or under `jit` if it is not elementwise, and its trace."""
+    """The function under `fuse`, or under `jit` if the backend refuses that, and its trace."""
     jitted: Any = api.fuse(function, donate_argnums=donated)
-    with contextlib.suppress(*_NOT_FUSED):
+    with contextlib.suppress(fusibility.NotFusibleError):
         return jitted, jitted.trace(*args)
     jitted = jax.jit(function, donate_argnums=donated)
     return jitted, jitted.trace(*args)
@@ -265,7 +263,7 @@ def _specialized(
         except (NotImplementedError, ValueError) as error:  # also how `export` refuses a program
             reason = str(error)
         else:
-            # Running what would be saved is what gives a replay the same bits.
+            # The operator runs its own recording, so that a replay gives the same bits.
             layouts = tuple(operand_layouts), tuple(result_layouts)
             return _replayed(Recording(exported, capability, donated, *layouts), device)
     return _Specialization(
@@ -300,7 +298,7 @@ def _replayed(recording: Recording, device: jax.Device) -> _Specialization:
     args, _ = jax.tree.unflatten(exported.in_tree, placed)
     results = jax.tree.unflatten(exported.out_tree, exported.out_avals)
     jitted = jax.jit(exported.call, donate_argnums=recording.donate_argnums, out_shardings=here)
-    # A recording's types are settled, whatever the setting is now.
+    # A recording may hold 64-bit types even if x64 is off in this process.
     with jax.enable_x64(True), jax.disable_jit(False), _recorded_kernels_only(device):
         compiled = jitted.lower(*args).compile(_options(device))
     return _Specialization(

@@ -28,7 +28,7 @@ _SHORT = (
     *(activations.selu, activations.softplus, activations.log_sigmoid, activations.soft_sign),
     *(trigonometry.tanh, trigonometry.sin, trigonometry.cos, powers.exp, powers.log, special.erf),
 )
-# Keywords of these types can neither change nor hold on to anything.
+# Keywords of these types are immutable and keep nothing alive, so they can be cache keys.
 _PLAIN = (int, float, str, np.generic)
 
 
@@ -189,7 +189,7 @@ _compiled_quantized = define.op("recipe")(_quantized)
 
 
 def _shortened(x: Array) -> Array:
-    """Fusion skips this rounding, so the dtype only chooses the next op's formula."""
+    """A cast that `fuse` does not round. It only makes the next op choose that dtype's formula."""
     return intrinsics.recast(x, jnp.bfloat16)
 
 

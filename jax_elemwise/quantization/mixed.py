@@ -190,7 +190,8 @@ def _channels(
         images.channel_count(_NAME, x.shape, layout, None) if layout else 1
         for x, layout in zip(sources, layouts, strict=True)
     ]
-    # A plain source knows its count, and one of 1 broadcasts whatever the others have.
+    # A blocked source may be padded, so it takes its count from an unblocked one that does not
+    # broadcast along the channels.
     plain = [n for n, layout in zip(stored, layouts) if layout not in images.BLOCKS and n != 1]
     blocked = [n for n, layout in zip(stored, layouts) if layout in images.BLOCKS]
     assumed = plain[0] if plain else min(blocked, default=1)

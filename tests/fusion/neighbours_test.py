@@ -64,6 +64,18 @@ class NeighboursTest(parameterized.TestCase):
         sizes = (x.compiled.memory_analysis().temp_size_in_bytes for x in (fused, plain))
         self.assertLessEqual(*sizes)
 
+    def test_in_a_loop_it_overwrites_the_state(self):
+        def loop(step, *state):
+            return jax.lax.fori_loop(0, 9, lambda _, state: step(*state), state)
+
+        def leapfrog(q, p):
+            return q + 0.01 * p, p - 0.01 * jnp.sin(q + 0.01 * p)
+
+        plain, fused = (build(loop, f, VECTOR, VECTOR) for f in (leapfrog, je.fuse(leapfrog)))
+        self.assertEqual(fused.pallas_kernels, 1)
+        self.assertLessEqual(1 + fused.xla_kernels, plain.xla_kernels)
+        self.assertLess(fused.compiled.memory_analysis().temp_size_in_bytes, VECTOR.size)
+
     def test_between_products_it_is_a_kernel_in_both_passes(self):
         def gradient(function, x, w):
             y, backward = jax.vjp(lambda w: function(x @ w) @ w, w)
@@ -78,7 +90,7 @@ class NeighboursTest(parameterized.TestCase):
         self.assertEqual(built.pallas_kernels, 1)
 
     def test_it_is_a_kernel_if_its_surroundings_are_unknown(self):
-        with mock.patch.object(callers, "lowered_equation", return_value=None):
+        with mock.patch.object(callers, "lowered_equations", return_value=[]):
             built = build(lambda f, x: f(x * x) + x, je.fuse(jnp.sin), X)
         self.assertEqual((built.pallas_kernels, built.xla_kernels), (1, 2))
 

@@ -132,6 +132,23 @@ class InsideTest(fusion_test.FusedTestCase):
             with je.backend(backend):
                 self.assert_close(je.fuse(shifted)(normal(4, 8)), shifted(normal(4, 8)))
 
+    def test_a_loop_s_state_is_overwritten_only_where_that_is_safe(self):
+        def step(a, b, c, fixed):
+            return a * b + fixed, b[::-1] + a, c * fixed
+
+        def loop(step, a, fixed):
+            def body(state, _):
+                return step(*state, fixed), state[2]
+
+            return lax.scan(body, (a, a + 1, a - 1), length=3)
+
+        args = normal(40), normal(40, seed=1)
+        with je.backend(KERNELS[0]), lowering.recording() as routes:
+            got = jax.jit(functools.partial(loop, je.fuse(step)))(*args)
+        # The second is read at other positions, and the third is also stacked.
+        self.assertEqual([route.kernel.aliases for route in routes], [((0, 0),)])
+        self.assert_close(got, loop(step, *args), 1e-5)
+
     def test_dropout_saves_its_key_and_not_its_mask(self):
         _, pullback = jax.vjp(lambda x: je.fuse(dropout)(x, jax.random.key(0)), normal(64))
         self.assertEqual([x.size for x in jax.tree.leaves(pullback)], [1])

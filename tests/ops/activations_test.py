@@ -17,7 +17,8 @@ from tests.support.records import activations
 
 ROWS = {row.id: row for row in activations.ROWS}
 UNARY = [row for row in activations.ROWS if row.operands == "f" and not row.exact]
-SMOOTH = [row for row in UNARY if not row.kinks]
+WHOLE_LINE = [row for row in UNARY if row.name != "log1mexp"]
+SMOOTH = [row for row in WHOLE_LINE if not row.kinks]
 HEADLINE = [ROWS[name] for name in ("gelu", "gelu_tanh", "mish", "softplus", "silu", "sigmoid")]
 
 
@@ -72,7 +73,7 @@ class ValuesTest(parameterized.TestCase):
 
 
 class DerivativesTest(parameterized.TestCase):
-    @each(UNARY, one_in=2)
+    @each(WHOLE_LINE, one_in=2)
     def test_gradient_at_infinity_is_its_limit(self, row):
         with np.errstate(all="ignore"):
             want = row.partials[0](np.array([-1e300, 1e300, -1e300, 1e300]))
@@ -95,6 +96,12 @@ class DerivativesTest(parameterized.TestCase):
         x = np.array([-1.25, 0, 0.75], np.float32)
         want = precise_derivative(row, x, 3)
         np.testing.assert_allclose(derivative(row.ours, 3)(x), want, rtol=2e-5, atol=1e-6)
+
+    @parameterized.parameters(1, 2, 3)
+    def test_log1mexp_on_the_positive_numbers_where_it_is_real(self, order):
+        x = np.array([1e-3, 0.75, 40, np.inf], np.float32)
+        want = [*precise_derivative(ROWS["log1mexp"], x[:3], order), 0]
+        np.testing.assert_allclose(derivative(je.log1mexp, order)(x), want, rtol=2e-5)
 
 
 class ParametersTest(parameterized.TestCase):
