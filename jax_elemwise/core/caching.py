@@ -77,7 +77,7 @@ def _fingerprint(x: Any) -> Hashable:
     return (*map(atom, jaxpr.invars), *map(equation, jaxpr.eqns), *map(atom, jaxpr.outvars))
 
 
-def exact_key(value: Any) -> Hashable:
+def exact_key(value: Any) -> Any:
     """Tells apart static values that Python calls equal, such as 0.0 and -0.0, or 1 and True."""
     if isinstance(value, tuple):
         return type(value), *map(exact_key, value)

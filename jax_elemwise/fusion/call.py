@@ -72,9 +72,10 @@ class _Body:
     def transposed(self, linear: Sequence[bool]) -> "_Body":
         return _Body(transforms.transposed_name(self.name), _transposed(self.jaxpr, tuple(linear)))
 
-    def bind(self, operands: Sequence[Any], **params: Any) -> list[Array]:
-        """Nothing is overwritten under differentiation, as the operands are read again."""
-        return fused_p.bind(*operands, jaxpr=self.jaxpr, name=self.name, **params | {"aliases": ()})
+
+def _bind_derived(params: dict[str, Any], body: _Body, operands: Sequence[Any]) -> list[Array]:
+    """Nothing is overwritten under differentiation, as the operands are read again."""
+    return fused_p.bind(*operands, jaxpr=body.jaxpr, name=body.name, **params | {"aliases": ()})
 
 
 _pruned = compat.weak_cache(compat.prune_jaxpr)
@@ -90,7 +91,7 @@ def _jvp(
     name: str,
     **params: Any,
 ) -> Any:
-    body, call = _Body(name, jaxpr), functools.partial(_Body.bind, **params)
+    body, call = _Body(name, jaxpr), functools.partial(_bind_derived, params)
     results = call(body, primals)
     return results, autodiff.jvp(body, primals, tangents, results, call)
 
@@ -98,7 +99,7 @@ def _jvp(
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, jaxpr: core.ClosedJaxpr, name: str, **params: Any
 ) -> list[Any]:
-    call = functools.partial(_Body.bind, **params)
+    call = functools.partial(_bind_derived, params)
     return autodiff.transpose(_Body(name, jaxpr), cotangents, operands, call)
 
 

@@ -8,7 +8,7 @@ from jax.extend import core
 
 
 def _broadcast(x: np.ndarray, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
-    return np.expand_dims(x, [i for i in range(len(shape)) if i not in broadcast_dimensions])
+    return np.expand_dims(x, tuple(i for i in range(len(shape)) if i not in broadcast_dimensions))
 
 
 def _ignoring_parameters(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -113,6 +113,7 @@ class _Inliner:
             outermost = caller or (eqn if fusibility.calls_jax(eqn) else None)
             return self._inline(eqn.params[jaxprs.CALLS[name]], operands, outermost)
         function = caller.params.get("name") if caller else None
+        rule: Rule | None
         rule = rewrites.horner_steps if (function, name) == ("polyval", "scan") else None
         # JAX caches the traces of its own functions, so their equations carry the source line of
         # the first call ever made. Errors should cite this call.

@@ -205,7 +205,7 @@ def _random_bits(eqn: core.JaxprEqn, operands: Sequence[Operand]) -> Array | Non
 @functools.cache
 def _threefry(width: int) -> program.Program:
     dtype, word = np.dtype(f"u{width // 8}"), jax.ShapeDtypeStruct((), np.uint32)
-    return program.trace("threefry", lambda *xs: [threefry.bits(*xs, dtype=dtype)], [word] * 3)
+    return program.trace("threefry", lambda a, b, i: [threefry.bits(a, b, i, dtype)], [word] * 3)
 
 
 # Applied when a function is traced, so that its derivatives are elementwise too.

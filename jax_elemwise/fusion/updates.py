@@ -5,6 +5,7 @@ while it computes the new values from that operand. A stencil then reads its own
 """
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +20,8 @@ def updated(x: Array, update: Array, *starts: Array | np.ndarray) -> Array:
     gaps = [(int(a), int(n - a), 0) for a, n in zip(np.clip(starts, 0, room), room, strict=True)]
     tests = []
     for axis in np.flatnonzero(room):
-        place = lax.expand_dims(lax.iota(np.int32, x.shape[axis]), np.delete(range(x.ndim), axis))
+        others = [i for i in range(x.ndim) if i != axis]
+        place = lax.expand_dims(lax.iota(np.int32, x.shape[axis]), others)
         tests += [place >= gaps[axis][0], place < x.shape[axis] - gaps[axis][1]]
-    inside = functools.reduce(jnp.logical_and, tests, np.True_)
+    inside: Any = functools.reduce(jnp.logical_and, tests, np.True_)
     return jnp.where(inside, lax.pad(update, np.zeros((), x.dtype), gaps), x)

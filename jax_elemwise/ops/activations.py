@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jax_elemwise.ir import intrinsics
 from jax_elemwise.ops.define import as_array, elementwise, floating, op, real_operand
 
 
-def _is_literal(parameter: Any) -> bool:
+def _is_literal(parameter: Any) -> TypeGuard[float]:
     """A parameter that the caller gives is traced, so only a default is still a Python number."""
     return type(parameter) in (int, float)
 

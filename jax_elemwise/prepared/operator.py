@@ -71,7 +71,8 @@ class Prepared:
             jitted, traced = _traced(_renewed(self._function), abstract, donated)
             self._state = _specialized(jitted, traced, abstract, donated)
         self._traced, self._fused = traced, api.fuse(_renewed(self._function))
-        jax.jit(self).clear_cache()  # JAX's traces of this object are of the old function
+        # JAX's traces of this object are of the old function.
+        jax.jit(self).clear_cache()  # type: ignore[attr-defined]
         return self
 
     def __call__(self, *args: Any) -> Any:
@@ -243,7 +244,7 @@ def _traced(
 
 def _fits(traced: jax.stages.Traced, args: tuple[Any, ...]) -> bool:
     leaves, structure = jax.tree.flatten((args, {}))
-    return structure == traced.in_tree and [*map(jax.typeof, leaves)] == [*traced.jaxpr.in_avals]
+    return (structure, *map(jax.typeof, leaves)) == (traced.in_tree, *traced.jaxpr.in_avals)
 
 
 def _specialized(

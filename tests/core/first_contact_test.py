@@ -60,7 +60,7 @@ class MosaicFailureTest(ProcessTest):
                 body(*args)
 
             fused = je.fuse(lambda x: x * x + 1)
-            functions = je.relu, fused, jax.jit(lambda x: fused(x)[::2])
+            functions = je.relu, fused, jax.jit(lambda x: fused(x).reshape(2, -1))
             print([kernels(function, 512) for function in functions])
             body, emit.body = emit.body, broken
             print([kernels(function, 1024) for function in functions])

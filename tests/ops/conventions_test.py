@@ -164,7 +164,7 @@ class ConventionsTest(parameterized.TestCase):
             self.assertEqual((got.item(), jax.typeof(got)), (want.item(), jax.typeof(want)))
 
     def test_an_unknown_backend_is_named(self):
-        with self.assertRaisesRegex(ValueError, "'cuda'.*auto, pallas, xla, simulate"):
+        with self.assertRaisesRegex(ValueError, "'cuda'.*auto, cpu, pallas, xla, simulate"):
             je.backend("cuda")
 
     def test_astype_types_equal_jax(self):

@@ -7,7 +7,8 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 from jax_elemwise.analysis import aliasing, loop_nests, sums
-from jax_elemwise.ir import program
+from jax_elemwise.ir import portable
+from jax_elemwise.ir.errors import UnsupportedError
 from tests.support import harness
 
 
@@ -28,7 +29,7 @@ def compute(code, reads, shape, buffers):
         values.append(at.astype(aval.dtype) if view.buffer is None else buffers[view.buffer][at])
     flat = [np.resize(x, 1 << 14) for x in values]  # one shape, so that few operations compile
     size = int(np.prod(shape))
-    return [np.resize(y, size).reshape(shape) for y in program.evaluate(code, *flat)]
+    return [np.resize(y, size).reshape(shape) for y in portable.evaluate(code, *flat)]
 
 
 def execute(kernel, *operands):
@@ -95,7 +96,7 @@ def random_view(rng, x):
     return choices[rng.integers(len(choices))]()
 
 
-class SectionsTest(parameterized.TestCase):
+class LoopNestsTest(parameterized.TestCase):
     def check(self, f, *args, aliases=()):
         kernel = describe(f, *args, aliases=aliases)
         expected = jax.tree.leaves(jax.jit(f)(*args))
@@ -115,7 +116,7 @@ class SectionsTest(parameterized.TestCase):
 
             try:
                 self.check(chain, numbered(2, 3, 4))
-            except NotImplementedError as error:
+            except UnsupportedError as error:
                 self.assertIn("strided parts", str(error))
                 refused += 1
         self.assertLessEqual(refused, seeds // 50)
@@ -132,7 +133,7 @@ class SectionsTest(parameterized.TestCase):
         (nest,) = self.check(gradient, numbered(3, 2, 8), numbered(3, 8)).nests
         self.assertEqual((len(nest.reads), len(nest.writes)), (3, 2))
 
-    def test_results_of_several_sizes_are_separate_sections(self):
+    def test_results_of_several_sizes_are_separate_nests(self):
         kernel = self.check(lambda x, y: (x + y, -y, x[:0], x), numbered(3, 4), numbered(4))
         self.assertCountEqual([s.size for s in kernel.nests], [12, 4])
 
@@ -157,7 +158,7 @@ class SectionsTest(parameterized.TestCase):
 
         args = numbered(5, 6), numbered(3), np.int32(2)
         self.assertEqual([s.size for s in self.check(f, *args, aliases=[(0, 0)]).nests], [6])
-        with self.assertRaisesRegex(NotImplementedError, "overwrites its operand"):
+        with self.assertRaisesRegex(UnsupportedError, "overwrites its operand"):
             describe(f, *args)
 
     def test_an_alias_may_read_what_it_does_not_write(self):
@@ -216,13 +217,13 @@ class SectionsTest(parameterized.TestCase):
 
     def test_only_an_operation_that_a_result_needs_is_refused(self):
         self.check(lambda x: (x.sum(), -x)[1], numbered(4))
-        with self.assertRaisesRegex(NotImplementedError, "reduce_max is not elementwise"):
+        with self.assertRaisesRegex(UnsupportedError, "reduce_max is not elementwise"):
             describe(lambda x: x - x.max(), numbered(4))
 
     def test_a_short_sum_can_be_a_result_but_not_an_intermediate(self):
         kernel = self.check(lambda x: (-x, (-x).sum(1)), numbered(3, 5, 4), aliases=[(0, 0)])
         self.assertEqual([(s.shape[0], s.summed) for s in kernel.nests], [(5, {1})])
-        with self.assertRaisesRegex(NotImplementedError, "a sum can only be a result"):
+        with self.assertRaisesRegex(UnsupportedError, "a sum can only be a result"):
             describe(lambda x: x - x.sum(), numbered(4))
 
 
