@@ -56,8 +56,8 @@ class CheckTest(parameterized.TestCase):
         text = (self.folder / command.FILE_NAME).read_text()
         return json.loads(text, parse_constant=self.fail)
 
-    def check(self, catalogue, minutes=5):
-        printed = io.StringIO()
+    def check(self, catalogue, minutes=5, stream=io.StringIO):
+        printed = stream()
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
             return command.run(self.folder, minutes, catalogue), printed.getvalue()
 
@@ -68,9 +68,14 @@ class CheckTest(parameterized.TestCase):
         self.assertCountEqual({case.route for case in found}, cases.Route.__args__)
 
     def test_each_fault_is_named_and_the_cases_after_a_crash_still_run(self):
-        with mock.patch.object(command, "_save", wraps=command._save) as save:
-            status, text = self.check(faulty)
-        self.assertEqual((status, save.call_count), (1, 6))
+        counts, saved = set(), self.saved
+
+        class Watched(io.StringIO):
+            def flush(self):
+                counts.add(len(saved()["cases"]))
+
+        status, text = self.check(faulty, stream=Watched)
+        self.assertEqual((status, counts), (1, set(range(6))))  # it saves after each case
         wrong, nan, plain, crash, timed = self.saved()["cases"]
         self.assertRegex(wrong["reason"], r"the error is \d+ ULP, and the bound is 4")
         self.assertRegex(nan["reason"], "the error is inf")

@@ -65,9 +65,10 @@ def wide_ranging(row, dtype):
 def precise_partial(row, i, args, estimate):
     """A central difference of mpmath's values, with enough bits to see the slope."""
     want, residue = estimate.copy(), np.zeros_like(estimate)
+    most = 2400 if len(args) < 3 else 6400  # a sum of products can span the exponent range thrice
     for k in np.flatnonzero(np.isfinite(estimate)):
         exponents = sum(abs(math.frexp(x[k])[1]) for x in (estimate, *args))
-        with mpmath.workprec(min(400 + 2 * exponents, 2400) if estimate[k] else 2400):
+        with mpmath.workprec(min(400 + 2 * exponents, most) if estimate[k] else most):
             point = [mpmath.mpf(float(x[k])) for x in args]
             step = mpmath.mpf(min(abs(point[i]) or 1, 1)) / 2**120
             above, below = (row.precise(*moved(point, i, point[i] + h)) for h in (step, -step))

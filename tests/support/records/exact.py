@@ -199,7 +199,7 @@ ARITHMETIC = [
     row("floor_divide", "nn", ZERO, ZERO, value=floor_divide),
     row("ceil_divide", "nn", ZERO, ZERO, value=ceil_divide, jax=jnp.floor_divide),
     row("remainder", "nn", ONE, lambda x, y: -np.floor_divide(x, y)),
-    row("fmod", "nn", ONE, lambda x, y: -np.sign(x * y) * np.floor_divide(abs(x), abs(y))),
+    row("fmod", "nn", ONE, lambda x, y: -np.sign(x) * np.sign(y) * (abs(x) // abs(y))),
     row(
         "euclidean_divide",
         "ii",
