@@ -26,10 +26,16 @@ _KINDS: dict[str, spec.Reduction] = {"reduce_sum": "add", "reduce_max": "max", "
 
 
 def reductions(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
-    """Those that are broadcast back along their rows, and any others over rows like theirs."""
+    """Those that are broadcast back along their rows, and any others over rows like theirs.
+
+    Those inside a call count too, as newer JAX gives `softmax` and `logsumexp` a derivative rule.
+    """
+    calls = (eqn for eqn in jaxpr.eqns if eqn.primitive.name in jaxprs.CALLS)
+    bodies = (eqn.params[jaxprs.CALLS[eqn.primitive.name]] for eqn in calls)
+    inner = [eqn for body in bodies for eqn in reductions(getattr(body, "jaxpr", body))]
     candidates = [(eqn, found) for eqn in jaxpr.eqns if (found := _rows_of(eqn))]
     if not candidates:
-        return []
+        return inner
     reach: dict[Any, int] = {}  # the largest array that is computed elementwise from each
     for eqn in reversed(jaxpr.eqns):
         name = eqn.primitive.name
@@ -38,7 +44,8 @@ def reductions(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
             size = max((max(reach.get(y, 0), _size(y)) for y in eqn.outvars), default=0)
             reach.update((x, max(reach.get(x, 0), size)) for x in variables(eqn.invars))
     reused = {x for eqn, x in candidates if reach.get(eqn.outvars[0], 0) >= math.prod(x)}
-    return [eqn for eqn, found in candidates if found in reused]
+    shapes = {*reused, *map(_rows_of, inner)}
+    return inner + [eqn for eqn, found in candidates if found in shapes]
 
 
 def common_shape(eqns: Sequence[core.JaxprEqn]) -> tuple[int, int] | None:

@@ -60,7 +60,7 @@ def outsiders(jaxpr: core.Jaxpr, with_rows: bool) -> list[core.JaxprEqn]:
     found, held = [], set(map(id, rows.reductions(jaxpr) if with_rows else ()))
     for eqn in reversed(jaxpr.eqns):
         size = max((reach[y] for y in eqn.outvars), default=0)
-        if id(eqn) in held:
+        if id(eqn) in held or (held and _reduces_only_rows(eqn)):
             size = math.inf
         elif _is_float_sum(eqn) and size <= _size(eqn.outvars[0]) < math.inf:
             size = _size(eqn.outvars[0])
@@ -72,6 +72,15 @@ def outsiders(jaxpr: core.Jaxpr, with_rows: bool) -> list[core.JaxprEqn]:
         for x in variables(eqn.invars):
             reach[x] = max(reach[x], size)
     return found[::-1]
+
+
+def _reduces_only_rows(eqn: core.JaxprEqn) -> bool:
+    """Whether it calls a function with a derivative rule, which a kernel with rows can hold."""
+    if eqn.primitive.name != "custom_jvp_call" or inlining.is_fusible(eqn):
+        return False
+    body = inlining.flattened(eqn.params["call_jaxpr"]).jaxpr
+    held = set(map(id, rows.reductions(body)))
+    return all(id(x) in held or inlining.is_fusible(x) or _reduces_only_rows(x) for x in body.eqns)
 
 
 def _is_float_sum(eqn: core.JaxprEqn) -> bool:

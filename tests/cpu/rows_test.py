@@ -188,6 +188,19 @@ class RowsTest(CpuTest):
         function = lambda x, index: gather(jax.nn.softmax(x), index)
         np.testing.assert_allclose(je.fuse(function)(x, index), jax.jit(function)(x, index), 1e-6)
 
+    def test_a_function_with_a_derivative_rule_stays_in_the_kernel_and_keeps_the_rule(self):
+        @jax.custom_jvp
+        def centred(x):
+            return x - x.mean(-1, keepdims=True)
+
+        centred.defjvps(lambda dx, y, x: 2 * centred(dx))
+        function = lambda x, weight: centred(x * weight) * weight
+        args = arguments((48, 64), "float32")
+        self.assertEqual(je.explain(both_passes(je.fuse(function)), *args).cpu_kernels, 2)
+        found, wanted = (both_passes(f)(*args) for f in (je.fuse(function), function))
+        for got, want in zip(found, wanted, strict=True):
+            np.testing.assert_allclose(got, want, 1e-5, 1e-4)
+
     def test_under_vmap_and_between_products(self):
         x, weight = arguments((4, 64, 64), "float32")
         attend = lambda x, weight: softmax(x @ x, weight) @ x
