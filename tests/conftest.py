@@ -1,4 +1,4 @@
-"""Adds `--full` to pytest, which turns on the exhaustive sweeps."""
+"""Adds `--full` to pytest, which turns on the exhaustive sweeps and the slow tests."""
 
 import gc
 import importlib
@@ -14,6 +14,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--full"):
         os.environ["JAX_ELEMWISE_FULL_TESTS"] = "1"
+    if os.environ.get("JAX_ELEMWISE_FULL_TESTS") != "1":
+        config.option.markexpr = config.option.markexpr or "not slow"
     # Several workers may share one GPU, and JAX would give most of its memory to the first.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # The harness reads the variables above, and must precede any test module's first computation.

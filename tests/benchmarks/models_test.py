@@ -7,6 +7,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from scipy import integrate
 
@@ -49,6 +50,7 @@ class RealSizeTest(parameterized.TestCase):
         name=models.NAMES if harness.FULL else ["mish_mlp-training"],
         triton=(False, True) if harness.FULL else (True,),
     )
+    @pytest.mark.slow
     def test_no_live_buffer_is_overwritten(self, name, triton):
         family, kind = name.split("-")
         make, size = networks.MODELS[family]
@@ -65,6 +67,7 @@ class RealSizeTest(parameterized.TestCase):
 
 
 class BenchmarkTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_a_timed_run_compares_results_and_leaves_nothing_installed(self):
         results = models.measure("mish_mlp-training", timed=True, small=True)
         self.assertEqual(tuple(results), measurement.VARIANTS)

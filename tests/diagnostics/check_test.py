@@ -14,6 +14,7 @@ from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jax_elemwise as je
@@ -90,7 +91,7 @@ class CheckTest(parameterized.TestCase):
         self.assertEqual((status, self.saved()["not_run"]), (3, [SOUND.id]))
         self.assertIn("1 cases did not run", text)
 
-    @absltest.skipUnless(harness.FULL, "it waits for the worker")
+    @pytest.mark.slow
     def test_a_case_that_never_ends_is_given_up(self):
         with mock.patch.object(command, "PATIENCE_SECONDS", 30):
             self.assertEqual(self.check(endless)[0], 1)

@@ -6,6 +6,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jax_elemwise as je
@@ -128,6 +129,7 @@ class OneKernelTest(parameterized.TestCase):
         with je.backend(harness.KERNEL):
             np.testing.assert_array_equal(total(xs), np.full(40, sum(range(count))))
 
+    @pytest.mark.slow
     def test_compile_time_is_linear_in_the_operations(self):
         def seconds(count):
             def chain(x, y):

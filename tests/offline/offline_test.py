@@ -12,6 +12,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
@@ -203,6 +204,7 @@ class CacheTest(absltest.TestCase):
             results = threads.map(lambda k: simulator.run(k, [np.zeros(4, np.int32)])[0][0], adders)
             self.assertEqual(list(results), [1001, 1002, 1003])
 
+    @pytest.mark.slow
     def test_the_worker_is_replaced_after_an_abort_and_outlives_an_error(self):
         # Code lowered for Hopper makes LLVM abort when it is compiled for Ampere.
         with (

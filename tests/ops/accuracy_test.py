@@ -1,7 +1,7 @@
 """Every op's values against exact ones, in every float type, on the kernels and on XLA.
 
-The default run takes every unary op through all 16-bit inputs on a GPU kernel and on XLA. Of the
-other cases it takes a rotation; `--full` takes them all, with more samples.
+The default run takes every unary op through all 16-bit inputs, on XLA and on one kind of kernel. Of
+the other cases it takes a rotation; `--full` takes them all, with more samples.
 """
 
 import itertools
@@ -33,8 +33,8 @@ def sample(row, dtypes, one_in, salt):
 
 
 def sample_unary(row):
-    yield from itertools.product(HALVES, [harness.KERNEL, "xla"])
-    yield from itertools.product(table.rotated(row, HALVES), ["cpu"])
+    first, second = HALVES[:: 1 if table.one_in(row, 2) else -1]
+    return [(first, harness.KERNEL), (first, "xla"), (second, "cpu"), (second, "xla")]
 
 
 def some(rows, one_in):

@@ -151,7 +151,9 @@ class GradientsTest(parameterized.TestCase):
                     want, coarse = (differenced(row, i, j, args, h) for h in (2**-20, 2**-19))
                     # The two differences disagree at a kink or a pole.
                     smooth = np.abs(want - coarse) < 1e-7 * (1 + np.abs(want))
-                    smooth &= np.isfinite(exact_partial(row, i, args))
+                    # Rounding a large partial can spoil both of them alike.
+                    noise = np.spacing(np.abs(exact_partial(row, i, args))) * 2**19
+                    smooth &= noise < 1e-7 * (1 + np.abs(want))
                     smooth &= np.abs(want) < float(jnp.finfo(dtype).max) / 2
                 self.assertGreater(smooth.mean(), 0.7)
                 np.testing.assert_allclose(

@@ -10,6 +10,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax.extend import core, xla
 from jax.interpreters import mlir
@@ -361,6 +362,7 @@ class FaultTest(parameterized.TestCase):
         with concurrent.futures.ThreadPoolExecutor(len(names)) as pool:
             self.assertEqual(list(pool.map(compile_, names)), [(1, [(name,)]) for name in names])
 
+    @pytest.mark.slow
     def test_the_trial_compile_for_a_device(self):
         """Mosaic compiles in the process here, so this has one of its own."""
         script = """if True:

@@ -7,6 +7,7 @@ import runpy
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest
 
 import jax_elemwise as je
@@ -48,6 +49,7 @@ class ExamplesTest(absltest.TestCase):
             stock, ours = main(steps)
         return stock, ours, [route.kernel for route in routes]
 
+    @pytest.mark.slow
     def test_a_flax_model_follows_the_stock_loss(self):
         stock, ours, kernels = self.run_example("train_mlp.py", "flax", "optax", steps=40)
         np.testing.assert_allclose(ours, stock, rtol=1e-3)

@@ -56,7 +56,8 @@ def i0e(x: Array, dtype: np.dtype) -> Array:
 
 
 def _i1e_slope(x: Array, dtype: np.dtype) -> Array:
-    a, fit = abs(x), (fits.I1E_SLOPE_NEAR, fits.I1E_SLOPE_FAR)
+    # The slope has a kink at zero, where JAX's second derivative is 0.
+    a, fit = jnp.where(x == 0, 0, abs(x)), (fits.I1E_SLOPE_NEAR, fits.I1E_SLOPE_FAR)
     factor, offset = 1.5 - jnp.minimum(a, 16), _I1E_PEAK_OFFSET
     return _in_two_ranges(a, *fit, (3, 3.5, 3, 1.25), factor=factor, offset=offset, steep=True)
 
