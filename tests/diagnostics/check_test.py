@@ -72,8 +72,9 @@ class CheckTest(parameterized.TestCase):
         counts, saved = set(), self.saved
 
         class Watched(io.StringIO):
-            def flush(self):
+            def write(self, text):
                 counts.add(len(saved()["cases"]))
+                return super().write(text)
 
         status, text = self.check(faulty, stream=Watched)
         self.assertEqual((status, counts), (1, set(range(6))))  # it saves after each case
