@@ -245,14 +245,14 @@ def _kernel_rule(
 
     try:
         kernel = computation.describe(*operands)
+        if reason := target.unsupported_reason(kernel):
+            return reason
+        if backend == "auto" and not (verdict := target.verdict(kernel, site)).pays:
+            return verdict.reason
     except UnsupportedError as error:
         return str(error)
     except Exception as error:
         return _failure(computation.name, backend, "describing", error)
-    if reason := target.unsupported_reason(kernel):
-        return reason
-    if backend == "auto" and not (verdict := target.verdict(kernel, site)).pays:
-        return verdict.reason
     if compat.lowering_client(ctx) is None and not target.exportable:
         if _for_recording.get():
             return functools.partial(_lower_for_recording, ctx, computation)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -123,7 +124,11 @@ def _host_for_pass() -> Target | None:
     if isinstance(found := host(), str):
         return None
     if jax.config.jax_compilation_cache_dir:
-        launch.register()  # the cache may hold the program, and then no kernel is built
+        try:
+            launch.register()  # the cache may hold the program, and then no kernel is built
+        except Exception:
+            logging.getLogger("jax_elemwise").warning("Leaving the CPU to XLA.", exc_info=True)
+            return None
     return found
 
 

@@ -33,9 +33,16 @@ executions = ctypes.c_int64(0)
 
 
 def attributes(plan: Plan, isa: InstructionSet) -> dict[str, bytes]:
-    """Compiles the plan's routines, and registers the handler that will load them."""
+    """Compiles the plan's routines, and registers the handler that will load them.
+
+    It links them too: a failure inside XLA's compile would come too late to fall back.
+    """
     register()
     code = {f"routine{i}": compiler.compiled(x) for i, x in enumerate(plan.routines)}
+    if isa in instruction_sets.available():
+        with _lock:
+            for routine in code.values():
+                _library(routine)
     return {
         "isa": isa.name.encode(),
         "library": tags.version().encode(),

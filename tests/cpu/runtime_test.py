@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
+from jax.experimental.compilation_cache import compilation_cache
 
 import jax_elemwise as je
-from jax_elemwise.cpu import launch, plan
+from jax_elemwise.cpu import compiler, launch, plan
 from tests.core.backends_test import python
 from tests.support import harness, operands, stand_ins, ulps
 
@@ -234,6 +235,35 @@ class FailureTest(CpuTest):
                 je.sin(X[:78])
             with self.assertRaisesRegex(NotImplementedError, "sign.*'cpu' backend.*complex64"):
                 je.sign(X * 1j)
+
+
+class LateFailureTest(CpuTest):
+    def assert_falls_back(self, function, reference):
+        with self.assertLogs("jax_elemwise", "WARNING") as logs:
+            got = function(X[:79])
+        self.assertIn("RuntimeError: injected", logs.output[0])
+        np.testing.assert_allclose(got, reference(np.asarray(X[:79])), 1e-6)
+
+    @parameterized.parameters("unsupported_reason", "verdict")
+    def test_in_scheduling(self, method):
+        with stand_ins.targets_with(**{method: stand_ins.failing}):
+            self.assert_falls_back(je.fuse(lambda x: je.sin(x) - 78), lambda x: np.sin(x) - 78)
+
+    @parameterized.parameters((je.fuse, 79), (jax.jit, 80))
+    def test_in_linking(self, wrap, offset):
+        launch.register()
+        with mock.patch.object(compiler, "link", stand_ins.failing):
+            function = wrap(lambda x: je.sin(x) - offset)
+            self.assert_falls_back(function, lambda x: np.sin(x) - offset)
+
+    def test_in_registering_the_handler_for_the_persistent_cache(self):
+        self.enter_context(mock.patch.object(launch, "register", stand_ins.failing))
+        jax.config.update(
+            "jax_compilation_cache_dir", self.enter_context(tempfile.TemporaryDirectory())
+        )
+        self.addCleanup(compilation_cache.reset_cache)
+        self.addCleanup(jax.config.update, "jax_compilation_cache_dir", None)
+        self.assert_falls_back(jax.jit(lambda x: je.sin(x) - 81), lambda x: np.sin(x) - 81)
 
 
 if __name__ == "__main__":
