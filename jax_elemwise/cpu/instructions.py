@@ -9,7 +9,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -86,20 +85,6 @@ def _select(inst: Instruction, which: Value, *cases: Value) -> Value:
     return result
 
 
-def _nextafter(inst: Instruction, x: Value, y: Value) -> Value:
-    """On the bits alone, so that subnormals count."""
-    dtype = inst.result.dtype
-    a, b = (conversions.to_memory(v, dtype).view(signed(dtype)) for v in (x, y))
-    sign = _sign_bit(a)
-    size, goal = a & (sign - 1), b & (sign - 1)
-    moved = ((size > goal) | ((a ^ b) < 0)).select(a - 1, a + 1)
-    moved = size.eq(0).select((b & sign) | 1, moved)
-    moved = (a.eq(b) | (size | goal).eq(0)).select(b, moved)
-    start, end = widened(x, dtype), widened(y, dtype)
-    nan = conversions.constant(x.function, np.asarray(np.nan, dtype), x.lanes)
-    return (start.ne(start) | end.ne(end)).select(nan, conversions.from_memory(moved, dtype))
-
-
 _ANY_DTYPE: dict[str, Rule] = {
     "convert_element_type": _convert,
     "recast": _recast,
@@ -107,7 +92,6 @@ _ANY_DTYPE: dict[str, Rule] = {
     "select_n": _select,
     "rare": lambda _, condition, cold, hot: condition.select(cold, hot),
     "barrier": lambda _, x: x,
-    "nextafter": _nextafter,
 }
 
 
@@ -138,19 +122,6 @@ def _power(exponent: int, x: Value) -> Value:
 
 def _round(method: lax.RoundingMethod, x: Value) -> Value:
     return x.intrinsic("roundeven" if method == lax.RoundingMethod.TO_NEAREST_EVEN else "round")
-
-
-def _reduce_precision(exponent_bits: int, mantissa_bits: int, x: Value) -> Value:
-    """Rounds to nearest even in a narrower format, which has no subnormals."""
-    info, result = jnp.finfo(x.dtype), x
-    if (dropped := info.nmant - mantissa_bits) > 0:
-        bias = ((x.bits >> dropped) & 1) + ((1 << dropped - 1) - 1)
-        result = ((x.bits + bias) & (-1 << dropped)).view(x.dtype)
-    if exponent_bits < info.nexp:
-        top, size = 2 ** (exponent_bits - 1), abs(result)
-        size = (size < 2.0 ** (2 - top)).select(0.0, (size >= 2.0**top).select(np.inf, size))
-        result = size.intrinsic("copysign", x)
-    return x if result is x else x.ne(x).select(x, result)
 
 
 def _from_libm(name: str, *operands: Value) -> Value:
@@ -188,7 +159,6 @@ _FLOAT: dict[str, Rule] = {
     "floor": lambda x: x.intrinsic("floor"),
     "ceil": lambda x: x.intrinsic("ceil"),
     "round": _round,
-    "reduce_precision": _reduce_precision,
     "is_finite": lambda x: abs(x) < np.inf,
     "mad": lambda a, b, c: a.intrinsic("fma", b, c),
     "with_sign_of": lambda source, x: x.intrinsic("copysign", source),

@@ -220,8 +220,8 @@ def _staging_of(
         if levels[0].source_stride in known:
             return known[levels[0].source_stride], levels
     wide = [x for x in levels if points(x) >= staging.TRANSPOSED_BYTES // size]
-    inner = next((x for x in wide if x.target_stride == size), None)
-    outer = next((x for x in wide if x.source_stride == size), None)
-    if inner and outer and inner is not outer:
-        return Pattern.TRANSPOSED, [inner, outer, *(x for x in levels if x not in (inner, outer))]
+    along = next((x for x in wide if x.target_stride == size), None)
+    across = next((x for x in wide if x.source_stride == size), None)
+    if along and across and along is not across:
+        return Pattern.TRANSPOSED, [along, across, *(x for x in levels if x not in (along, across))]
     return Pattern.STRIDED, sorted(levels, key=points, reverse=True)

@@ -122,9 +122,8 @@ def _points(kernel: spec.Kernel) -> int:
 
 
 def regrouping_pays(new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> bool:
-    """Whether kernels take a twentieth less time than others, in no more loop nests each."""
-    fewer = max(len(x.nests) for x in new) <= max(len(x.nests) for x in old)
-    return fewer and sum(map(_nanoseconds, new)) <= 0.95 * sum(map(_nanoseconds, old))
+    """Whether kernels take a twentieth less time than others."""
+    return sum(map(_nanoseconds, new)) <= 0.95 * sum(map(_nanoseconds, old))
 
 
 def threads(kernel: spec.Kernel) -> int:

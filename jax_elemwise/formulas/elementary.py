@@ -9,7 +9,7 @@ from collections.abc import Callable
 from jax import Array, lax
 
 from jax_elemwise._jax import compat
-from jax_elemwise.formulas import error_functions
+from jax_elemwise.formulas import error_functions, formats
 from jax_elemwise.formulas.precision import working
 from jax_elemwise.formulas.special import bessel, gamma
 from jax_elemwise.formulas.vector import (
@@ -89,11 +89,15 @@ def _in_float32_or_wider(formula: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def formula_for(
-    table: dict[str, Callable[..., Array]], step: Instruction
+    table: dict[str, Callable[..., Array]], inst: Instruction
 ) -> Callable[..., Array] | None:
     """What stands in for `inst` in a dialect that takes its functions from `table`."""
-    if step.name not in table or (first := step.operands[0]).dtype not in FLOATS:
+    if (first := inst.operands[0]).dtype not in FLOATS:
         return None
-    if step.name == "polygamma" and first != Constant.of(1, first.dtype):
+    if inst.name == "nextafter":
+        return formats.nextafter
+    if inst.name == "reduce_precision":
+        return formats.reducing_precision(*inst.static_arguments)
+    if inst.name == "polygamma" and first != Constant.of(1, first.dtype):
         return None  # only the order that is digamma's derivative has a formula
-    return _in_float32_or_wider(table[step.name])
+    return _in_float32_or_wider(table[inst.name]) if inst.name in table else None

@@ -65,8 +65,10 @@ def _by_float64(x: Array, y: Array, direction: Direction) -> Array:
     a, b = (lax.bitcast_convert_type(v + word, np.float64) - offset for v in (x, y))
     if direction == "euclid":
         whole = _times_sign(lax.floor(a / lax.abs(b)), b)
+    elif direction == "zero":
+        whole = intrinsics.truncate(a / b)
     else:
-        whole = {"down": lax.floor, "up": lax.ceil, "zero": intrinsics.truncate}[direction](a / b)
+        whole = lax.floor(a / b) if direction == "down" else lax.ceil(a / b)
     return lax.bitcast_convert_type(whole + offset, x.dtype) - word
 
 

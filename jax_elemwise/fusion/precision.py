@@ -22,7 +22,8 @@ _WIDE = np.dtype(np.float32)
 _EXACT = {*jaxprs.VIEWS, *jaxprs.IDENTITIES, "gather", "select_n", "choice", "rare", "neg", "abs"}
 _EXACT |= {"reduce_max", "reduce_min"}
 _ARITHMETIC = {*jaxprs.ELEMENTWISE, "reduce_sum", "psum", "psum_invariant"} - {
-    *("bitcast_convert_type", "intrinsic", "nextafter"),  # their meaning depends on the format
+    # Their meaning depends on the format.
+    *("bitcast_convert_type", "intrinsic", "nextafter", "reduce_precision"),
 }
 
 

@@ -57,11 +57,9 @@ def keep_untranslated(site: Site) -> str | None:
 
 
 def regrouping_pays(new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> bool:
-    """Whether `new` moves a tenth fewer bytes, in no more nests, and any extra work is hidden."""
-    return (
-        sum(map(traffic, new)) <= 0.9 * sum(map(traffic, old))
-        and max(len(x.nests) for x in new) <= max(len(x.nests) for x in old)
-        and (all(map(_is_memory_bound, new)) or sum(map(_work, new)) <= sum(map(_work, old)))
+    """Whether `new` moves a tenth fewer bytes, and any extra work is hidden."""
+    return sum(map(traffic, new)) <= 0.9 * sum(map(traffic, old)) and (
+        all(map(_is_memory_bound, new)) or sum(map(_work, new)) <= sum(map(_work, old))
     )
 
 

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxlib.mlir.dialects import arith
@@ -109,37 +108,6 @@ def _intrinsic(inst: Instruction, *operands: Value) -> Value:
     return call(name, b.register_type(inst.result.dtype), *operands)
 
 
-def _nextafter(inst: Instruction, x: Value, y: Value) -> Value:
-    dtype = inst.result.dtype
-    start, goal = (convert(v, dtype, F64 if dtype == F64 else F32) for v in (x, y))
-    bits = b.bits_of(x)
-    one, sign = b.integer(bits.type, 1), b.integer(bits.type, 1 << (bits.type.width - 1))
-    outward = b.compare("eq", b.compare_floats("OLT", start, goal), b.compare("sge", bits, 0))
-    moved = arith.select(outward, arith.addi(bits, one), arith.subi(bits, one))
-    smallest = arith.ori(arith.andi(b.bits_of(y), sign), one)
-    moved = arith.select(b.compare_floats("OEQ", start, 0.0), smallest, moved)
-    result = arith.select(b.compare_floats("OEQ", start, goal), y, b.bitcast(x.type, moved))
-    return arith.select(b.compare_floats("UNO", start, goal), b.constant(dtype, np.nan), result)
-
-
-def _reduce_precision(exponent_bits: int, mantissa_bits: int, x: Value) -> Value:
-    """Rounds to nearest even in a narrower format, which has no subnormals."""
-    info = jnp.finfo(np.dtype(f"f{x.type.width // 8}"))
-    bits = b.bits_of(x)
-    number = functools.partial(b.integer, bits.type)
-    if (dropped := info.nmant - mantissa_bits) > 0:
-        odd = arith.andi(arith.shrui(bits, number(dropped)), number(1))
-        bits = arith.addi(arith.addi(bits, odd), number((1 << (dropped - 1)) - 1))
-        bits = arith.andi(bits, number(-1 << dropped))
-    result = b.bitcast(x.type, bits)
-    if exponent_bits < info.nexp:
-        top, size = 2 ** (exponent_bits - 1), mlir_math.absf(result)
-        for predicate, power, limit in (("OGE", top, np.inf), ("OLT", 2 - top, 0.0)):
-            beyond = b.compare_floats(predicate, size, 2.0**power)
-            result = arith.select(beyond, mlir_math.copysign(_like(x, limit), x), result)
-    return x if result == x else arith.select(b.compare_floats("UNO", x, x), x, result)
-
-
 def _like(x: Value, number: float) -> Value:
     return b.literal(x.type, number)
 
@@ -204,7 +172,6 @@ _ANY_DTYPE: dict[str, Rule] = {
     "select_n": _select,
     "rare": lambda _, condition, cold, hot: arith.select(condition, cold, hot),
     "intrinsic": _intrinsic,
-    "nextafter": _nextafter,
 }
 _SAME_IN_LIBDEVICE = (
     *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "erf"),
@@ -241,6 +208,5 @@ _FLOAT: dict[str, Rule] = {
     "floor": _rounding("rmi"),
     "ceil": _rounding("rpi"),
     "round": _round,
-    "reduce_precision": _reduce_precision,
     "is_finite": lambda x: b.compare_floats("OLT", mlir_math.absf(x), np.inf),
 }

@@ -104,6 +104,8 @@ def _regrouped(
             kernels, before = ([_translation(x, ()) for x in side] for side in (new, old))
         except UnsupportedError:
             return False
+        if max(len(x.nests) for x in kernels) > max(len(x.nests) for x in before):
+            return False
         verdicts = (_verdict(*pair, target) for pair in zip(new, kernels, strict=True))
         return target.regrouping_pays(kernels, before) and all(x.pays for x in verdicts)
 
