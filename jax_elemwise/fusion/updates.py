@@ -5,7 +5,7 @@ while it computes the new values from that operand. A stencil then reads its own
 """
 
 import functools
-from typing import Any
+import operator
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,5 +23,5 @@ def updated(x: Array, update: Array, *starts: Array | np.ndarray) -> Array:
         others = [i for i in range(x.ndim) if i != axis]
         place = lax.expand_dims(lax.iota(np.int32, x.shape[axis]), others)
         tests += [place >= gaps[axis][0], place < x.shape[axis] - gaps[axis][1]]
-    inside: Any = functools.reduce(jnp.logical_and, tests, np.True_)
+    inside = functools.reduce(operator.and_, tests, jnp.array(True))
     return jnp.where(inside, lax.pad(update, np.zeros((), x.dtype), gaps), x)
