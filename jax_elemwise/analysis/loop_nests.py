@@ -136,22 +136,24 @@ def _parts(group: Sequence[_Root]) -> list[Resolved]:
 
 
 def _covering(roots: Sequence[_Root]) -> list[Domain]:
-    """The whole space: one axis, or for sums the full runs of rows and the shorter last one."""
+    """The whole space: one axis, or for sums the full runs, the shorter last one and the tail."""
     layout = next((r.layout for r in roots if r.layout), sums.Layout(1, 1, roots[0].size, 1))
-    outer, rows, inner, run = dataclasses.astuple(layout)
+    outer, rows, inner, run, tail = dataclasses.astuple(layout)
     full, rest = divmod(rows, run)
     found = []
-    for first, count, terms in ((0, full, run), (full, 1, rest)):
-        index = Index(first * run * inner, (rows * inner, run * inner, inner, 1))
-        partial = Index(first * inner, (layout.partial_shape[1] * inner, inner, 0, 1))
+    # Each part has a first row, a first partial sum, a number of runs, their length and a width.
+    parts = [(0, 0, full, run, inner), (full * run, full, 1, rest, inner)]
+    for row, first, count, terms, width in (*parts, (rows, layout.runs, 1, 1, tail)):
+        index = Index(row * inner, (rows * inner, run * inner, inner, 1))
+        partial = Index(first * inner, (layout.runs * inner, inner, 0, 1))
         stores = [
             Store(r.result, r.node, index, partial, terms=terms)
             if r.layout
             else Store(r.result, r.node, index, index, r.window)
             for r in roots
         ]
-        if count and terms:
-            found.append(domains.whole((outer, count, terms, inner), stores))
+        if count and terms and width:
+            found.append(domains.whole((outer, count, terms, width), stores))
     return found
 
 

@@ -22,6 +22,8 @@ from jax_elemwise.ir.jaxprs import shape_of, variables
 
 # A row's terms should stay in the second-level cache.
 LONGEST_ROW = 1 << 18
+# Shorter rows do not fill a block of vectors. Longer ones are added more accurately in runs.
+_CLOSING_ROWS = range(32, 2048)
 _KINDS: dict[str, spec.Reduction] = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
 
 
@@ -46,6 +48,13 @@ def reductions(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
     reused = {x for eqn, x in candidates if reach.get(eqn.outvars[0], 0) >= math.prod(x)}
     shapes = {*reused, *map(_rows_of, inner)}
     return inner + [eqn for eqn, found in candidates if found in shapes]
+
+
+def closing_sums(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
+    """The jaxpr's sums, if all are along rows of one shape that a kernel adds faster as rows."""
+    eqns = list(filter(jaxprs.is_sum, jaxpr.eqns))
+    shape, *others = set(map(_rows_of, eqns)) or [None]
+    return eqns if shape and not others and shape[1] in _CLOSING_ROWS else []
 
 
 def common_shape(eqns: Sequence[core.JaxprEqn]) -> tuple[int, int] | None:

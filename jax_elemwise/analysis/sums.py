@@ -32,21 +32,29 @@ partial_sum_p = core.Primitive("partial_sum")
 class Layout:
     """An array seen as `[outer, rows, inner]`, whose rows are added in runs of `run`.
 
-    The last run may be shorter: 100 rows in runs of 32 give sums of 32, 32, 32 and 4 rows.
+    The last run may be shorter: 100 rows in runs of 32 give sums of 32, 32, 32 and 4 rows. If
+    `outer` is 1, the array may end in a `tail` of elements that fill no row, which are copied.
     """
 
     outer: int
     rows: int
     inner: int
     run: int
+    tail: int = 0
 
     @property
     def size(self) -> int:
-        return self.outer * self.rows * self.inner
+        return self.outer * self.rows * self.inner + self.tail
+
+    @property
+    def runs(self) -> int:
+        return -(-self.rows // self.run)
 
     @property
     def partial_shape(self) -> tuple[int, int, int]:
-        return self.outer, -(-self.rows // self.run), self.inner
+        if self.tail:
+            return 1, 1, self.runs * self.inner + self.tail
+        return self.outer, self.runs, self.inner
 
 
 def partial_sum(x: Array, axes: Sequence[int], layout: Layout | None = None) -> Array:
@@ -71,14 +79,19 @@ def layout_for(shape: Sequence[int], axes: Sequence[int]) -> Layout:
     """
     axis = max(sorted(axes), key=lambda i: min(shape[i], _RUN))
     outer, rows, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-    if inner == 1:
+    tail, folded = 0, _LANES >> (inner - 1).bit_length()
+    if outer == 1 and folded > 1 and rows >= _RUN * _RUN * folded:
+        # Short rows are taken several at a time. For [100003, 3], 64 of them make one row of 192
+        # elements, and the last 35 are the tail.
+        rows, inner, tail = rows // folded, inner * folded, rows % folded * inner
+    elif inner == 1:
         inner = math.gcd(rows, _LANES)
         while inner > 1 and rows // inner < (8 if inner > 16 else 2):
             inner //= 2
         rows //= inner
     even = [k for k in range(_RUN // 2, 2 * _RUN + 1) if rows % k == 0]
     run = min(even, key=lambda k: abs(math.log(k / _RUN)), default=min(_RUN, rows))
-    return Layout(outer, rows, inner, run)
+    return Layout(outer, rows, inner, run, tail)
 
 
 def suits(layout: Layout, shape: Sequence[int], axes: Sequence[int]) -> bool:
@@ -89,16 +102,18 @@ def _axis_holding(layout: Layout, shape: Sequence[int]) -> int | None:
     """The axis within which the layout's rows lie."""
     for axis in range(len(shape)):
         before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
-        if layout.outer % before == 0 and layout.inner % after == 0:
+        if layout.outer % before == 0 and layout.inner % after == layout.tail % after == 0:
             return axis
     return None
 
 
 def _on_xla(x: Array, *, layout: Layout) -> Array:
-    outer, runs, inner = layout.partial_shape
-    rows = x.reshape(outer, layout.rows, inner)
+    outer, runs, inner = layout.outer, layout.runs, layout.inner
+    whole_rows, tail = jnp.split(x.reshape(-1), [x.size - layout.tail])
+    rows = whole_rows.reshape(outer, layout.rows, inner)
     padded = jnp.pad(rows, ((0, 0), (0, runs * layout.run - layout.rows), (0, 0)))
-    return lax.reduce_sum(padded.reshape(outer, runs, layout.run, inner), (2,))
+    totals = lax.reduce_sum(padded.reshape(outer, runs, layout.run, inner), (2,))
+    return jnp.append(totals, tail).reshape(layout.partial_shape)
 
 
 def _result_type(x: Any, *, layout: Layout) -> Any:

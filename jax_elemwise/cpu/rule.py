@@ -71,6 +71,8 @@ def screen(nbytes: int, site: Site) -> str | None:
 def verdict(kernel: spec.Kernel, site: Site) -> Verdict:
     if any(x.reductions and x.shape[-1] < _SHORTEST_REDUCED for x in kernel.nests):
         return Verdict(False, f"it reduces rows of under {_SHORTEST_REDUCED} elements")
+    if not site.demanded and any(_adds_neighbours(kernel, x) for x in kernel.nests):
+        return Verdict(False, "XLA adds neighbouring elements faster")
     if site.demanded or site.kind == "fused":
         return Verdict(True, "a kernel was asked for" * site.demanded)
     if site.outline is None:
@@ -109,6 +111,13 @@ def _gains_eagerly(kernel: spec.Kernel, operations: int, plain: bool) -> bool:
     return operations >= _XLA_INLINE_OPERATIONS and (
         not as_jax or spec.traffic(kernel) >= _PLAIN_BYTES
     )
+
+
+def _adds_neighbours(kernel: spec.Kernel, nest: spec.LoopNest) -> bool:
+    """Whether it does little but add terms within a vector of each other. XLA is slow at three."""
+    steps = (abs(x.strides[0]) for x in nest.reads if nest.summed and all(x.strides))
+    close = any(step < 16 and step * nest.shape[0] > 3 for step in steps)
+    return close and _is_plain(kernel, len(nest.program.hot_path(DIALECT).instructions))
 
 
 def _is_plain(kernel: spec.Kernel, operations: int) -> bool:

@@ -77,7 +77,10 @@ def divide(
     user's function does so. If it does not, every sum is a closing one or comes from a derivative,
     and XLA can finish it after the kernel instead.
     """
-    if with_rows and (reducing := rows.reductions(closed.jaxpr)):
+    reducing = rows.reductions(closed.jaxpr) if with_rows else []
+    if with_rows and not (reducing or aliases):
+        reducing = rows.closing_sums(closed.jaxpr)
+    if reducing:
         try:
             # The end of a ragged row is computed twice, so such a kernel overwrites nothing.
             return _divide_with_retries(name, closed, [], reducing)

@@ -132,6 +132,29 @@ class InsideTest(fusion_test.FusedTestCase):
             with je.backend(backend):
                 self.assert_close(je.fuse(shifted)(normal(4, 8)), shifted(normal(4, 8)))
 
+    @parameterized.product(backend=QUICK, shape=[(2**18 + 77,), (2**16 + 35, 3)])
+    def test_a_long_sum_takes_in_the_rows_that_are_left_over(self, backend, shape):
+        def sums(x, bias):
+            return (x * bias).sum(0), (x + bias).sum(), x - bias
+
+        rng = np.random.default_rng(0)
+        args = [np.float32(rng.integers(1, 4, size)) for size in (shape, shape[1:])]
+        got = self.run_on(backend, je.fuse(sums), *args)
+        jax.tree.map(np.testing.assert_array_equal, got, sums(*args))
+
+    def test_a_closing_sum_on_a_cpu_is_as_accurate_as_xla_s(self):
+        x = np.random.default_rng(0).uniform(size=(300, 999)).astype(np.float32)
+        total, exact = lambda x: (2 * x).sum(0), 2 * x.sum(0, np.float64)
+        results = self.run_on("cpu", je.fuse(total), x), jax.jit(total)(x)
+        self.assertLessEqual(*(np.abs(np.asarray(y) - exact).mean() for y in results))
+
+    def test_a_cpu_adds_rows_whole_and_leaves_short_ones_to_xla(self):
+        norms = je.fuse(lambda x: (x * x).sum(-1))
+        for length, words in ((100, "reduced in"), (8, "XLA adds neighbouring elements faster")):
+            x = normal(4096, length)
+            self.assertIn(words, str(je.explain(norms, x)))
+            self.assert_close(norms(x), (x * x).sum(-1))
+
     def test_a_loop_s_state_is_overwritten_only_where_that_is_safe(self):
         def step(a, b, c, fixed):
             return a * b + fixed, b[::-1] + a, c * fixed
