@@ -40,7 +40,7 @@ class Checks(parameterized.TestCase):
 class FitsTest(absltest.TestCase):
     def test_the_coefficients_are_those_of_the_script(self):
         tool = runpy.run_path(str(TOOL))
-        fits = [*tool["short_fits"](), *tool["wide_fits"]()]
+        fits = [*tool["low_precision_fits"](), *tool["wide_fits"]()]
         for fit in fits:
             with self.subTest(fit.name):
                 stored = jax.tree.leaves(getattr(transcendental_fits, fit.name))
