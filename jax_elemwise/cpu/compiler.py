@@ -33,11 +33,11 @@ def compiled(routine: Routine) -> bytes:
     return object_code(routine.generate(), routine.isa)
 
 
-def object_code(module: Module, isa: InstructionSet) -> bytes:
+def object_code(module: Module, isa: InstructionSet, triple: str = "") -> bytes:
     """The generator leaves nothing for LLVM's optimiser to do, so only its back end runs."""
     text = str(module)
     with _lock, _llvm().create_context() as context:
-        machine = _machine(isa)
+        machine = _machine(isa, triple)
         with _llvm().parse_assembly(text, context) as parsed:
             parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
             parsed.verify()  # the back end would abort the process
@@ -64,7 +64,7 @@ def link(code: bytes, symbols: Sequence[str]) -> Any:
         library = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
         for symbol in symbols:
             library.export_symbol(symbol)
-        return library.link(_linker(), f"elemwise_{next(_numbers)}")
+        return library.link(linker(), f"elemwise_{next(_numbers)}")
 
 
 @functools.cache
@@ -77,13 +77,13 @@ def _llvm() -> Any:
 
 
 @functools.cache
-def _machine(isa: InstructionSet) -> Any:
+def _machine(isa: InstructionSet, triple: str) -> Any:
     native = isa.architecture == instruction_sets.architecture()
-    triple = _llvm().get_process_triple() if native else f"{isa.architecture}-unknown-linux-gnu"
-    target = _llvm().Target.from_triple(triple)
+    usual = _llvm().get_process_triple() if native else f"{isa.architecture}-unknown-linux-gnu"
+    target = _llvm().Target.from_triple(triple or usual)
     return target.create_target_machine(isa.model, opt=2, reloc="pic", codemodel="small")
 
 
 @functools.cache
-def _linker() -> Any:
+def linker() -> Any:
     return _llvm().create_lljit_compiler(use_jit_link=True)

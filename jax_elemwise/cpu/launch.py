@@ -70,8 +70,7 @@ def register() -> None:
 
 
 @functools.cache
-def _registered() -> tuple[Any, ...]:
-    """All that XLA now points to, which must stay alive."""
+def _registered() -> None:
     load = _Handler(_load)
     isa = instruction_sets.for_host()
     assert not isinstance(isa, str)
@@ -79,13 +78,14 @@ def _registered() -> tuple[Any, ...]:
         isa, ctypes.addressof(_type_id), _address(load), ctypes.addressof(executions)
     )
     library = compiler.link(compiler.object_code(module, isa), handler.EXPORTS)
-    library.detach()  # a thread may still be in it when Python exits
     info = ffi.TypeInfo(ctypes.sizeof(ffi.TypeInfo), None, library["retire"])
     state: Any = {"type_id": ctypes.addressof(_type_id), "type_info": ctypes.addressof(info)}
     jax.ffi.register_ffi_type(TARGET, _capsules(state), platform="cpu")
     stages = {stage: library[stage] for stage in ("instantiate", "execute")}
     jax.ffi.register_ffi_target(TARGET, _capsules(stages), platform="cpu")
-    return load, library, info
+    # XLA's threads may still run a kernel while Python exits, so these are never freed.
+    in_use = load, library, info, _type_id, executions, _loaded, compiler.linker()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(in_use))
 
 
 def _address(pointer: Any) -> int:

@@ -30,7 +30,7 @@ def pays(loop: loops.Loop, size: int) -> bool:
     if len(loop.inputs) != 1 or len(loop.stored) != 1 or loop.summed or any(loop.per_row):
         return False
     key, result = loop.inputs[0].dtype, loop.stored[0]
-    if key == BOOL or max(key.itemsize, result.itemsize) > 2:
+    if key == BOOL or max(key.itemsize, result.itemsize) > 2 or loop.block * key.itemsize < 4:
         return False
     insts = len(loop.hot.instructions) + _FLOAT8_STEPS * (
         result in FLOAT8 and len(loop.hot.instructions) > 1

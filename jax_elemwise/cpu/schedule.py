@@ -115,6 +115,9 @@ def _tiled(kernel: spec.Kernel, nest: spec.LoopNest, isa: InstructionSet) -> Til
     if nest.summed:
         height = extents[width]
         points = max(points, height * _LONG_ROW * (not staged_bytes))
+        # Each column's totals are on the stack too.
+        totals = sum(loop.code.outputs[j].dtype.itemsize for j in nest.summed)
+        points = min(points, height * (_STAGED_BYTES // totals))
     else:
         height = 1 if transposed is None else min(extents[width], _TRANSPOSED_RUN)
     row = _row_tile(extents[:width], points // height, loop.block)

@@ -124,6 +124,12 @@ class CodeTest(parameterized.TestCase):
         chosen = isa.BY_NAME[name]
         self.assertIn(b"execute", compiler.object_code(handler.generate(chosen, 8, 8, 8), chosen))
 
+    def test_the_handler_and_kernels_compile_for_apple_silicon(self):
+        routines = [x.routine for k, _ in cases()[-12:] for x in schedule.nests(k, isa.NEON)]
+        for module in (handler.generate(isa.NEON, 8, 8, 8), *(x.generate() for x in routines)):
+            code = compiler.object_code(module, isa.NEON, "arm64-apple-darwin")
+            self.assertEqual(code[:4], b"\xcf\xfa\xed\xfe")  # a 64-bit Mach-O file
+
     @unittest.skipUnless(shutil.which("c++"), "needs a C++ compiler")
     def test_the_structs_are_laid_out_as_in_jaxlibs_header(self):
         structs = [x for x in vars(ffi).values() if isinstance(x, type) and hasattr(x, "_fields_")]

@@ -125,6 +125,30 @@ print(len(launch._loaded), len(launch._libraries))
         self.assertEqual(printed, f"{count} 1 1\n1 1\n")
 
 
+class ProcessTest(CpuTest):
+    def test_python_may_exit_while_kernels_run(self):
+        printed = in_new_process("""
+x = np.ones((400, 500), np.float32)
+run = jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda _, c: je.fuse(je.sin)(c), x @ x.T))
+run(x, 1).block_until_ready()
+print(launch.executions.value)
+unfinished = run(x, 15_000)
+""")
+        self.assertEqual(printed, "1\n")
+
+    def test_many_column_sums_fit_in_a_small_stack(self):
+        printed = in_new_process("""
+import threading
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_cpu_enable_async_dispatch", False)
+sums, x = je.fuse(lambda a: [(a * i).sum(0) for i in range(2, 26)]), np.ones((2, 8192))
+jax.block_until_ready(sums(x))
+threading.stack_size(512 << 10)  # that of XLA's threads on macOS
+threading.Thread(target=lambda: print(sums(x)[0][0], launch.executions.value)).start()
+""")
+        self.assertEqual(printed, "4.0 2\n")
+
+
 class LoopTest(CpuTest):
     """XLA compiles a small loop as one kernel, which cannot hold a custom call."""
 
