@@ -295,6 +295,10 @@ def _parts(eqn: core.JaxprEqn, source: Node) -> list[Node]:
 
 def _known(start: Node, limit: int) -> int | None:
     """A clamped start index, unless it is known only at run time."""
+    # Under `vmap`, JAX concatenates constant starts into the index vector of a gather.
+    index = indexing.zero(())
+    while isinstance(start, Moved) and not index.dynamic_offsets:
+        start, index = start.locate(index, ())
     if isinstance(start, Constant):
         return min(max(int(start.value), 0), int(limit))
     return None if limit else 0

@@ -155,6 +155,16 @@ class InsideTest(fusion_test.FusedTestCase):
             self.assertIn(words, str(je.explain(norms, x)))
             self.assert_close(norms(x), (x * x).sum(-1))
 
+    def test_a_mapped_gradient_keeps_its_updates_static(self):
+        def twice(x):
+            return x.at[:, 1:-1].set(x[:, 2:] * x[:, :-2]).at[:, ::3].add(x[:, :3] ** 2)
+
+        def mapped(f):
+            return jax.vmap(lambda x: jax.vjp(f, x)[1](x))
+
+        x = normal(3, 4, 8)
+        self.assert_close(self.run_on(KERNELS[0], mapped(je.fuse(twice)), x), mapped(twice)(x))
+
     def test_a_loop_s_state_is_overwritten_only_where_that_is_safe(self):
         def step(a, b, c, fixed):
             return a * b + fixed, b[::-1] + a, c * fixed
