@@ -69,7 +69,7 @@ give the signatures. `python tools/reference.py` generates this page. Nothing he
   loads and stores included, compiled for an H100 in bfloat16 (else int32 or float32). In brackets
   are those that run at the special-function unit's rate. They are counts, not timings.
 
-Some figures of ours exceed JAX's. In 16 bits a short formula gives up some of the margin below
+Some figures of ours exceed JAX's. In 16 bits a shorter formula gives up some of the margin below
 1 ULP. In float32 and float64 the GPU's libdevice is less accurate than the CPU's C library.
 
 The tests hold every op under 1 ULP in 16-bit and float8 types, and within 4 ULP in float32 and
