@@ -15,7 +15,7 @@ from jax_elemwise.ir.dtypes import BF16, BOOL, F32
 
 _CASTS = {"convert_element_type", "recast"}
 _PASSING = {"add", "add_any", "sub", "mul", "mad", "div", "sqrt", "square", "integer_pow"}
-_PASSING |= {"neg", "abs", "with_sign_of", "select_n", "rare", "opaque"}
+_PASSING |= {"neg", "abs", "with_sign_of", "select_n", "rare", "barrier"}
 
 
 def marked(code: BasicBlock, totals: Mapping[Var, Operand]) -> BasicBlock:

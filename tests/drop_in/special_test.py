@@ -135,6 +135,16 @@ class ValuesTest(parameterized.TestCase):
         got = jax.vmap(jax.grad(jax.grad(special.log_ndtr)))(x)
         np.testing.assert_allclose(got, ulps.widen(x) ** -2 - 1, rtol=2e-6)
 
+    @parameterized.parameters(
+        ("ndtri", 0.0), ("ndtri", 1.0), ("i0e", 0.0), ("rel_entr", 0.0, 0.0), ("rel_entr", 0.0, 0.5)
+    )
+    def test_two_derivatives_at_an_edge_are_those_of_jax(self, name, *point):
+        def derivatives(module):
+            slopes = jax.grad(lambda v: getattr(module, name)(*v))
+            return jax.jit(lambda v: (slopes(v), jax.jacrev(slopes)(v)))(np.float32(point))
+
+        jax.tree.map(np.testing.assert_allclose, derivatives(special), derivatives(jax_special))
+
     def test_gradient_of_betaln_at_negative_operands(self):
         a, b = np.float32([[-0.3, -2.6, 4.5], [2.1, -1.2, -7.3]])
         got = jax.vmap(jax.grad(special.betaln, (0, 1)))(a, b)

@@ -47,7 +47,8 @@ def _in_two_ranges(
 
 def _i0e_slope(x: Array, dtype: np.dtype) -> Array:
     fit = fits.I0E_SLOPE_NEAR, fits.I0E_SLOPE_FAR
-    return -lax.sign(x) * _in_two_ranges(abs(x), *fit, (1, 1.5, 1.5), steep=True)
+    slope = -lax.sign(x) * _in_two_ranges(abs(x), *fit, (1, 1.5, 1.5), steep=True)
+    return jnp.where(x == 0, 0.5 * x, slope)  # at the kink, as JAX's, so that i0's own is right
 
 
 @with_derivatives(_i0e_slope)

@@ -1,5 +1,7 @@
 """Products with a logarithm, which are zero where their first factor is."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -41,13 +43,18 @@ def _log_ratio(x: Array, y: Array) -> Array:
     return copysign(lax.log(total) + jnp.where(wide, 2 * shift * LN2, lost), gap)
 
 
-def _if_positive(x: Array, y: Array, slope: Array) -> Array:
-    return jnp.where((x > 0) & (y > 0), slope, 0)
+def _if_positive(slope: Callable[[Array, Array], Array]) -> Callable[..., Array]:
+    """Elsewhere `slope` sees ones, so that its own derivative is not NaN."""
+
+    def guarded(x: Array, y: Array, dtype: np.dtype) -> Array:
+        inside = (x > 0) & (y > 0)
+        return jnp.where(inside, slope(jnp.where(inside, x, 1), jnp.where(inside, y, 1)), 0)
+
+    return guarded
 
 
 @with_derivatives(
-    lambda x, y, dtype: _if_positive(x, y, _log_ratio(x, y) + 1),
-    lambda x, y, dtype: _if_positive(x, y, -x / y),
+    _if_positive(lambda x, y: _log_ratio(x, y) + 1), _if_positive(lambda x, y: -x / y)
 )
 def rel_entr(x: Array, y: Array, dtype: np.dtype) -> Array:
     outside = jnp.where((x == 0) & (y >= 0), jnp.zeros_like(x), np.inf)

@@ -108,17 +108,23 @@ def log_ndtr(x: Array, dtype: np.dtype) -> Array:
     return jnp.where(x < 0, mad(x, x * -0.5, -log), -abs(mad(lost, total - 2, log)))
 
 
-@with_derivatives(lambda p, dtype: ndtri(p, dtype=dtype) * _ndtri_slope(p, dtype=dtype) ** 2)
+def _ndtri_curvature(p: Array, dtype: np.dtype) -> Array:
+    inside = jnp.where((p == 0) | (p == 1), 0.5, p)
+    return ndtri(inside, dtype=dtype) * _ndtri_slope(p, dtype=dtype) ** 2
+
+
+@with_derivatives(_ndtri_curvature)
 def _ndtri_slope(p: Array, dtype: np.dtype) -> Array:
     """1 / density(y). The density is also the tail times its hazard rate.
 
     The error of y moves these two forms in opposite directions, and cancels in their blend.
+    At 0 and 1 the slope is JAX's 0, so that clipping the infinite value leaves no NaN gradient.
     """
     a, tail = abs(ndtri(p, dtype=dtype)), jnp.minimum(p, 1 - p)
     hazard = _inverse_erfcx(a, 1 / _ROOT_TWO, times=_ROOT_TWO / _ROOT_PI)
     gap = mad(-hazard, tail, _density(a, dtype=dtype))
     density = mad(hazard, tail, gap * (1 - rough_quotient(a, hazard)))
-    return 1 / jnp.where(tail == 0, 0, density)
+    return 1 / jnp.where(tail == 0, np.inf, density)
 
 
 @with_derivatives(_ndtri_slope)

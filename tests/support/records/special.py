@@ -202,7 +202,7 @@ ROWS = [
     row(
         "ndtri",
         lambda p: -mp.sqrt(2) * mp_erfcinv(2 * p),
-        lambda p: 1 / density(special.ndtri(p)),
+        lambda p: np.where((p == 0) | (p == 1), 0, 1 / density(special.ndtri(p))),  # as JAX's
         domain=PROBABILITY,
     ),
     row("erfcx", mp_erfcx, erfcx_slope, domain=(-2.0, 6.0)),
