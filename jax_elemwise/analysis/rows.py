@@ -145,7 +145,7 @@ class _Closing:
             for j, x in enumerate(opened.writes)
             if x.buffer is not None and x.buffer >= first_terms
         }
-        kept = [j for j in range(len(opened.writes)) if j not in terms.values()]
+        kept = [j for j, x in enumerate(opened.writes) if (x.buffer or 0) < first_terms]
         if not (terms or any(is_total) or any(self.per_row[x.buffer or 0] for x in opened.writes)):
             return opened
         if len(terms) < len(self.kinds) or len(kept) + len(terms) < len(opened.writes):

@@ -31,7 +31,8 @@ class _Switch:
         return (self._ours if _redirected else self.original)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._ours if _redirected else self.original, name)
+        ours = _redirected and hasattr(self._ours, name)
+        return getattr(self._ours if ours else self.original, name)
 
     def __reduce__(self) -> tuple[Callable[[str], Any], tuple[str]]:
         return pkgutil.resolve_name, (f"{self._module}:{self._name}",)

@@ -188,6 +188,14 @@ class RowsTest(CpuTest):
         function = lambda x, index: gather(jax.nn.softmax(x), index)
         np.testing.assert_allclose(je.fuse(function)(x, index), jax.jit(function)(x, index), 1e-6)
 
+    def test_a_sum_whose_terms_are_cut_into_alternate_columns(self):
+        x = np.arange(96 * 96, dtype=np.float32).reshape(96, 96) % 3
+        function = lambda a, b: (a[:, ::2] * b[:, 1::2], a * a[2, 4])
+        cotangents = lambda f: jax.vjp(f, x, x)[1](function(x, x))
+        with operands.backend("cpu"):
+            found = jax.device_get(cotangents(je.fuse(function)))
+        np.testing.assert_array_equal(found, cotangents(function))
+
     def test_a_function_with_a_derivative_rule_stays_in_the_kernel_and_keeps_the_rule(self):
         @jax.custom_jvp
         def centred(x):

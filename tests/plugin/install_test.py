@@ -111,6 +111,11 @@ class NamesTest(parameterized.TestCase):
             self.assertTrue(is_ours(traced))
         self.assertFalse(is_ours(traced))
 
+    def test_an_attribute_that_only_jaxs_function_has_stays(self):
+        inner = jax.nn.relu.fun
+        with installed():
+            self.assertIs(jax.nn.relu.fun, inner)
+
     def test_a_saved_model_refers_to_jaxs_name(self):
         with installed():
             self.assertIs(copy.deepcopy(jax.nn.gelu), jax.nn.gelu)
