@@ -48,13 +48,14 @@ def hard_swish_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
     return jnp.maximum(total, -3) * (jnp.clip((total + 3) + low, 0, 6) * (1 / 6))
 
 
+@with_derivatives(lambda x, dtype: jnp.where(abs(x) == 1, 0.25, (abs(x) < 1).astype(x.dtype) / 2))
 def sparse_sigmoid(x: Array, dtype: np.dtype) -> Array:
-    return (jnp.clip(x, -1, 1) + 1) * 0.5
+    return jnp.clip(mad(x, 0.5, 0.5), 0, 1)
 
 
 @with_derivatives(lambda x, dtype: jnp.where(abs(x) >= 1, x > 0, (x + 1) * 0.5))
 def sparse_plus(x: Array, dtype: np.dtype) -> Array:
-    return jnp.where(x >= 1, x, lax.square(sparse_sigmoid(x, dtype)))
+    return jnp.where(x >= 1, x, jnp.where(x <= -1, 0, lax.square(mad(x, 0.5, 0.5))))
 
 
 def _soft_sign_curvature(x: Array, dtype: np.dtype) -> Array:
