@@ -15,6 +15,7 @@ from tests.support import accuracy, harness, operands, table, ulps
 from tests.support.records import TABLE
 
 SHAPE = (3, 43)
+IMPRECISE_IN_JAX = ("betaln",)  # even in float64, it has only six digits
 # Formulas that move values up and down by large powers of two.
 RESCALED = ("sigmoid", "silu", "mish", "gelu", "gelu_tanh", "softplus", "erfc", "exp", "mul_add")
 
@@ -40,7 +41,12 @@ def reference(row, args, result_dtype):
         ulps.widen(x) if x.dtype in operands.FLOATS or (floats and letter in "fna") else x
         for x, letter in zip(args, row.operands, strict=True)
     ]
-    if jax_has(row) and not row.exact:
+    if result_dtype.kind in "iu":  # where JAX counts a boolean as an integer
+        wide = [
+            x.astype(result_dtype) if x.dtype == bool and letter != "b" else x
+            for x, letter in zip(wide, row.operands, strict=True)
+        ]
+    if jax_has(row) and not row.exact and row.id not in IMPRECISE_IN_JAX:
         return np.asarray(jitted(row)(*wide))
     with np.errstate(all="ignore"):
         return np.asarray(row.value(*np.broadcast_arrays(*wide)))
@@ -61,7 +67,9 @@ class OpsTest(parameterized.TestCase):
         else:
             # JAX's float64 formulas lose digits in their tails. The accuracy tests hold the bounds.
             near = np.abs(ulps.widen(got) - want) <= 1e-12 * np.fmax(1, np.abs(want))
-            close = near | (ulps.errors(got, want) <= (1 if got.dtype.itemsize < 4 else row.ulp))
+            wide = got.dtype.itemsize > 2
+            scale = row.scale(*map(ulps.widen, args)) if row.scale and wide else 0
+            close = near | (ulps.errors(got, want, scale=scale) <= (row.ulp if wide else 1))
         self.assertTrue(close.all(), f"{np.asarray(got)[~close]} for {want[~close]}")
 
     # The accuracy tests cover the XLA route on every run.
