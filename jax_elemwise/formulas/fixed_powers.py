@@ -12,7 +12,7 @@ from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.pairs import upper_half
 from jax_elemwise.formulas.precision import bits, is_low_precision
 from jax_elemwise.formulas.significands import copysign
-from jax_elemwise.ir.features import in_float64
+from jax_elemwise.ir.features import Feature, if_feature, in_float64
 from jax_elemwise.ir.intrinsics import mad
 
 # The error of a 16-bit result's float32 products, 2 n 2^-24, reaches 2^-13 here.
@@ -46,7 +46,20 @@ def power(x: Array, n: int, dtype: np.dtype) -> Array:
         product = lax.integer_pow(v, abs(n))
         return product if n > 0 else 4 / (4 * product).astype(np.float32)
 
-    return in_float64(widened, x, otherwise=general)
+    result = in_float64(widened, x, otherwise=general)
+    return (
+        if_feature(Feature.FMA, then=_from_half(x, n), otherwise=result) if 6 <= n <= 9 else result
+    )
+
+
+def _from_half(x: Array, n: int) -> Array:
+    """x^6 to x^9, from a cube or fourth power that is rounded once. That loses under 4 ULP."""
+    bound = 2.0 ** (jnp.finfo(x.dtype).maxexp // 5)  # the half is finite there, and the result not
+    x = lax.clamp(x.dtype.type(-bound), x, x.dtype.type(bound))
+    square = x * x
+    error = mad(x, x, -square)
+    half = mad(square, x, error * x) if n < 8 else mad(square, square, error * (square + square))
+    return half * x * half if n % 2 else half * half
 
 
 def _by_pairs(x: Array, n: int) -> Array:

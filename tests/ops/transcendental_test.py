@@ -179,10 +179,10 @@ class PowerTest(Checks):
         [
             (dtype, n)
             for dtype in (BFLOAT16, FLOAT32, FLOAT64)
-            for n in (-1024, -63, -4, -3, -2, 6, 7, 63, 64, 65, 1023)
+            for n in (-1024, -63, -4, -3, -2, 6, 7, 8, 9, 10, 63, 64, 65, 1023)
         ]
         if harness.FULL
-        else [(FLOAT32, -3), (FLOAT64, 7)]
+        else [(FLOAT32, -3), (FLOAT64, 7), (FLOAT64, 10)]
     )
     def test_a_python_exponent_across_the_range_of_results(self, dtype, n):
         rng, top = np.random.default_rng(0), jnp.finfo(dtype).maxexp
