@@ -41,11 +41,6 @@ def reference(row, args, result_dtype):
         ulps.widen(x) if x.dtype in operands.FLOATS or (floats and letter in "fna") else x
         for x, letter in zip(args, row.operands, strict=True)
     ]
-    if result_dtype.kind in "iu":  # where JAX counts a boolean as an integer
-        wide = [
-            x.astype(result_dtype) if x.dtype == bool and letter != "b" else x
-            for x, letter in zip(wide, row.operands, strict=True)
-        ]
     if jax_has(row) and not row.exact and row.id not in IMPRECISE_IN_JAX:
         return np.asarray(jitted(row)(*wide))
     with np.errstate(all="ignore"):
@@ -74,7 +69,7 @@ class OpsTest(parameterized.TestCase):
 
     # The accuracy tests cover the XLA route on every run.
     @table.cases(TABLE, operands.KERNEL_DTYPES, lambda row: [(usual_dtype(row), harness.KERNEL)])
-    @np.errstate(invalid="ignore")
+    @np.errstate(invalid="ignore", divide="ignore")
     def test_matches_jax_under_jit_and_vmap(self, row, dtype, backend):
         args = operands.ordinary(row, operands.dtypes_for(row, dtype), [SHAPE] * len(row.operands))
         with jax.enable_x64():
@@ -88,7 +83,7 @@ class OpsTest(parameterized.TestCase):
         for row in TABLE
         if len(row.operands) > 1 and (harness.FULL or operands.seed(row) % 16 == 0)
     )
-    @np.errstate(invalid="ignore")
+    @np.errstate(invalid="ignore", divide="ignore")
     def test_maps_some_operands_and_broadcasts_the_others(self, row):
         dtypes = operands.dtypes_for(row, usual_dtype(row))
         first, *rest = operands.ordinary(

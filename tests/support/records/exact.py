@@ -43,6 +43,7 @@ def on_integers(function, dtype=None):
     """Maps a function of Python integers, which also gets the `iinfo`, and wraps its results."""
 
     def value(*operands):
+        operands = [x.astype(np.int32) if x.dtype == bool else x for x in operands]  # as in JAX
         info = np.iinfo(operands[0].dtype)
         apply = np.frompyfunc(lambda *xs: function(*xs, info) % 2**64, len(operands), 1)
         results = np.asarray(apply(*(np.asarray(x).astype(object) for x in operands)))
