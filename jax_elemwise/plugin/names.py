@@ -1,18 +1,20 @@
 """Points the names of JAX's activations and special functions at our ops, and back."""
 
 import functools
-import importlib
 import pkgutil
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from jax_elemwise._jax import compat
+from jax_elemwise.ops import exports
+from jax_elemwise.ops.exports import nn, special
 
 # JAX's modules, each with the list of the names that are ours and with JAX's own functions.
-_MODULES: dict[str, tuple[str, Callable[[], Any]]] = {
-    "jax.nn": ("jax_elemwise.nn._replaced", lambda: compat.original_nn),
-    "jax.scipy.special": ("jax_elemwise.scipy._replaced", compat.original_special),
+_MODULES: dict[str, tuple[ModuleType, Callable[[], Any]]] = {
+    "jax.nn": (nn, lambda: compat.original_nn),
+    "jax.scipy.special": (special, compat.original_special),
 }
 # Their modules copy JAX's functions when they are imported.
 _LIBRARIES = ("flax", "equinox")
@@ -45,9 +47,8 @@ class _Switch:
 def _switches() -> dict[int, _Switch]:
     """By the identity of JAX's function, so that `swish` stays the same object as `silu`."""
     found = {}
-    for module, (replaced, original) in _MODULES.items():
-        ours = importlib.import_module(replaced)
-        for name in reversed(ours.__all__):
+    for module, (ours, original) in _MODULES.items():
+        for name in reversed(exports.names(vars(ours))):
             if function := getattr(original(), name, None):  # older versions lack `erfcinv`
                 found[id(function)] = _Switch(module, name, function, getattr(ours, name))
     return found

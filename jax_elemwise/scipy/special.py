@@ -7,9 +7,9 @@ import typing as _typing
 import jax.scipy.special as _original
 
 # mypy keeps a name's first definition. Python and the other checkers keep its last.
-from jax_elemwise.scipy._replaced import *
+from jax_elemwise.ops.exports.special import *
 from jax.scipy.special import *  # type: ignore[assignment, no-redef]
-from jax_elemwise.scipy._replaced import *
+from jax_elemwise.ops.exports.special import *
 
 if not _typing.TYPE_CHECKING:  # where it would hide misspelt names
 

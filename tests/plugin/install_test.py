@@ -19,7 +19,7 @@ from jax._src import compilation_cache
 import jax_elemwise as je
 from jax_elemwise import offline
 from jax_elemwise.ir import tags
-from jax_elemwise.nn import _replaced
+from jax_elemwise.ops import exports
 from jax_elemwise.plugin import script
 from jax_elemwise.plugin.passes import swap
 from tests.support import (
@@ -83,7 +83,7 @@ class NamesTest(parameterized.TestCase):
         before = dict(vars(jax.nn))
         x = jnp.linspace(-3, 3, 8)
         with installed():
-            for name in _replaced.__all__:
+            for name in exports.names(vars(exports.nn)):
                 with self.subTest(name):
                     self.assertTrue(is_ours(getattr(jax.nn, name)))
                     got, want = (f(x) for f in (getattr(jax.nn, name), before[name]))

@@ -22,8 +22,8 @@ from jax_elemwise._jax import compat, passes
 from jax_elemwise.analysis import loop_nests
 from jax_elemwise.core import targets
 from jax_elemwise.ir import tags
-from jax_elemwise.nn import _replaced
 from jax_elemwise.offline import compiler
+from jax_elemwise.ops import exports
 from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.pallas.target import Gpu
 from jax_elemwise.plugin import hlo
@@ -125,7 +125,7 @@ class AutoTest(parameterized.TestCase):
         *(("gelu", {"approximate": False}), ("gelu", {}), ("mish", {}), ("silu", {})),
         *(
             (name, {})
-            for name in (*_replaced.__all__, "fast_tanh")
+            for name in (*exports.names(vars(exports.nn)), "fast_tanh")
             if harness.FULL and name != "glu"
         ),
     )
