@@ -16,10 +16,18 @@ from jax_elemwise.plugin.hlo.proto import Message
 from jax_elemwise.plugin.passes.swap import Decision
 
 _MOSAIC = "mosaic_gpu"
+_OURS = (_MOSAIC, launch.TARGET)
+# These move no array's bytes. Nor does the end of an asynchronous operation, whose start counts.
+_FREE = (
+    *hlo.VIEWS,
+    *("parameter", "constant", "tuple", "opt-barrier", "after-all", "add-dependency"),
+    *("partition-id", "replica-id", "async-update"),
+)
+_LIBRARY_CALLS = ("custom-call", "dot", "convolution", "fft")
 
 
 class Launches:
-    """The fusions, copies and kernels of ours in a program, those in loops and branches too."""
+    """Whatever moves bytes in a program, in its loops and branches too."""
 
     def __init__(self, compiled: jax.stages.Compiled) -> None:
         executable: Any = compiled.runtime_executable()
@@ -42,7 +50,7 @@ class Launches:
     @property
     def xla_kernels(self) -> int:
         """Library calls, such as cuBLAS's, are not counted."""
-        return sum(x.opcode in ("fusion", "copy") for x, _ in self._all)
+        return sum(x.opcode not in _LIBRARY_CALLS for x, _ in self._all)
 
     def entries(self, routes: Sequence[Route], decisions: Sequence[Decision]) -> Iterator[Entry]:
         decided = {x.name: x for x in decisions}
@@ -50,7 +58,7 @@ class Launches:
         calls = collections.Counter(
             sizes
             for x, sizes in self._all
-            if x.name not in decided and x.custom_call_target.startswith((_MOSAIC, launch.TARGET))
+            if x.name not in decided and x.custom_call_target.startswith(_OURS)
         )
         distinct = list(dict.fromkeys(routes))
         alike = collections.Counter(_sizes(x.kernel) for x in distinct if x.kernel)
@@ -68,9 +76,11 @@ class Launches:
         for instruction, sizes in self._all:
             if decision := decided.get(instruction.name):
                 yield _fusion_entry(decision)
-            elif instruction.opcode in ("fusion", "copy"):
-                status = "kept" if instruction.opcode == "fusion" else "copy"
-                yield Entry(instruction.name, status, nbytes=sum(sizes))
+            elif not instruction.custom_call_target.startswith(_OURS):
+                status = {"fusion": "kept", "copy": "copy"}.get(instruction.opcode, "other")
+                yield Entry(
+                    instruction.custom_call_target or instruction.name, status, "", sum(sizes)
+                )
 
     def _within(self, computation: Message) -> Iterator[tuple[Message, tuple[int, ...]]]:
         """Each instruction with the bytes of its operands and results, sorted."""
@@ -79,9 +89,16 @@ class Launches:
             if x.opcode in (*hlo.CONTROL_FLOW, "async-start"):
                 for inner in self._graph.called(x):
                     yield from self._within(inner)
-            elif x.opcode in ("fusion", "copy", "custom-call"):
-                shapes = (*(inside[i].shape for i in x.operand_ids), x.shape)
-                yield x, tuple(sorted(hlo.nbytes(a) for s in shapes for _, a in hlo.leaves(s)))
+            elif x.opcode not in _FREE and not x.opcode.endswith("-done"):
+                read = (a for i in x.operand_ids for _, a in hlo.leaves(inside[i].shape))
+                yield x, tuple(sorted(map(hlo.nbytes, (*read, *_results(x)))))
+
+
+def _results(instruction: Message) -> list[Message]:
+    """Their shapes, without the workspace that a CUDA library's call has as its last result."""
+    shapes = [shape for _, shape in hlo.leaves(instruction.shape)]
+    is_cuda = instruction.custom_call_target.startswith(("__cu", "xla.gpu.ext.cub"))
+    return shapes[:-1] if is_cuda and len(shapes) > 1 else shapes
 
 
 def _sizes(kernel: spec.Kernel) -> tuple[int, ...]:

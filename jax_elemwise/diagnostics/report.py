@@ -9,17 +9,18 @@ _STATUSES = {
     "swapped": "fusion swapped for a {} kernel",
     "kept": "fusion kept",
     "copy": "XLA's copy",
+    "other": "XLA's operation",
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """An op, a fused function, or one of XLA's fusions or copies, and what computes it.
+    """An op, a fused function, or one of XLA's launches, and what computes it.
 
-    `status` is "kernel" or "xla" for the first two, "swapped" or "kept" for a fusion, and "copy"
-    for a copy. `nbytes` is what one launch reads and writes, counting a broadcast operand once.
-    `count` is the number of places in the program that launch the same, and `family` is "Pallas" or
-    "CPU".
+    `status` is "kernel" or "xla" for the first two, "swapped" or "kept" for a fusion, "copy" for a
+    copy, and "other" for the rest, such as a sort or a library call. `nbytes` is what one launch
+    reads and writes, counting a broadcast operand once. `count` is the number of places in the
+    program that launch the same, and `family` is "Pallas" or "CPU".
     """
 
     name: str
@@ -73,7 +74,7 @@ def grouped(entries: Iterable[Entry]) -> tuple[Entry, ...]:
     for entry in entries:
         instruction, space, ops = entry.name.partition(" ")
         stem = instruction.rstrip("0123456789").removesuffix(".")
-        name = stem + space + ops if entry.status in ("swapped", "kept", "copy") else entry.name
+        name = entry.name if entry.status in ("kernel", "xla") else stem + space + ops
         key = dataclasses.replace(entry, name=name, count=1)
         first = groups.get(key, dataclasses.replace(entry, count=0))
         groups[key] = dataclasses.replace(first, count=first.count + entry.count)

@@ -232,6 +232,15 @@ class ExplainTest(parameterized.TestCase):
         self.assertIn("copy", [x.status for x in launches])
         self.assertBetween(report.share, 0.1, 0.9)
 
+    @parameterized.parameters(None, "h100")
+    def test_a_sort_counts_against_the_share(self, target):
+        x = jax.ShapeDtypeStruct((1024, 1000), jnp.float32)
+        both = lambda x, y: (je.fuse(je.mish)(x), jax.lax.sort(y, is_stable=False))
+        report = je.explain(both, x, x, target=target)
+        others = [entry for entry in report.entries if entry.status == "other"]
+        self.assertRegex(str(others), "(?i)sort")
+        self.assertBetween(report.share, 0.1, 0.5)
+
     def test_an_argument_may_be_a_key(self):
         noisy = je.fuse(lambda x, key: je.astype(x, np.int8, key=key))
         self.assertEqual(je.explain(noisy, X, jax.random.key(0), target="h100").pallas_kernels, 1)
