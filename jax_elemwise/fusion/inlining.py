@@ -30,7 +30,8 @@ def flattened(closed: core.ClosedJaxpr, *, for_regions: bool = False) -> core.Cl
     count = len(closed.consts)
 
     def body(*arrays: Array) -> list[Array]:
-        opened = types.SimpleNamespace(jaxpr=closed.jaxpr, consts=arrays[:count])
+        consts = [Operand(x, _constant(c, None).known) for x, c in zip(arrays, closed.consts)]
+        opened = types.SimpleNamespace(jaxpr=closed.jaxpr, consts=consts)
         return _Inliner(rewrites.EARLY, for_regions).run(opened, arrays[count:])
 
     return jax.make_jaxpr(body)(*(x.aval for x in closed.jaxpr.constvars), *closed.in_avals)
@@ -111,7 +112,9 @@ class _Inliner:
             return [*map(Operand, jaxprs.bind_in_context(eqn, [x.array for x in operands]))]
         if name in jaxprs.PLAIN_CALLS and (_is_transparent(eqn) or _has_fusible_body(eqn)):
             outermost = caller or (eqn if fusibility.calls_jax(eqn) else None)
-            return self._inline(eqn.params[jaxprs.CALLS[name]], operands, outermost)
+            is_draw = fusibility.calls_jax(eqn, "random")
+            body = rewrites.bernoulli_by_bits(eqn, operands) if is_draw else None
+            return self._inline(body or eqn.params[jaxprs.CALLS[name]], operands, outermost)
         function = caller.params.get("name") if caller else None
         rule: Rule | None
         rule = rewrites.horner_steps if (function, name) == ("polyval", "scan") else None
@@ -147,7 +150,10 @@ class _Inliner:
 
 
 def _constant(value: Any, aval: Any) -> Operand:
-    return Operand(value, None if isinstance(value, jax.core.Tracer) else lambda: value)
+    if isinstance(value, Operand):
+        return value
+    hidden = isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True)
+    return Operand(value, None if hidden else lambda: value)
 
 
 def _is_transparent(eqn: core.JaxprEqn) -> bool:

@@ -21,6 +21,8 @@ from jax_elemwise.ir import program
 
 # The most conditions of a `select`, and coefficients of a `polyval`, that are unrolled.
 _MOST_CASES = 32
+# The most unevenly spaced indices of an update. Each cuts the kernel into more loop nests.
+_MOST_PLACES = 8
 
 
 class Operand(NamedTuple):
@@ -114,16 +116,35 @@ _COMBINATIONS: dict[str, Callable[[Array, Array], Array]] = {
 
 
 def _static_update(eqn: core.JaxprEqn, operands: Sequence[Operand]) -> Array | None:
-    """`x.at[...]` with slices and integers, whose scatter writes a strided box."""
+    """`x.at[...]` with slices and integers, which writes a strided box, or with a few indices."""
     (x, _), (_, indices), (updates, _) = operands
     applies_function = eqn.primitive.name == "scatter" and eqn.params["update_jaxpr"] is not None
     if indices is None or applies_function or not all(_is_plain(v.array) for v in operands):
         return None
     numbers = eqn.params["dimension_numbers"]
-    if not updates.size or not (
-        box := _box(numbers, np.asarray(indices()), x.shape, updates.shape)
-    ):
+    places, combine = np.asarray(indices()), _COMBINATIONS[eqn.primitive.name]
+    if not updates.size:
         return None
+    if box := _box(numbers, places, x.shape, updates.shape):
+        return _update_box(x, updates, box, combine)
+    if places.ndim != 2 or len(places) > _MOST_PLACES or numbers.operand_batching_dims:
+        return None
+    # Among repeated indices, only a sum has a derivative that does not depend on their order.
+    repeats = len(np.unique(places, axis=0)) < len(places)
+    if repeats and combine not in (jnp.add, jnp.subtract):
+        return None
+    (axis,) = (i for i in range(updates.ndim) if i not in numbers.update_window_dims)
+    for i in range(len(places)):
+        part = lax.index_in_dim(updates, i, axis)
+        if not (box := _box(numbers, places[i : i + 1], x.shape, part.shape)):
+            return None
+        x = _update_box(x, part, box, combine)
+    return x
+
+
+def _update_box(
+    x: Array, updates: Array, box: Sequence["_Range"], combine: Callable[[Array, Array], Array]
+) -> Array:
     sources = [axis.source for axis in box if axis.source is not None]
     order = [*sources, *(i for i in range(updates.ndim) if i not in sources)]
     new = lax.transpose(updates, order).reshape([axis.count for axis in box])
@@ -131,7 +152,7 @@ def _static_update(eqn: core.JaxprEqn, operands: Sequence[Operand]) -> Array | N
     firsts, lasts = zip(*(sorted((axis.start, axis.last)) for axis in box), strict=True)
     steps = [abs(axis.step) for axis in box]
     old = lax.slice(x, firsts, [last + 1 for last in lasts], steps)
-    new = _COMBINATIONS[eqn.primitive.name](old, new)
+    new = combine(old, new)
     if set(steps) == {1}:
         return lax.dynamic_update_slice(x, new, firsts, allow_negative_indices=False)
     gaps = [(a, n - 1 - z, s - 1) for a, z, s, n in zip(firsts, lasts, steps, x.shape, strict=True)]
@@ -190,6 +211,31 @@ def is_default_draw(eqn: core.JaxprEqn) -> bool:
     size = math.prod(eqn.params["shape"])
     ordinary = eqn.params.get("num_streams", 1) == 1 and eqn.params.get("out_sharding") is None
     return ordinary and str(key.dtype) == "key<fry>" and isinstance(size, int) and size <= 2**31
+
+
+def bernoulli_by_bits(call: core.JaxprEqn, operands: Sequence[Operand]) -> core.ClosedJaxpr | None:
+    """A shorter body for a call of `jax.random.bernoulli`, with the same result.
+
+    A float32 uniform draw is the top 23 of its bits over 2^23, so those can be compared instead.
+    """
+    if call.params.get("name") != "_bernoulli":
+        return None
+    body = call.params["jaxpr"]
+    steps = [eqn.params.get("name", eqn.primitive.name) for eqn in body.eqns]
+    types = [(x.shape, str(x.dtype)) for x in body.in_avals]
+    if steps != ["_uniform", "lt"] or types != [((), "key<fry>"), ((), "float32")]:
+        return None
+    (result,) = body.out_avals
+    if any(result.sharding.spec.partitions):
+        return None
+
+    def draw(key: Array, p: Array) -> Array:
+        known = operands[1].known
+        xp, chance = (np, np.float32(known())) if known else (jnp, p)
+        count = xp.ceil(xp.where(chance > 0, xp.minimum(chance, 1), 0) * 2**23).astype(np.uint32)
+        return jax.random.bits(key, result.shape, np.uint32) >> 9 < count
+
+    return jax.make_jaxpr(draw)(*body.in_avals)
 
 
 def _random_bits(eqn: core.JaxprEqn, operands: Sequence[Operand]) -> Array | None:

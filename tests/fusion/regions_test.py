@@ -51,6 +51,9 @@ INSIDE = {
     "element": lambda x: (x * x).at[1, 2].set(7.0),
     "strided": lambda x: x.at[::2, 1::3].multiply(x[1::2, ::3]),
     "backward": lambda x: x.at[::-1, 4:0:-2].max(x[:, :2] ** 2),
+    "listed": lambda x: (x * x).at[:, np.array([0, 2, -1, 3])].set(x[:, 1:5]),
+    "listed_evenly": lambda x: (x * x).at[np.array([3, 1])].max(x[:2]),
+    "listed_twice": lambda x: (x * x).at[np.array([1, 0, 1]), np.array([2, 5, 2])].add(x[0, :3]),
     "outer": lambda x: jnp.outer(x[0], x[1]) + jnp.einsum("i,j->ji", x[2], x[3]),
     "batched_outer": lambda x: jnp.einsum("bi,jb->bij", x, x[:3, :4]),
     "custom_vjp": lambda x: straight_through(x * 2) * x,
@@ -67,7 +70,7 @@ BETWEEN = [
     ("dot_general", 0, lambda x: jax.nn.relu(x @ x.T + x[0, :4])),
     ("gather", 0, lambda x: x[jnp.array([1, 0])] ** 2),
     ("gather .* in _take", 0, lambda x: jnp.take(x, jnp.array([1, 0]))),
-    ("scatter", 1, lambda x: (x * x).at[jnp.array([1, 0, 3])].set(1.0)),
+    ("scatter", 1, lambda x: (x * x).at[jnp.array([1, 0, 1])].set(1.0)),
     ("sort", 2, lambda x: (lambda y: jax.jit(lambda z: jnp.sort(z))(y) * y.T.T)(x * x)),
     ("cond", 1, lambda x: lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, x) * x),
     ("scan", 1, lambda x: lax.scan(lambda c, row: (c * row, c), x[0], x)[1] ** 2),
@@ -113,6 +116,15 @@ class InsideTest(fusion_test.FusedTestCase):
         with jax.enable_x64():
             got = self.run_on(backend, jax.vmap(je.fuse(draws)), keys)
             jax.tree.map(np.testing.assert_array_equal, got, jax.vmap(draws)(keys))
+
+    @parameterized.parameters("xla", *QUICK)
+    def test_bernoulli_turns_where_jax_s_does(self, backend):
+        key = jax.random.key(2)
+        draws = lambda ps: [jax.random.bernoulli(key, p, (64,)) for p in ps]
+        edge = np.asarray(jax.random.uniform(key, (64,))).min()
+        ps = [*np.float32([edge, np.nextafter(edge, np.float32(1)), 0, 1, -1, 600, np.nan])]
+        both = je.fuse(lambda given: draws(given) + draws(ps))
+        np.testing.assert_array_equal(self.run_on(backend, both, ps), draws(ps) * 2)
 
     @parameterized.product(backend=QUICK, dtype=(jnp.bfloat16, jnp.float32))
     def test_normal_draws_are_those_of_jax(self, backend, dtype):
