@@ -194,7 +194,7 @@ def _lower(
         inline=lambda *operands: precision.evaluate(jaxpr, operands, for_xla=True),
         describe=lambda *_: staged().kernel,
         per_shard=lambda *_: ([x.sharding.spec for x in jaxpr.in_avals], computation),
-        around=lambda launch, operands: staged().run(launch, operands, in_float64=on_cpu),
+        around=lambda launch, operands: staged().run(launch, operands),
     )
     return lowering.lower(ctx, values, computation, backend, site=site)
 

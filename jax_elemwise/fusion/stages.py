@@ -47,10 +47,7 @@ class Stages:
     summed: Sequence[core.JaxprEqn]
     shapes: Sequence[tuple[int, ...]]
 
-    def run(
-        self, launch: Callable[..., list[Array]], arrays: Sequence[Array], *, in_float64: bool
-    ) -> list[Array]:
-        """`in_float64` adds float32 partial sums in float64, for a platform where that is cheap."""
+    def run(self, launch: Callable[..., list[Array]], arrays: Sequence[Array]) -> list[Array]:
         jaxpr = self.closed.jaxpr
         values = dict(zip(jaxpr.invars, arrays, strict=True))
         values.update(zip(jaxpr.constvars, self.closed.consts, strict=True))
@@ -59,7 +56,7 @@ class Stages:
             written = [x.reshape(shape) for x, shape in zip(flat, self.shapes, strict=True)]
             values.update(zip(self.results, written, strict=False))
             for eqn, partial in zip(self.summed, written[len(self.results) :], strict=True):
-                values[eqn.outvars[0]] = _total(eqn, partial, in_float64)
+                values[eqn.outvars[0]] = _total(eqn, partial)
         return _evaluate(jaxpr, values, jaxpr.outvars, _on_xla)
 
 
@@ -213,10 +210,11 @@ def _partial_sums(eqns: Sequence[core.JaxprEqn], terms: Sequence[Array]) -> list
     ]
 
 
-def _total(eqn: core.JaxprEqn, partial: Array, in_float64: bool) -> Array:
-    if not in_float64 or partial.dtype != jnp.float32:
+def _total(eqn: core.JaxprEqn, partial: Array) -> Array:
+    if partial.dtype != jnp.float32:
         return jaxprs.bind(eqn, [partial])[0]
     # The runs' own errors mostly cancel, so the total is then little more than rounded once.
+    # There are few of them, so that float64 is cheap even where it is slow.
     with jax.enable_x64(True):
         return jaxprs.bind(eqn, [partial.astype(jnp.float64)])[0].astype(jnp.float32)
 

@@ -49,7 +49,13 @@ def sum_columns(part: Part, columns: Columns, memory: Memory, block: Index, thre
     with b.when(all_of([*active, thread.below(width)])):
         slots = ([slot(n, t) for t in range(columns.teams)] for n in range(len(keys)))
         terms = ([llvm.load(type_, place) for place, type_ in x] for x in slots)
-        store([functools.reduce(arith.addf, x) for x in terms])
+        store([_pairwise(x) for x in terms])
+
+
+def _pairwise(terms: Sequence[Value]) -> Value:
+    """As many additions as from left to right, but most of them round smaller numbers."""
+    half = len(terms) // 2
+    return arith.addf(_pairwise(terms[:half]), _pairwise(terms[half:])) if half else terms[0]
 
 
 def _sum_rows(
@@ -66,11 +72,12 @@ def _sum_rows(
     def add(count: int, offset: int, start: Value, sums: Sequence[Value]) -> Sequence[Value]:
         emit = Emitter(code)
         rows = [Index(start) + team + (offset + n * teams) for n in range(count)]
+        terms = []
         for row, inputs in [(row, memory.load(tile, first, row)) for row in rows]:
             points = [dict(enumerate(emit(point))) for point in inputs]
-            sums = [arith.addf(s, points[k].pop(i)) for s, (k, i) in zip(sums, keys, strict=True)]
+            terms.append([points[k].pop(i) for k, i in keys])
             memory.store(tile, first, row, points)
-        return sums
+        return [arith.addf(s, _pairwise(x)) for s, *x in zip(sums, *terms, strict=True)]
 
     sums: Sequence[Value] = [b.constant(code.outputs[i].dtype, 0) for _, i in keys]
     index_type, stride = first.value.type, teams * _ROWS_AT_ONCE

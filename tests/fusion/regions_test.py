@@ -154,10 +154,11 @@ class InsideTest(fusion_test.FusedTestCase):
         got = self.run_on(backend, je.fuse(sums), *args)
         jax.tree.map(np.testing.assert_array_equal, got, sums(*args))
 
-    def test_a_closing_sum_on_a_cpu_is_as_accurate_as_xla_s(self):
+    @parameterized.parameters(*KERNELS)
+    def test_a_closing_sum_is_as_accurate_as_xla_s(self, backend):
         x = np.random.default_rng(0).uniform(size=(300, 999)).astype(np.float32)
         total, exact = lambda x: (2 * x).sum(0), 2 * x.sum(0, np.float64)
-        results = self.run_on("cpu", je.fuse(total), x), jax.jit(total)(x)
+        results = self.run_on(backend, je.fuse(total), x), jax.jit(total)(x)
         self.assertLessEqual(*(np.abs(np.asarray(y) - exact).mean() for y in results))
 
     def test_a_cpu_adds_rows_whole_and_leaves_short_ones_to_xla(self):
