@@ -8,7 +8,7 @@ from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.pairs import product_minus, sum_pair, upper_half
 from jax_elemwise.formulas.precision import digits, is_low_precision
 from jax_elemwise.ir.features import Feature, if_feature
-from jax_elemwise.ir.intrinsics import approx_reciprocal, approx_sqrt, mad, rare
+from jax_elemwise.ir.intrinsics import approx_reciprocal, approx_sqrt, mad, rare, saturated_mad
 
 
 def _divide(a: Array | float, b: Array, dtype: np.dtype) -> Array:
@@ -50,12 +50,18 @@ def hard_swish_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(lambda x, dtype: jnp.where(abs(x) == 1, 0.25, (abs(x) < 1).astype(x.dtype) / 2))
 def sparse_sigmoid(x: Array, dtype: np.dtype) -> Array:
-    return jnp.clip(mad(x, 0.5, 0.5), 0, 1)
+    general = jnp.clip(mad(x, 0.5, 0.5), 0, 1)
+    if x.dtype != np.float32:
+        return general
+    short = lax.max(saturated_mad(x, 0.5, 0.5), -abs(x))  # the maximum brings back a NaN
+    return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=short, otherwise=general)
 
 
 @with_derivatives(lambda x, dtype: jnp.where(abs(x) >= 1, x > 0, (x + 1) * 0.5))
 def sparse_plus(x: Array, dtype: np.dtype) -> Array:
-    return jnp.where(x >= 1, x, jnp.where(x <= -1, 0, lax.square(mad(x, 0.5, 0.5))))
+    # A GPU's float64 `mad` would have to load a second constant for each element.
+    half = mad(x, 0.5, 0.5) if x.dtype == np.float32 else (x + 1) * 0.5
+    return jnp.where(x <= -1, 0, jnp.where(x >= 1, x, lax.square(half)))
 
 
 def _soft_sign_curvature(x: Array, dtype: np.dtype) -> Array:

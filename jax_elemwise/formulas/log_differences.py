@@ -10,9 +10,10 @@ from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.exponentials import exp, expm1
 from jax_elemwise.formulas.logarithms import log, log1p
 from jax_elemwise.formulas.precision import is_low_precision
+from jax_elemwise.formulas.scaled_exponentials import exponential
 from jax_elemwise.formulas.significands import copysign
 from jax_elemwise.ir.features import Feature, if_feature
-from jax_elemwise.ir.intrinsics import mad
+from jax_elemwise.ir.intrinsics import mad, rare
 
 
 def _curvature(x: Array, dtype: np.dtype) -> Array:
@@ -31,6 +32,11 @@ def log1mexp(x: Array, dtype: np.dtype) -> Array:
     general = jnp.where(is_near, log(small, dtype=dtype), log1p(-e, dtype=dtype))
     if is_low_precision(dtype):
         return general
+    if dtype == np.float64:  # one exponential serves both forms, while it is a normal number
+        power = exponential(-x, shift=0)
+        usual = power.value, mad(-power.scale, power.fraction, 1 - power.scale)
+        outside = ~((x > 2.0**-60) & (x < 700))
+        e, small = (rare(outside, cold=a, hot=b) for a, b in zip((e, small), usual, strict=True))
     # One logarithm serves both forms. With u = 1 - e as rounded, and d what the rounding lost,
     # log(u + d) = log(u) + d / u, and 1 + e is close enough to 1 / u.
     u = 1 - e

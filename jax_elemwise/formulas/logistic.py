@@ -14,7 +14,14 @@ from jax import Array, lax
 from jax_elemwise.formulas import activation_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.logarithms import log1p_below_one
-from jax_elemwise.formulas.pairs import product_minus, quotient, reciprocal, sum_pair, upper_half
+from jax_elemwise.formulas.pairs import (
+    branchless_reciprocal,
+    product_minus,
+    quotient,
+    reciprocal,
+    sum_pair,
+    upper_half,
+)
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, is_low_precision
 from jax_elemwise.formulas.scaled_exponentials import (
@@ -33,8 +40,9 @@ from jax_elemwise.formulas.scaled_exponentials import (
 )
 from jax_elemwise.formulas.vector import activations as vector
 from jax_elemwise.formulas.vector import on_vector_unit
+from jax_elemwise.formulas.vector.exponentials import exp_parts
 from jax_elemwise.ir.features import Feature, if_feature
-from jax_elemwise.ir.intrinsics import approx_exp2, approx_reciprocal, mad
+from jax_elemwise.ir.intrinsics import approx_exp2, approx_reciprocal, mad, rare
 
 
 def positive_part(x: Array) -> Array:
@@ -94,9 +102,11 @@ def expit(x: Array, dtype: np.dtype) -> Array:
     if is_low_precision(dtype):
         return general
     if dtype == np.float64:
-        plain = 1 / (1 + lax.exp(-x))
+        # With no branch between them, a thread's elements share the polynomial's constants.
+        usual = branchless_reciprocal(mad(*exp_parts(x, 8, rate=-1), 1))
+        plain = rare(~(abs(x) < 700), cold=1 / (1 + lax.exp(-x)), hot=usual)
     else:
-        plain = reciprocal(jnp.minimum(vector.sigmoid_divisor(x, 4), 2.0**127))
+        plain = reciprocal(mad(*exp_parts(jnp.clip(x, -88, 40), 4, rate=-1), 1))
     return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=plain, otherwise=general)
 
 

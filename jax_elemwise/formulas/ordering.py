@@ -61,6 +61,8 @@ def distance(x: Array, y: Array, dtype: np.dtype) -> Array:
         low = v & v.dtype.type((1 << 4 * v.dtype.itemsize) - 1)
         return compat.convert(v - low, dtype), compat.convert(low, dtype)
 
+    if is_float(x) and is_float(y):
+        return abs(compat.convert(x, dtype) - compat.convert(y, dtype))
     (x_high, x_low), (y_high, y_low) = parts(x), parts(y)
     return abs((x_high - y_high) + (x_low - y_low))
 

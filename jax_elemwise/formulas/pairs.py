@@ -91,6 +91,13 @@ def quotient(numerator: Array, whole: Array | float, part: Array) -> Array:
     return mad(residual, inverse, estimate)
 
 
+def branchless_reciprocal(x: Array) -> Array:
+    """`1 / x` within 0.6 ULP, for a float64 x far from the ends of the range."""
+    rough = approx_reciprocal(x)
+    error = mad(-x, rough, 1)
+    return mad(mad(error, error, error), rough, rough)
+
+
 def reciprocal(x: Array) -> Array:
     """`1 / x` for an x far from the ends of the range, which spares a kernel the branch."""
     if bits(x) == 64:

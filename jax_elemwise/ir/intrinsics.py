@@ -92,7 +92,7 @@ def _high_product(a: Array, b: Array) -> Array:
 # the logarithm is absolute in (0.5, 2), and that of the sine and cosine is absolute in [-π, π].
 approx_exp2 = _define("approx_exp2", _exp2, 2.0**-22)
 approx_log2 = _define("approx_log2", _log2, 2.0**-22)
-approx_reciprocal = _define("approx_reciprocal", lambda x: 1 / x, 2.0**-23)
+approx_reciprocal = _define("approx_reciprocal", lambda x: 1 / x, 2.0**-23)  # float64: 2^-19
 approx_sqrt = _define("approx_sqrt", lax.sqrt, 2.0**-23)
 approx_rsqrt = _define("approx_rsqrt", lax.rsqrt, 2.0**-22.9)
 approx_tanh = _define("approx_tanh", lax.tanh, 2.0**-11)
@@ -128,6 +128,8 @@ ROUNDED_SQRT = {
     for mode in ("rn", "rz", "rm", "rp")
     for flush in (False, True)
 }
+# With `Feature.SPECIAL_FUNCTION_UNIT`: a float32 `mad` limited to [0, 1], where NaN becomes 0.
+saturated_mad = _define("saturated_mad")
 # With `Feature.SPECIAL_FUNCTION_UNIT`: two float32 values as saturated float8 codes in a uint16.
 SATURATED_PAIR = {
     np.dtype(dtype): _define(f"saturated_{name}_pair", result=lambda _: np.uint16)

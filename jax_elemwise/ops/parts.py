@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -33,9 +32,9 @@ def _is_ordinary(x: Array) -> Array:
 def _normalized(x: Array) -> tuple[Array, Array]:
     """x, scaled into the normal range if it is below, and what to subtract from its exponent."""
     info = jnp.finfo(x.dtype)
-    is_subnormal, bias = abs(x) < info.tiny, np.int32(-info.minexp)
-    scaled = jnp.where(is_subnormal, x * 2.0**info.nmant, x)
-    return scaled, jnp.where(is_subnormal, bias + info.nmant, bias)
+    is_subnormal, bias = (abs(x) < info.tiny) & (x != 0), jnp.int32(-info.minexp)
+    scaled = intrinsics.rare(is_subnormal, cold=x * 2.0**info.nmant, hot=x)
+    return scaled, intrinsics.rare(is_subnormal, cold=bias + info.nmant, hot=bias)
 
 
 def _exponent(x: Array) -> Array:

@@ -27,7 +27,7 @@ DIALECT = Dialect(
 TEMPLATES: dict[Intrinsic, str] = {
     intrinsics.approx_exp2: "ex2.approx.ftz.f32",
     intrinsics.approx_log2: "lg2.approx.ftz.f32",
-    intrinsics.approx_reciprocal: "rcp.approx.ftz.f32",
+    intrinsics.approx_reciprocal: "rcp.approx.ftz.{type}",
     intrinsics.approx_sqrt: "sqrt.approx.ftz.f32",
     intrinsics.approx_rsqrt: "rsqrt.approx.ftz.f32",
     intrinsics.approx_tanh: "tanh.approx.f32",
@@ -42,6 +42,7 @@ TEMPLATES: dict[Intrinsic, str] = {
     intrinsics.mad: "fma.rn.{type}",
     intrinsics.mad_down: "fma.rm.{type}",
     intrinsics.mad_up: "fma.rp.{type}",
+    intrinsics.saturated_mad: "fma.rn.sat.f32",
     intrinsics.log2: "__nv_log2{suffix}",
     intrinsics.with_sign_of: "copysign.{type}",
     intrinsics.truncate: "cvt.rzi.{type}.{type}",

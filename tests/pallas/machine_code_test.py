@@ -177,5 +177,31 @@ class MachineCodeTest(parameterized.TestCase):
         self.assert_one_kernel(build_row(row.id, dtype, target))
 
 
+def dropout(x, seed):
+    return jnp.where(jax.random.bernoulli(jax.random.wrap_key_data(seed), 0.9, x.shape), x / 0.9, 0)
+
+
+class BesideXlaTest(parameterized.TestCase):
+    @parameterized.parameters(
+        (je.expit, jax.scipy.special.expit, "float64"),
+        (je.sparse_sigmoid, jax.nn.sparse_sigmoid, "bfloat16"),
+        *[
+            (je.expit, jax.scipy.special.expit, "float32"),
+            (je.log1mexp, jax.nn.log1mexp, "float64"),
+            (je.frexp, jnp.frexp, "float64"),
+        ]
+        * harness.FULL,
+    )
+    def test_takes_no_more_instructions_per_byte(self, ours, original, dtype):
+        x = jax.ShapeDtypeStruct(SHAPE, jnp.dtype(dtype))
+        paths = (build(function, x).hot for function in (ours, original))
+        self.assertLessEqual(*(path.count() / path.stored_bytes for path in paths))
+
+    def test_dropout_compares_the_bits_of_its_draws(self):
+        x, seed = jax.ShapeDtypeStruct(SHAPE, jnp.float32), jax.ShapeDtypeStruct((2,), jnp.uint32)
+        path = build(je.fuse(dropout), x, seed).hot
+        self.assertLessEqual(path.count() / (path.stored_bytes / 4), 84)  # XLA's count
+
+
 if __name__ == "__main__":
     absltest.main()
