@@ -114,8 +114,15 @@ def _base_slope(x: Array, y: Array, dtype: np.dtype) -> Array:
     faint = (lowered != 0) & (abs(lowered) < jnp.finfo(x.dtype).tiny)
     careful = _scaled_base_slope(x, jnp.ones_like(x), y, dtype)
     return if_feature(
-        Feature.SUBNORMALS, then=rare(faint, cold=careful, hot=slope), otherwise=slope
+        Feature.SUBNORMALS,
+        then=rare(faint, cold=careful, hot=slope),
+        otherwise=_zero_if_negligible(slope),
     )
+
+
+def _zero_if_negligible(slope: Array) -> Array:
+    """XLA keeps subnormals on a GPU, and a multiple of a subnormal power lacks digits."""
+    return jnp.where((slope != 0) & (abs(slope) < 64 * jnp.finfo(slope.dtype).tiny), 0, slope)
 
 
 def _log_of_base(x: Array, dtype: np.dtype) -> Array:
@@ -130,7 +137,8 @@ def _exponent_slope(x: Array, y: Array, dtype: np.dtype) -> Array:
     # A small logarithm may bring back a power that overflows, so that is applied in halves.
     halved = y * size > math.log(jnp.finfo(x.dtype).max) - 0.01
     part = power(x, jnp.where(halved, y * 0.5, y), dtype=dtype)
-    return size * part * jnp.where(halved, part, 1)
+    slope = size * part * jnp.where(halved, part, 1)
+    return if_feature(Feature.STRICT, then=slope, otherwise=_zero_if_negligible(slope))
 
 
 @with_derivatives(_base_slope, _exponent_slope)

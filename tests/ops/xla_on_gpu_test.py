@@ -29,7 +29,9 @@ def cases(rows, always):
 
 
 class XlaOnGpuTest(parameterized.TestCase):
-    @cases(ROWS, always=("exp", "sinh", "logaddexp", "soft_sign", "squareplus", "divide"))
+    @cases(
+        ROWS, always=("exp", "sinh", "logaddexp", "soft_sign", "squareplus", "divide", "gammaln")
+    )
     def test_values(self, row, dtype):
         dtype = dtype if operands.accepted(row, dtype) else DTYPES[0]
         exact = accuracy.reference(row, dtype, 8192 if harness.FULL else 1024)
@@ -38,7 +40,7 @@ class XlaOnGpuTest(parameterized.TestCase):
         worst = max((exact.worst(y, xla_on_gpu=True) for (y,) in found), key=lambda x: x.error)
         self.assertLessEqual(worst.error, exact.bound, worst.where)
 
-    @cases(DIFFERENTIABLE, always=("arcsinh", "hypot", "tanh"))
+    @cases(DIFFERENTIABLE, always=("arcsinh", "hypot", "power", "tanh"))
     def test_gradients(self, row, dtype):
         dtype = dtype if operands.accepted(row, dtype) else DTYPES[0]
         args = derivatives.wide_ranging(row, dtype)

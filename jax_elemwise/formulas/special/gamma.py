@@ -14,7 +14,7 @@ from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner, ratio
 from jax_elemwise.formulas.precision import digits
 from jax_elemwise.formulas.special import fits
-from jax_elemwise.ir.features import Feature, variant
+from jax_elemwise.ir.features import Feature, if_feature, variant
 from jax_elemwise.ir.intrinsics import mad, rare
 
 LOG_ROOT_TWO_PI = 0.91893853320467274178
@@ -47,7 +47,9 @@ def gammaln(x: Array, dtype: np.dtype) -> Array:
     small, near, log = a < 0.7, a < 8, lax.log(a)
     u = jnp.where(small, a, a - 1)
     divisor = mad(u, 0.5, ratio(u, fits.GAMMALN_NEAR[size])) + 1.75
-    t = jnp.where(near, mad(u, u, -u), 1) / jnp.where(near, divisor, a)  # one division serves both
+    fused = mad(u, u, -u)  # which cancels near 1 if it is rounded twice
+    zeros = if_feature(Feature.FMA, then=fused, otherwise=jnp.where(u > 0.5, u * (u - 1), fused))
+    t = jnp.where(near, zeros, 1) / jnp.where(near, divisor, a)  # one division serves both
     series = mad(t, horner(t * t, fits.GAMMALN_FAR[size]), _STIRLING_OFFSET)
     shifted = jnp.where(near, t, mad(a - 0.5, log - 1, series))
 
