@@ -15,6 +15,7 @@ class InstructionSet:
 
     `model` is LLVM's name for the baseline, so the code suits every host that has `features`.
     `flush_bits` are the bits of the floating-point control register that flush subnormals.
+    `byte_shuffle` is the LLVM intrinsic that picks each byte from 16 by an index, and its lanes.
     """
 
     name: str
@@ -24,14 +25,40 @@ class InstructionSet:
     vector_bytes: int
     flush_bits: int
     ieee_extrema: bool  # its minimum and maximum keep NaN and order the zeros
+    byte_shuffle: tuple[str, int]
 
 
 _V3 = frozenset({"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"})
 _V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
 
-AVX512 = InstructionSet("avx512", "x86_64", "x86-64-v4", _V4, 64, 0x8040, ieee_extrema=False)
-AVX2 = InstructionSet("avx2", "x86_64", "x86-64-v3", _V3, 32, 0x8040, ieee_extrema=False)
-NEON = InstructionSet("neon", "aarch64", "generic", frozenset(), 16, 1 << 24, ieee_extrema=True)
+AVX2 = InstructionSet(
+    name="avx2",
+    architecture="x86_64",
+    model="x86-64-v3",
+    features=_V3,
+    vector_bytes=32,
+    flush_bits=0x8040,
+    ieee_extrema=False,
+    byte_shuffle=("llvm.x86.avx2.pshuf.b", 32),
+)
+AVX512 = dataclasses.replace(
+    AVX2,
+    name="avx512",
+    model="x86-64-v4",
+    features=_V4,
+    vector_bytes=64,
+    byte_shuffle=("llvm.x86.avx512.pshuf.b.512", 64),
+)
+NEON = InstructionSet(
+    name="neon",
+    architecture="aarch64",
+    model="generic",
+    features=frozenset(),
+    vector_bytes=16,
+    flush_bits=1 << 24,
+    ieee_extrema=True,
+    byte_shuffle=("llvm.aarch64.neon.tbl1.v16i8", 16),
+)
 
 # Best first.
 BY_NAME = {isa.name: isa for isa in (AVX512, AVX2, NEON)}

@@ -1,7 +1,8 @@
 """Generates a compute loop that looks up a long function of one 8 or 16-bit value.
 
-The routine fills its table on its first call, with the ordinary loop, so both give the same bits.
-Threads that arrive together all fill it, with equal values.
+The ordinary loop fills the table, so both give the same bits. That happens on the first call, and
+threads that arrive together all fill it, with equal values. A function of a byte may also have
+parameters with one value a row, such as a scale. Each row then fills a table on the stack.
 """
 
 import ctypes
@@ -10,7 +11,7 @@ import dataclasses
 import numpy as np
 
 from jax_elemwise.cpu import loops
-from jax_elemwise.cpu.builder import U32, U64, Function, Module, Value, unsigned
+from jax_elemwise.cpu.builder import U8, U32, U64, Function, Module, Value, unsigned
 from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.cpu.loops import Cursor
@@ -18,6 +19,8 @@ from jax_elemwise.ir.dtypes import BOOL, FLOAT8
 
 # A lookup takes about as long as this many instructions on one byte of a vector.
 _LOOKUP_COST = 0.4
+# A vector of bytes takes about this many instructions to look up by shuffles.
+_SHUFFLE_STEPS = 40
 # Widening a float8 and rounding it again take about this many instructions.
 _FLOAT8_STEPS = 20
 # With fewer uses of each entry, filling the table and fetching it from memory cost too much.
@@ -26,16 +29,17 @@ _FILL_BLOCK = 256
 _STORE_BYTES = 16
 
 
-def pays(loop: loops.Loop, size: int) -> bool:
-    if len(loop.inputs) != 1 or len(loop.stored) != 1 or loop.summed or any(loop.per_row):
+def pays(loop: loops.Loop, size: int, row_length: int) -> bool:
+    if loop.per_row.count(False) != 1 or len(loop.stored) != 1 or loop.summed:
         return False
-    key, result = loop.inputs[0].dtype, loop.stored[0]
+    key, result = Lookup(loop).dtypes
     if key == BOOL or max(key.itemsize, result.itemsize) > 2 or loop.block * key.itemsize < 4:
         return False
-    insts = len(loop.hot.instructions) + _FLOAT8_STEPS * (
-        result in FLOAT8 and len(loop.hot.instructions) > 1
-    )
-    return size >= _USES_AN_ENTRY * 256**key.itemsize and insts > _LOOKUP_COST * 4 * loop.lanes
+    widens = result in FLOAT8 and any(x.name not in ("neg", "abs") for x in loop.hot.instructions)
+    insts = len(loop.hot.instructions) + _FLOAT8_STEPS * widens
+    cost = _SHUFFLE_STEPS / loop.isa.vector_bytes if Lookup(loop).shuffles else _LOOKUP_COST * 4
+    uses = row_length if any(loop.per_row) else size
+    return uses >= _USES_AN_ENTRY * 256**key.itemsize and insts > cost * loop.lanes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,40 +50,88 @@ class Lookup:
     def isa(self) -> InstructionSet:
         return self.loop.isa
 
+    @property
+    def position(self) -> int:
+        """Which of the loop's inputs is the key."""
+        return self.loop.per_row.index(False)
+
+    @property
+    def dtypes(self) -> tuple[np.dtype, np.dtype]:
+        """Of the key and of the result."""
+        return self.loop.inputs[self.position].dtype, self.loop.stored[0]
+
+    @property
+    def shuffles(self) -> bool:
+        return all(x.itemsize == 1 for x in self.dtypes)
+
+    @property
+    def block(self) -> int:
+        return self.isa.byte_shuffle[1] if self.shuffles else self.loop.block
+
     def generate(self) -> Module:
         module = Module()
         formula = self.loop.define(module, "formula")
         function = module.function(ROUTINE, 4)
-        key, result = unsigned(self.loop.inputs[0].dtype), unsigned(self.loop.stored[0])
-        table = function.zeros("table", 256**key.itemsize * result.itemsize)
-        filled = function.zeros("filled", 8)
-        with function.when(filled.atomic("add", 0).eq(0)):
-            _fill(function, formula, table, key, result)
-            filled.atomic("xchg", 1)
+        key, result = map(unsigned, self.dtypes)
+        nbytes, has_parameters = 256**key.itemsize * result.itemsize, any(self.loop.per_row)
+        table = function.allocate(nbytes) if has_parameters else function.zeros("table", nbytes)
+        if not has_parameters:
+            filled = function.zeros("filled", 8)
+            with function.when(filled.atomic("add", 0).eq(0)):
+                self._fill(formula, table)
+                filled.atomic("xchg", 1)
 
         first, rows, length, _ = function.arguments
-        cursors = first, first + ctypes.sizeof(Cursor)
         with function.loop(0, rows) as row:
-            source, target = (x[Cursor.address] + row * x[Cursor.row_stride] for x in cursors)
-            with function.loop(0, length, self.loop.block) as column:
+            cursors = self._cursors(first)
+            *parameters, target = (x[Cursor.address] + row * x[Cursor.row_stride] for x in cursors)
+            source = parameters.pop(self.position)
+            if has_parameters:
+                self._fill(formula, table, *parameters)
+            slices = _slices(table, self.block) if self.shuffles else []
+            with function.loop(0, length, self.block) as column:
                 start, end = source + column * key.itemsize, target + column * result.itemsize
-                loops.prefetch(start, self.loop.block * key.itemsize)
-                _look_up(table, start, end, self.loop.block, key, result)
+                loops.prefetch(start, self.block * key.itemsize)
+                if self.shuffles:
+                    end.store(_shuffled(slices, start.load(U8, self.block), self.isa))
+                else:
+                    _look_up(table, start, end, self.block, key, result)
         return module
 
+    def _cursors(self, first: Value) -> list[Value]:
+        return [first + i * ctypes.sizeof(Cursor) for i in range(len(self.loop.inputs) + 1)]
 
-def _fill(
-    function: Function, formula: Function, table: Value, key: np.dtype, result: np.dtype
-) -> None:
-    keys = function.allocate(_FILL_BLOCK * key.itemsize)
-    source = function.allocate(2 * ctypes.sizeof(Cursor))
-    target = source + ctypes.sizeof(Cursor)
-    source[Cursor.address], source[Cursor.row_stride], target[Cursor.row_stride] = keys, 0, 0
-    with function.loop(0, 256**key.itemsize, _FILL_BLOCK) as first:
-        with function.loop(0, _FILL_BLOCK) as i:
-            keys.store((first + i).cast(key), i)
-        target[Cursor.address] = table + first * result.itemsize
-        function.call(formula, source, 1, _FILL_BLOCK, 0)
+    def _fill(self, formula: Function, table: Value, *parameters: Value) -> None:
+        """Runs the formula on every key, with the parameters at these addresses."""
+        function, (key, result) = table.function, map(unsigned, self.dtypes)
+        keys = function.allocate(_FILL_BLOCK * key.itemsize)
+        cursors = self._cursors(function.allocate((len(parameters) + 2) * ctypes.sizeof(Cursor)))
+        with function.loop(0, 256**key.itemsize, _FILL_BLOCK) as first:
+            keys.store(function.lane_numbers(key, _FILL_BLOCK) + first.cast(key).splat(_FILL_BLOCK))
+            addresses = [*parameters, table + first * result.itemsize]
+            addresses.insert(self.position, keys)
+            for cursor, address in zip(cursors, addresses, strict=True):
+                cursor[Cursor.address], cursor[Cursor.row_stride] = address, 0
+            function.call(formula, cursors[0], 1, _FILL_BLOCK, 0)
+
+
+def _slices(table: Value, lanes: int) -> list[Value]:
+    """Each 16 entries of a table of bytes, repeated to fill a vector."""
+    picks = [i % 16 for i in range(lanes)]
+    return [table.load(U8, 16, first).shuffle(picks) for first in range(0, 256, 16)]
+
+
+def _shuffled(slices: list[Value], keys: Value, isa: InstructionSet) -> Value:
+    """Shuffles every slice by the keys' lower four bits, and selects by the upper four."""
+    intrinsic, lanes = isa.byte_shuffle
+    lower, is_set = keys & 15, {n: (keys & 16 * n).ne(0) for n in (1, 2, 4, 8)}
+
+    def among(some: list[Value]) -> Value:
+        if not (half := len(some) // 2):
+            return keys.function.call(intrinsic, some[0], lower, result=U8, lanes=lanes)
+        return is_set[half].select(among(some[half:]), among(some[:half]))
+
+    return among(slices)
 
 
 def _look_up(

@@ -15,7 +15,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_elemwise.cpu import lookup, loops, rows
-from jax_elemwise.cpu.compiler import Routine
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir import axes, spec
 
@@ -58,13 +57,13 @@ class TiledNest:
     reducing: rows.Rows | None = None
 
     @property
-    def routine(self) -> Routine:
+    def routine(self) -> rows.Rows | lookup.Lookup | loops.Loop:
         return self.reducing or (lookup.Lookup(self.loop) if self.looks_up else self.loop)
 
     @property
     def block(self) -> int:
         """The elements that the routine takes at a time."""
-        return (self.reducing or self.loop).block
+        return self.routine.block
 
     @property
     def size(self) -> int:
@@ -72,7 +71,8 @@ class TiledNest:
 
     @property
     def looks_up(self) -> bool:
-        return not self.reducing and lookup.pays(self.loop, self.size)
+        row_length = math.prod(self.tile[: self.width])
+        return not self.reducing and lookup.pays(self.loop, self.size, row_length)
 
     @property
     def tile_counts(self) -> list[int]:
@@ -82,7 +82,7 @@ class TiledNest:
     def has_tails(self) -> bool:
         """Whether a row of some tile ends inside a block of the compute loop."""
         lengths = (math.prod(x[: self.width]) for x in (self.tile, self.extents))
-        return not self.reducing and any(n % self.loop.block for n in lengths)
+        return not self.reducing and any(n % self.block for n in lengths)
 
 
 def nests(kernel: spec.Kernel, isa: InstructionSet) -> list[TiledNest]:

@@ -75,6 +75,9 @@ def cases():
 
     kernels += cpu_kernels.described(others, np.zeros((70, 43), np.float32))
     kernels += cpu_kernels.described(je.mish, np.zeros(2**18 + 5, jnp.bfloat16))  # a table
+    kernels += cpu_kernels.described(je.mish, np.zeros(5003, jnp.float8_e4m3fn))  # one of bytes
+    per_channel = je.QuantizedArray(np.zeros((3, 1100), np.int8), np.ones((3, 1), np.float32), 0)
+    kernels += cpu_kernels.described(je.quantized(je.tanh, 0.01, 0, jnp.int8), per_channel)
     for function in (rows_test.layer_norm, rows_test.with_statistics):
         passes = rows_test.both_passes(je.fuse(lambda *xs: function(*xs)))
         kernels += cpu_kernels.described(passes, *rows_test.arguments((35, 70), "bfloat16"))

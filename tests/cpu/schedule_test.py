@@ -125,7 +125,7 @@ class ScheduleTest(parameterized.TestCase):
         kernel = kernel_of([x], [(x.size, F32)], nest, aliases=((0, 0),))
         self.assert_gives(kernel, [x], np.where(x > 1000, 64, x + 1))
 
-    @parameterized.parameters((BF16, BF16), (BF16, I8), (I8, BF16), (E4M3, E4M3))
+    @parameterized.parameters((BF16, BF16), (BF16, I8), (I8, BF16), (I8, I8), (E4M3, E4M3))
     def test_a_table_gives_the_bits_of_its_formula(self, key, result):
         def long(x):
             return jnp.sin(jnp.exp(jnp.sin(x.astype(F32))) * 9).astype(F32) * 100
@@ -138,6 +138,23 @@ class ScheduleTest(parameterized.TestCase):
             self.assertEqual(schedule.nests(kernel, cpu_kernels.HOST)[0].looks_up, x is not every)
             found.append(cpu_kernels.run(kernel, [x])[0].view(f"u{result.itemsize}"))
         np.testing.assert_array_equal(found[1], np.resize(found[0], found[1].size))
+
+    @parameterized.parameters(I8, BF16)
+    def test_each_row_has_a_table_for_its_own_parameters(self, result):
+        def long(scale, x, shift):
+            return (jnp.sin(jnp.exp(jnp.sin(x * scale)) + shift) * 100).astype(result)
+
+        formula, found = traced(long, F32, I8, F32), []
+        scales, shift = np.float32([0.03, 0.5, -1.25, 0.03, 7]), np.float32([2])
+        for length in (256, 5 * 256 + 3):
+            x = np.tile(np.arange(length).astype(I8), (5, 1))
+            whole = View(0, (length, 1))
+            reads = (View(0, (1, 0)), View(1, whole.strides), View(2, (0, 0)))
+            nest = LoopNest(x.shape, formula, reads, (whole,))
+            kernel = kernel_of([scales, x, shift], [(x.size, result)], nest)
+            self.assertEqual(schedule.nests(kernel, cpu_kernels.HOST)[0].looks_up, length > 256)
+            found.append(cpu_kernels.run(kernel, [scales, x, shift])[0].reshape(x.shape))
+        np.testing.assert_array_equal(found[1], found[0][:, np.arange(found[1].shape[1]) % 256])
 
     def test_offsets_past_2_to_the_32(self):
         """Only the pages that are touched take memory."""

@@ -19,7 +19,7 @@ from jax_elemwise.cpu import builder, compiler, isa, plan, runtime
 HOST = isa.for_host()
 # The schedule and vectors of AVX-512, which LLVM splits into instructions that this host has.
 WIDE = dataclasses.replace(
-    isa.AVX512, architecture=HOST.architecture, model=HOST.model, flush_bits=HOST.flush_bits
+    HOST, name="avx512", vector_bytes=isa.AVX512.vector_bytes, ieee_extrema=False
 )
 _LIBC = ctypes.CDLL(None)
 _PAGE = mmap.PAGESIZE
