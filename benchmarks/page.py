@@ -6,9 +6,11 @@ import statistics
 from collections.abc import Collection, Iterator
 
 from benchmarks import chart, report
+from benchmarks.cpu import summary
 from benchmarks.results import BadFile, Results, Row
 
 _NO_TIMINGS = "<!-- gpu -->\nNot measured."
+_LISTED_OPS = 20
 
 
 def publish(results: Results, docs: pathlib.Path, full_set: Collection[str] = ()) -> None:
@@ -44,7 +46,10 @@ def _section(results: Results, full_set: Collection[str]) -> Iterator[str]:
     if missing := sum(key not in results.rows for key in full_set):
         yield f"**This run lacks {missing} of the {len(full_set)} cases.**"
     yield f"{report.MEANING[mode]}\n"
-    yield from (f"- {line}." for line in report.summary(mode, rows) if not line.startswith(" "))
+    if mode == "cpu":
+        yield from (*summary.table(rows), "")
+    lines = summary.findings(rows) if mode == "cpu" else report.summary(mode, rows)
+    yield from (f"- {line}." for line in lines if not line.startswith(" "))
 
     groups: dict[str, list[float]] = {}
     for key, ratio in found.items():
@@ -91,10 +96,11 @@ def _lost_ops(mode: str, rows: list[Row]) -> Iterator[str]:
     if not lost:
         yield f"\nNo case is over {limit} times {rival}'s figure."
         return
-    yield f"\nThe worst case of each op that has any over {limit} times {rival}'s figure:\n"
+    cut = f", for the worst {_LISTED_OPS} of {len(lost)}" * (len(lost) > _LISTED_OPS)
+    yield f"\nThe worst case of each op that has any over {limit} times {rival}'s figure{cut}:\n"
     yield f"| Case | Ours | {'Best peer' if mode == 'cpu' else 'XLA'} | Such cases |"
     yield "|---|---|---|---|"
-    for worst, *others in lost.values():
+    for worst, *others in list(lost.values())[:_LISTED_OPS]:
         # The host's cases run on tiny operands, not those of their ids.
         label, figures = worst.name if mode == "host" else worst.id, worst.figures
         figure, peer = min((figures[name], name) for name in peers if figures.get(name))

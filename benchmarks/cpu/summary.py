@@ -56,16 +56,41 @@ def speedups(rows: Sequence[Row], column: str, rivals: Sequence[str]) -> dict[st
     }
 
 
+def _ratios(members: Sequence[Row], column: str) -> dict[str, dict[str, float]]:
+    """The column's speed-ups over each rival that ran."""
+    ratios = {name: speedups(members, column, rivals) for name, rivals in _RIVALS.items()}
+    if column == "eager" and (like_for_like := speedups(members, column, ["xla eager"])):
+        ratios = {"eager JAX": like_for_like}
+    elif ratios["the best peer"] == ratios["JAX"]:
+        del ratios["the best peer"]
+    return {name: found for name, found in ratios.items() if found}
+
+
+def table(rows: Sequence[Row]) -> Iterator[str]:
+    """The means of `lines`, in Markdown."""
+    yield "Speed-ups as geometric means, with the worst case in brackets:\n"
+    yield f"| Cases | Call | Over {' | Over '.join(_RIVALS)} | Share of the fastest copy |"
+    yield "|---" * (len(_RIVALS) + 3) + "|"
+    for title, members in sections(rows):
+        for column, manner in OURS.items():
+            if not (ratios := _ratios(members, column)):
+                continue
+            by_rival = {name.removeprefix("eager "): x.values() for name, x in ratios.items()}
+            cells = [
+                f"{statistics.geometric_mean(found):.2f} ({min(found):.2f})" if found else ""
+                for found in map(by_rival.get, _RIVALS)
+            ]
+            shares = speedups(members, column, ["copy"]).values()
+            cells.append(f"{statistics.geometric_mean(shares):.0%}" if shares else "")
+            count = max(map(len, by_rival.values()))
+            yield f"| {title} ({count}) | {manner} | {' | '.join(cells)} |"
+
+
 def lines(rows: Sequence[Row]) -> Iterator[str]:
     """Findings, each followed by indented lines for its worst cases."""
     for title, members in sections(rows):
         for column, manner in OURS.items():
-            ratios = {name: speedups(members, column, rivals) for name, rivals in _RIVALS.items()}
-            if column == "eager" and (like_for_like := speedups(members, column, ["xla eager"])):
-                ratios = {"eager JAX": like_for_like}
-            elif ratios["the best peer"] == ratios["JAX"]:
-                del ratios["the best peer"]
-            if not (ratios := {name: found for name, found in ratios.items() if found}):
+            if not (ratios := _ratios(members, column)):
                 continue
             parts = (
                 f"{statistics.geometric_mean(found.values()):.2f} times {name}"
@@ -85,6 +110,11 @@ def lines(rows: Sequence[Row]) -> Iterator[str]:
             if found
         ]:
             yield f"{title}, share of the fastest copy's speed: {', '.join(cells)}"
+    yield from findings(rows)
+
+
+def findings(rows: Sequence[Row]) -> Iterator[str]:
+    """What a run shows beside the means of its sets."""
     yield from _targets(rows)
     yield from _growth(rows)
     yield from _first_calls(rows)
