@@ -59,9 +59,14 @@ def sparse_sigmoid(x: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(lambda x, dtype: jnp.where(abs(x) >= 1, x > 0, (x + 1) * 0.5))
 def sparse_plus(x: Array, dtype: np.dtype) -> Array:
-    # A GPU's float64 `mad` would have to load a second constant for each element.
-    half = mad(x, 0.5, 0.5) if x.dtype == np.float32 else (x + 1) * 0.5
-    return jnp.where(x <= -1, 0, jnp.where(x >= 1, x, lax.square(half)))
+    general = jnp.where(x <= -1, 0, jnp.where(x >= 1, x, lax.square(mad(x, 0.5, 0.5))))
+    if x.dtype == np.float32:
+        return general
+    # A GPU selects half a float64 at a time. This sum is max((x + 1) / 2, 0), with no selection.
+    quarter = mad(x, 0.25, 0.25)
+    curved = lax.square(quarter + abs(quarter))
+    short = rare(x == -np.inf, cold=general, hot=jnp.where(x >= 1, x, curved))
+    return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=short, otherwise=general)
 
 
 def _soft_sign_curvature(x: Array, dtype: np.dtype) -> Array:

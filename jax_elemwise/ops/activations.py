@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,39 +17,28 @@ from jax_elemwise.formulas import gelu as gelu_forms
 from jax_elemwise.formulas.derivatives import Formula, with_tangents
 from jax_elemwise.formulas.precision import is_float, widen
 from jax_elemwise.ir import intrinsics
-from jax_elemwise.ops.define import as_array, elementwise, floating, op, real_operand
-
-
-def _is_literal(parameter: Any) -> TypeGuard[float]:
-    """A parameter that the caller gives is traced, so only a default is still a Python number."""
-    return type(parameter) in (int, float)
+from jax_elemwise.ops.define import (
+    as_array,
+    elementwise,
+    floating,
+    is_literal,
+    op,
+    real_operand,
+    with_options,
+)
 
 
 def _with_parameter(
     name: str, formula: Formula, x: ArrayLike, parameter: ArrayLike, like: Formula
 ) -> Array:
     """As `floating`. A default becomes a constant of the formula instead of an operand."""
-    if not _is_literal(parameter):
+    if not is_literal(parameter):
         return floating(name, formula, x, parameter, like=like)
 
     def fixed(x: Array, dtype: np.dtype) -> Array:
         return formula(x, jnp.full_like(x, parameter), dtype=dtype)
 
     return floating(name, fixed, x, like=lambda x: like(x, parameter))
-
-
-def _with_options(
-    name: str, formula: Formula, x: ArrayLike, like: Formula | None = None, **options: Any
-) -> Array:
-    """As `elementwise`, for functions `f(x, **options)`. Defaults and `None` are not operands."""
-    given = {k: v for k, v in options.items() if v is not None and not _is_literal(v)}
-
-    def positional(function: Formula) -> Formula:
-        return lambda x, *values: function(x, **options | dict(zip(given, values, strict=True)))
-
-    return elementwise(
-        name, positional(formula), x, *given.values(), like=positional(like or formula)
-    )
 
 
 @op()
@@ -79,7 +68,7 @@ def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 1e-2) -> Array:
     >>> je.leaky_relu(jnp.array([-2.0, 3.0]), 0.25)
     Array([-0.5,  3. ], dtype=float32)
     """
-    return _with_options("leaky_relu", original_nn.leaky_relu, x, negative_slope=negative_slope)
+    return with_options("leaky_relu", original_nn.leaky_relu, x, negative_slope=negative_slope)
 
 
 @op("axis")
@@ -135,7 +124,7 @@ def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     Array([-0.5,  0. ,  2. ], dtype=float32)
     """
     # With the default alpha it is elu, whose formula has no quotient.
-    formula = exponential_units.elu if _is_literal(alpha) and alpha == 1 else exponential_units.celu
+    formula = exponential_units.elu if is_literal(alpha) and alpha == 1 else exponential_units.celu
     return _with_parameter("celu", formula, x, alpha, original_nn.celu)
 
 
@@ -223,7 +212,7 @@ def softplus(x: ArrayLike, *, beta: ArrayLike = 1, threshold: ArrayLike | None =
     >>> je.softplus(jnp.array([0.0, 3.0], jnp.float16), beta=2.0, threshold=5.0)
     Array([0.3467, 3.    ], dtype=float16)
     """
-    plain = _is_literal(beta) and beta == 1
+    plain = is_literal(beta) and beta == 1
 
     def like(x: Array, beta: Any, threshold: Any) -> Array:
         y = original_nn.softplus(x) if plain else original_nn.softplus(beta * x) / beta
@@ -241,7 +230,7 @@ def softplus(x: ArrayLike, *, beta: ArrayLike = 1, threshold: ArrayLike | None =
             y = jnp.where(scaled > _unrounded(threshold, x.dtype), x, y)
         return intrinsics.recast(y, dtype)
 
-    return _with_options("softplus", formula, x, like, beta=beta, threshold=threshold)
+    return with_options("softplus", formula, x, like, beta=beta, threshold=threshold)
 
 
 def _unrounded(parameter: ArrayLike, dtype: np.dtype) -> Array:
@@ -334,7 +323,7 @@ def hard_tanh(x: ArrayLike, *, min_val: ArrayLike = -1, max_val: ArrayLike = 1) 
 
     # The default bounds are in order, so x itself can be compared: in bfloat16 on a CPU that is far
     # faster than comparing `raised`.
-    defaults = _is_literal(min_val) and _is_literal(max_val) and min_val <= max_val
+    defaults = is_literal(min_val) and is_literal(max_val) and min_val <= max_val
 
     def like(x: Array, min_val: Any, max_val: Any) -> Array:
         raised = jnp.where(x < min_val, min_val, x)
@@ -343,7 +332,7 @@ def hard_tanh(x: ArrayLike, *, min_val: ArrayLike = -1, max_val: ArrayLike = 1) 
     def formula(x: Array, min_val: Any, max_val: Any) -> Array:
         return ordering.bounded(like, x, min_val, max_val)
 
-    return _with_options("hard_tanh", formula, x, like, min_val=min_val, max_val=max_val)
+    return with_options("hard_tanh", formula, x, like, min_val=min_val, max_val=max_val)
 
 
 @op()

@@ -11,8 +11,10 @@ from jax_elemwise._jax import compat
 from jax_elemwise.formulas import ordering
 from jax_elemwise.formulas.derivatives import Formula
 from jax_elemwise.formulas.precision import is_float, working
+from jax_elemwise.formulas.significands import bits_of
 from jax_elemwise.ir.features import Feature, if_feature
-from jax_elemwise.ops.define import as_array, elementwise, op
+from jax_elemwise.ir.intrinsics import rare
+from jax_elemwise.ops.define import as_array, elementwise, op, with_options
 
 
 def _compare(relation: Formula, x: ArrayLike, y: ArrayLike) -> Array:
@@ -106,7 +108,7 @@ def isclose(
         wide = working(common)
         # A Python float takes the dtype of the array, as in a comparison.
         x, y = (v.astype(common) if is_float(v) else v for v in (a, b))
-        size, rtol, atol = (compat.convert(v, wide) for v in (y, rtol, atol))
+        size, rtol, atol = (compat.convert(jnp.asarray(v), wide) for v in (y, rtol, atol))
         if is_float(x) and is_float(y):  # scaled where their difference could be flushed
             x = compat.convert(x, wide)
             prescale = jnp.where(abs(x) + abs(size) < 2.0**-60, 2.0**60, jnp.ones_like(x))
@@ -115,12 +117,18 @@ def isclose(
                 for v in (x, size, atol)
             )
             y = size
-        near = jnp.isfinite(size) & (ordering.distance(x, y, wide) <= atol + rtol * abs(size))
-        same = ordering.compared(jnp.equal, a, b)
-        return near | same | (jnp.isnan(a) & jnp.isnan(b)) if equal_nan else near | same
+        tolerance = atol + rtol * abs(size)
+        near = ordering.distance(x, y, wide) <= tolerance
+        close = jnp.isfinite(size) & near | ordering.compared(jnp.equal, a, b)
+        if wide == jnp.float64:  # equal numbers are near if the tolerance is finite and positive
+            unusual = ((bits_of(rtol) | bits_of(atol)) < 0) | ~(tolerance < jnp.inf)
+            short = rare(unusual, cold=close, hot=near)
+            close = if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=short, otherwise=close)
+        return close | (jnp.isnan(a) & jnp.isnan(b)) if equal_nan else close
 
     like = functools.partial(jnp.isclose, equal_nan=equal_nan)
-    return elementwise("isclose", formula, a, b, rtol, atol, like=like)
+    b = as_array("isclose", b, 1)
+    return with_options("isclose", formula, a, like, b=b, rtol=rtol, atol=atol)
 
 
 @op()

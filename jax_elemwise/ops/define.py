@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeGuard, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -114,6 +114,25 @@ def promoted(name: str, formula: Formula, *operands: Any, like: Formula) -> Any:
 def by_order(name: str, like: Formula, *operands: Any) -> Array:
     """As `elementwise`, for a function that selects by order. No operand wraps around."""
     return elementwise(name, functools.partial(ordering.bounded, like), *operands, like=like)
+
+
+def is_literal(parameter: Any) -> TypeGuard[float]:
+    """A parameter that the caller gives is traced, so only a default is still a Python number."""
+    return type(parameter) in (int, float)
+
+
+def with_options(
+    name: str, formula: Formula, x: Any, like: Formula | None = None, **options: Any
+) -> Array:
+    """As `elementwise`, for functions `f(x, **options)`. Defaults and `None` are not operands."""
+    given = {k: v for k, v in options.items() if v is not None and not is_literal(v)}
+
+    def positional(function: Formula) -> Formula:
+        return lambda x, *values: function(x, **options | dict(zip(given, values, strict=True)))
+
+    return elementwise(
+        name, positional(formula), x, *given.values(), like=positional(like or formula)
+    )
 
 
 def _apply(

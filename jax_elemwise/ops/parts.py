@@ -69,7 +69,8 @@ def modf(x: ArrayLike, /, out: None = None) -> tuple[Array, Array]:
 
 @with_tangents(lambda tangent, x: tangent)
 def _fraction(x: Array) -> Array:
-    return copysign(jnp.where(jnp.isinf(x), 0, x - intrinsics.truncate(x)), x)
+    size = intrinsics.rare(jnp.isinf(x), cold=jnp.zeros_like(x), hot=x - intrinsics.truncate(x))
+    return copysign(size, x)
 
 
 @with_derivatives(None)

@@ -94,6 +94,14 @@ class ClosenessTest(parameterized.TestCase):
         with operands.backend(backend):
             self.assertEqual(je.isclose(a, b, 0, 2).tolist(), [True, False, True])
 
+    @parameterized.parameters(*BACKENDS)
+    def test_equal_float64_numbers_are_close_at_any_tolerance(self, backend):
+        x, odd = np.array([1, 1, np.inf, 2]), np.array([1, 1.5, np.inf, -np.inf])
+        with operands.backend(backend), jax.enable_x64():
+            for y, want in ((odd, [1, 0, 1, 0]), (np.array([1, 1.5, 0, 2]), [1, 0, 0, 1])):
+                for options in ({}, {"atol": -1.0}, {"rtol": -1.0}, {"rtol": 0}, {"atol": np.nan}):
+                    self.assertEqual(je.isclose(x, y, **options).tolist(), want, options)
+
     def test_special_values_and_tolerances_are_numpy_s(self):
         a, b = ulps.combinations(
             np.float32([0, 1e-9, 1, 1.000005, 1.1, np.inf, -np.inf, np.nan]), 2

@@ -189,12 +189,17 @@ class BesideXlaTest(parameterized.TestCase):
             (je.expit, jax.scipy.special.expit, "float32"),
             (je.log1mexp, jax.nn.log1mexp, "float64"),
             (je.frexp, jnp.frexp, "float64"),
+            (je.modf, jnp.modf, "float64"),
+            (je.entr, jax.scipy.special.entr, "float64"),
+            (je.sparse_plus, jax.nn.sparse_plus, "float64"),
+            (je.xlog1py, jax.scipy.special.xlog1py, "float64", 2),
+            (je.isclose, jnp.isclose, "float64", 2),
         ]
         * harness.FULL,
     )
-    def test_takes_no_more_instructions_per_byte(self, ours, original, dtype):
+    def test_takes_no_more_instructions_per_byte(self, ours, original, dtype, arity=1):
         x = jax.ShapeDtypeStruct(SHAPE, jnp.dtype(dtype))
-        paths = (build(function, x).hot for function in (ours, original))
+        paths = (build(function, *[x] * arity).hot for function in (ours, original))
         self.assertLessEqual(*(path.count() / path.stored_bytes for path in paths))
 
     def test_dropout_compares_the_bits_of_its_draws(self):

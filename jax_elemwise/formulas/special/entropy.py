@@ -18,12 +18,12 @@ from jax_elemwise.ir.intrinsics import rare
 
 @with_derivatives(lambda x, y, dtype: precise_log1p(y), lambda x, y, dtype: x / (1 + y))
 def xlog1py(x: Array, y: Array, dtype: np.dtype) -> Array:
-    return jnp.where((x == 0) & ~jnp.isnan(y), 0, x * precise_log1p(y))
+    return rare(jnp.isnan(y), cold=y, hot=jnp.where(x == 0, 0, x * precise_log1p(y)))
 
 
 @with_derivatives(lambda x, dtype: jnp.where(x < 0, 0, -1 - log(x, dtype=x.dtype)))
 def entr(x: Array, dtype: np.dtype) -> Array:
-    return jnp.where(x < 0, -np.inf, jnp.where(x == 0, 0, -x * log(x, dtype=dtype)))
+    return jnp.where(x <= 0, jnp.where(x < 0, -np.inf, jnp.zeros_like(x)), -x * log(x, dtype=dtype))
 
 
 @with_derivatives(lambda x, y: 1 / x, lambda x, y: -1 / y)
