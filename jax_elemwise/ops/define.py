@@ -18,6 +18,8 @@ from jax_elemwise.ir import dtypes, intrinsics, program
 
 P = ParamSpec("P")
 T = TypeVar("T")
+# Built once: making a union takes a tenth as long as a whole eager call.
+_OPERAND_TYPES = (Array, np.ndarray, np.generic, bool, int, float, complex)
 
 
 def op(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -157,7 +159,7 @@ def _apply(
 
 def operand(name: str, x: Any, position: int = 0) -> Any:
     """Checks an argument, and follows `__jax_array__`. It launches nothing."""
-    if isinstance(x, Array | np.ndarray | np.generic | bool | int | float | complex):
+    if isinstance(x, _OPERAND_TYPES):
         return x
     if getattr(x, "__jax_array__", None) is not None:
         return x.__jax_array__()
