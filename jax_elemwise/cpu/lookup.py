@@ -83,7 +83,7 @@ class Lookup:
 
         first, rows, length, _ = function.arguments
         with function.loop(0, rows) as row:
-            cursors = self._cursors(first)
+            cursors = self.loop.cursors(first)
             *parameters, target = (x[Cursor.address] + row * x[Cursor.row_stride] for x in cursors)
             source = parameters.pop(self.position)
             if has_parameters:
@@ -98,14 +98,13 @@ class Lookup:
                     _look_up(table, start, end, self.block, key, result)
         return module
 
-    def _cursors(self, first: Value) -> list[Value]:
-        return [first + i * ctypes.sizeof(Cursor) for i in range(len(self.loop.inputs) + 1)]
-
     def _fill(self, formula: Function, table: Value, *parameters: Value) -> None:
         """Runs the formula on every key, with the parameters at these addresses."""
         function, (key, result) = table.function, map(unsigned, self.dtypes)
         keys = function.allocate(_FILL_BLOCK * key.itemsize)
-        cursors = self._cursors(function.allocate((len(parameters) + 2) * ctypes.sizeof(Cursor)))
+        cursors = self.loop.cursors(
+            function.allocate((len(parameters) + 2) * ctypes.sizeof(Cursor))
+        )
         with function.loop(0, 256**key.itemsize, _FILL_BLOCK) as first:
             keys.store(function.lane_numbers(key, _FILL_BLOCK) + first.cast(key).splat(_FILL_BLOCK))
             addresses = [*parameters, table + first * result.itemsize]

@@ -92,6 +92,11 @@ class Loop:
         """The elements of one iteration."""
         return self.lanes * self.unroll
 
+    def cursors(self, first: Value) -> list[Value]:
+        """The address of each access's `Cursor`: the inputs', then the results'."""
+        count = len(self.inputs) + len(self.stored)
+        return [first + i * ctypes.sizeof(Cursor) for i in range(count)]
+
     def generate(self) -> Module:
         module = Module()
         self.define(module, ROUTINE)
@@ -150,9 +155,7 @@ class _Generator:
     def run(self) -> None:
         loop, function = self._loop, self._function
         first, rows, length, may_stream = function.arguments
-        count = len(loop.inputs) + len(loop.stored)
-        cursors = [first + i * ctypes.sizeof(Cursor) for i in range(count)]
-        starts = [(x[Cursor.address], x[Cursor.row_stride]) for x in cursors]
+        starts = [(x[Cursor.address], x[Cursor.row_stride]) for x in loop.cursors(first)]
         self._clear_totals(length)
         with function.loop(0, rows) as row:
             addresses = [start + row * stride for start, stride in starts]

@@ -18,7 +18,7 @@ from jax_elemwise.ir import dtypes, intrinsics, program
 
 P = ParamSpec("P")
 T = TypeVar("T")
-# Built once: making a union takes a tenth as long as a whole eager call.
+# Built once: making a union on each call slows small eager calls.
 _OPERAND_TYPES = (Array, np.ndarray, np.generic, bool, int, float, complex)
 
 

@@ -13,7 +13,8 @@ from jax_elemwise.formulas.precision import is_low_precision
 from jax_elemwise.formulas.scaled_exponentials import LN2
 from jax_elemwise.formulas.significands import copysign
 from jax_elemwise.formulas.vector import logarithms as vector
-from jax_elemwise.ir.features import Feature, if_feature, variant
+from jax_elemwise.formulas.vector import on_vector_unit
+from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import rare
 
 
@@ -22,12 +23,14 @@ def xlog1py(x: Array, y: Array, dtype: np.dtype) -> Array:
     return rare(jnp.isnan(y), cold=y, hot=jnp.where(x == 0, 0, x * precise_log1p(y)))
 
 
+@on_vector_unit(vector.times_log)
+def _times_log(x: Array, dtype: np.dtype) -> Array:
+    return x * log(x, dtype=dtype)
+
+
 @with_derivatives(lambda x, dtype: jnp.where(x < 0, 0, -1 - log(x, dtype=x.dtype)))
 def entr(x: Array, dtype: np.dtype) -> Array:
-    product = x * log(x, dtype=dtype)
-    if x.dtype == np.float64:
-        own = variant(Feature.FAST_DIVISION, vector.double_times_log, x, otherwise=product)
-        product = if_feature(Feature.FMA, then=own, otherwise=product)
+    product = _times_log(x, dtype=dtype)
     return jnp.where(x <= 0, jnp.where(x < 0, -np.inf, jnp.zeros_like(x)), -product)
 
 

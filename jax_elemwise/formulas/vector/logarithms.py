@@ -83,13 +83,16 @@ def log(x: Array, size: int) -> Array:
     return _completed(x, _natural(*reduced(x), fits.LOG[size]))
 
 
-def double_times_log(x: Array) -> Array:
-    """x log(x) in float64, without rounding the logarithm. A tiny x would flush its low part."""
+def times_log(x: Array, size: int) -> Array:
+    """x log(x). In float64 the logarithm is not rounded, unless x would flush its low part."""
+    plain = x * log(x, size)
+    if size < 8:
+        return plain
     (k, f), (high, low) = reduced(x), ln2_parts(x)
     head = mad(k, high, f)
     rest = (mad(k, high, -head) + f) + _double_tail(f, fits.LOG[8], k * low)
     extreme = ~((x > 2.0**-900) & (x < 2.0**1000))
-    return rare(extreme, cold=x * log(x, 8), hot=mad(x, head, x * rest))
+    return rare(extreme, cold=plain, hot=mad(x, head, x * rest))
 
 
 def _in_base(x: Array, size: int, log_of_base: Fraction) -> Array:
