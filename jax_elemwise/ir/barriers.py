@@ -1,6 +1,6 @@
 """Operations that change no value, and that XLA's simplifier cannot see through.
 
-XLA fuses them as it does any cheap operation, and LLVM compiles them to nothing.
+XLA fuses them as it does any cheap operation, and LLVM compiles all but one to nothing.
 `lax.optimization_barrier` would end a fusion.
 """
 
@@ -21,6 +21,13 @@ def through_bits(x: Array, scope: int = 0) -> Array:
     bits = lax.bitcast_convert_type(x, np.dtype(f"u{x.dtype.itemsize}"))
     unused = lax.full_like(bits, scope % 256**x.dtype.itemsize)
     return lax.bitcast_convert_type(lax.select(never(x), unused, bits), x.dtype)
+
+
+def through_sum(x: Array) -> Array:
+    """Returns the float `x`, in two instructions. LLVM cannot contract its product with a sum."""
+    unsigned = np.dtype(f"u{x.dtype.itemsize}")
+    sign = lax.bitcast_convert_type(x, unsigned) & np.array(-0.0, x.dtype).view(unsigned)
+    return through_rounding(x + lax.bitcast_convert_type(sign, x.dtype))
 
 
 def tied(x: Array, y: Array) -> tuple[Array, Array]:

@@ -8,6 +8,9 @@ around it. Its rewrites are of two kinds:
 - The others match a constant or broadcast operand: `x + 0` becomes `x`, and `x / c` becomes
   `x * (1 / c)`. A barrier on a constant is folded away. So such operands are *tied*: each is made
   to depend on the other, and is then constant only if the whole operation can be folded.
+
+Those barriers are gone when LLVM contracts products with sums. It would give the `1 + y` of a
+formula the caller's unrounded `a * b`, so an operand that reaches a sum is rounded by force.
 """
 
 import collections
@@ -38,12 +41,14 @@ class Placement:
     """The values that pass through a barrier, and those whose operands are tied.
 
     One of `intermediates` does so before it is read, and one of `outputs` as it leaves.
+    `terms` has each sum, with an operand that could be the caller's product.
     """
 
     inputs: frozenset[Operand] = frozenset()
     intermediates: frozenset[Operand] = frozenset()
     outputs: frozenset[Operand] = frozenset()
     tied: frozenset[Operand] = frozenset()
+    terms: frozenset[tuple[Operand, Operand]] = frozenset()
 
 
 def is_plain(code: BasicBlock) -> bool:
@@ -61,6 +66,7 @@ def place(code: BasicBlock) -> Placement:
         intermediates=frozenset(inst.result for inst in rounding if graph.needs_barrier(inst)),
         outputs=frozenset(inst.result for inst in rounding) & frozenset(code.outputs),
         tied=frozenset(inst.result for inst in rounding if graph.needs_tie(inst)),
+        terms=frozenset((inst.result, x) for inst in rounding for x in graph.exposed_terms(inst)),
     )
 
 
@@ -143,6 +149,21 @@ class _Graph:
         if inst.name == user.name == "mul":
             return _changes_base(inst.operands[1], other)
         return False
+
+    def exposed_terms(self, inst: Instruction) -> list[Operand]:
+        """The terms of a sum that are an input, which LLVM sees through a negation or a select.
+
+        Beside a product of the formula's own, LLVM contracts that one, as it has fewer users.
+        """
+
+        def is_input(x: Operand) -> bool:
+            if self._defining_op(x) in ("neg", *_SELECTIONS):
+                return any(map(is_input, filter(_is_float, self._definitions[x].operands)))
+            return not (isinstance(x, Constant) or x in self._definitions)
+
+        if inst.name not in _SUMS or "mul" in map(self._defining_op, inst.operands):
+            return []
+        return [x for x in inst.operands if x.dtype.itemsize >= 4 and is_input(x)]
 
     def needs_tie(self, inst: Instruction) -> bool:
         """Whether XLA could see a constant or broadcast divisor, or a term that is zero."""

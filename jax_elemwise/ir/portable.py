@@ -96,7 +96,11 @@ def _run(
         return operand.value if isinstance(operand, basic_block.Constant) else values[operand]
 
     for inst in code.instructions:
-        operands, tied = [read(x) for x in inst.operands], inst.result in placed.tied
+        operands = [
+            barriers.through_sum(read(x)) if (inst.result, x) in placed.terms else read(x)
+            for x in inst.operands
+        ]
+        tied = inst.result in placed.tied
         if tied or inst.primitive in intrinsics.PORTABLE or inst.name in _EQUAL_SHAPES:
             operands = list(jnp.broadcast_arrays(*operands))
         operands = list(compat.match_varying(*operands))

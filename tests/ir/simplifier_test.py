@@ -39,6 +39,8 @@ KNOWN = {
     "huge_constant": (1e30, lambda: je.squareplus(np.float32(1e30))),
     "log_of_power": (np.nan, lambda x: je.log(je.power(x, x)), -1.5),
     "overflow_after_a_product": (np.inf, lambda x: jax.grad(je.exp2)(x * x), 3600.0),
+    # The square is 1 - 2^-12 + 2^-26, which rounds to 1 - 2^-12.
+    "rounded_product": (4096, lambda x: jax.grad(je.log1p)(-x * x), 1 - 2.0**-13),
 }
 
 ROWS = [row for row in (*TABLE, *PARAMETRIC) if row.operands.lstrip("b")[0] in "fna"]
@@ -46,7 +48,7 @@ ROWS = [row for row in (*TABLE, *PARAMETRIC) if row.operands.lstrip("b")[0] in "
 _SUMS_AND_PRODUCTS = ("positive", "negative", "add", "subtract", "multiply")
 PLAIN = {
     "value": (*_SUMS_AND_PRODUCTS, "square", "divide", "reciprocal", "sqrt"),
-    "gradient": _SUMS_AND_PRODUCTS,
+    "gradient": (*_SUMS_AND_PRODUCTS, "fma", "linear"),
 }
 KINDS = {"value": surroundings.value_of, "gradient": surroundings.gradient_of}
 # float32 and float64 formulas are the longest, and scale by the largest constants.
