@@ -29,6 +29,7 @@ from jax_elemwise._jax import compat
 from jax_elemwise.ir import barriers
 from jax_elemwise.ir.basic_block import BasicBlock, Dialect, Var
 from jax_elemwise.ir.features import Feature
+from jax_elemwise.ir.intrinsics import rare_p
 from jax_elemwise.ir.program import Program
 
 # The exponent and mantissa bits of a marker's rounding. Each is at least `_KEY_BASE`.
@@ -77,9 +78,13 @@ class Plan:
 
 
 def plan(program: Program, portable: BasicBlock) -> Plan:
-    """Nothing is marked if a kernel would run the same instructions as `portable`."""
+    """Nothing is marked if a kernel would run the same instructions as `portable`.
+
+    HLO cannot say that a path is cold, so a kernel of a formula that has one would not.
+    """
     dialect = _target.get()
-    if dialect is None or program.basic_block(dialect) == portable:
+    branches = any(inst.primitive is rare_p for inst in portable.instructions)
+    if dialect is None or (program.basic_block(dialect) == portable and not branches):
         return Plan({})
     results = {}
     for i, output in enumerate(portable.outputs):

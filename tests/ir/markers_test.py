@@ -60,6 +60,9 @@ def _cases():
         for target, dtype, gradient in cases:
             name = f"{row.id}{'_gradient' * gradient}_{dtype}_{target}"
             yield name, row, dtype, gradient, *TARGETS[target]
+    # Its portable form is the kernel's, but for the cold path.
+    power = next(row for row in ROWS if row.id == "power")
+    yield "power_int32_cpu", power, np.dtype("i4"), False, *TARGETS["cpu"]
 
 
 def _steps(programs, dialect):
