@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas.derivatives import with_derivatives
-from jax_elemwise.formulas.pairs import product_minus, sum_pair, upper_half
+from jax_elemwise.formulas.pairs import product_minus, quotient_by_products, sum_pair, upper_half
 from jax_elemwise.formulas.precision import digits, is_low_precision
 from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import approx_reciprocal, approx_sqrt, mad, rare, saturated_mad
@@ -125,7 +125,9 @@ def squareplus(x: Array, b: Array, dtype: np.dtype) -> Array:
     square = mad(x, x, b)
     total = abs(x) + lax.sqrt(square)
     ordinary = (square > 2.0**-100) & (square < 2.0**100)
-    quick = rare(~ordinary, cold=scaled, hot=0.5 * jnp.where(x < 0, b / total, total))
+    # Roots and quotients queue for one unit, which in float64 is slower than memory.
+    tail = quotient_by_products(b, total) if x.dtype == np.float64 else b / total
+    quick = rare(~ordinary, cold=scaled, hot=0.5 * jnp.where(x < 0, tail, total))
     fused = if_feature(Feature.FMA, then=quick, otherwise=scaled)
     return if_feature(Feature.FAST_DIVISION, then=fused, otherwise=scaled)
 

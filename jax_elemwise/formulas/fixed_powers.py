@@ -1,6 +1,7 @@
 """Powers whose exponent is a Python integer, by repeated squaring.
 
-Plain products lose up to n - 1 ULP. Beyond a few, they are taken in a wider type, or on pairs.
+Plain products lose up to 3.6 ULP for n = 6. Beyond that, they are taken in a wider type, or carry
+their rounding errors.
 """
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax import Array, lax
 
 from jax_elemwise.formulas import powers
 from jax_elemwise.formulas.derivatives import with_derivatives
-from jax_elemwise.formulas.pairs import upper_half
+from jax_elemwise.formulas.pairs import product_minus, upper_half
 from jax_elemwise.formulas.precision import bits, is_low_precision
 from jax_elemwise.formulas.significands import copysign
 from jax_elemwise.ir.features import Feature, if_feature, in_float64
@@ -28,12 +29,16 @@ def _slope(x: Array, n: int, dtype: np.dtype) -> Array:
 
 @with_derivatives(_slope)
 def power(x: Array, n: int, dtype: np.dtype) -> Array:
-    if -1 <= n <= 5 or (is_low_precision(dtype) and 0 < n <= LARGEST):
+    if -1 <= n <= 6 or (is_low_precision(dtype) and 0 < n <= LARGEST):
         return lax.integer_pow(x, n)
     if is_low_precision(dtype) and -LARGEST <= n < 0:
         return lax.integer_pow(1 / x, -n)
     if n in (-2, -3):  # doubled, so that the divisor is normal wherever the result is finite
         return 2.0**-n / lax.integer_pow(x + x, -n)
+    if 7 <= n <= 9:
+        short = _from_half(x, n)
+        wide = in_float64(lambda v: lax.integer_pow(v, n), x, otherwise=short)
+        return if_feature(Feature.FMA, then=short, otherwise=wide)
     if abs(n) <= (LARGEST if bits(x) == 64 else _LARGEST_FOR_FLOAT32_PAIRS):
         size = _by_pairs(abs(x), n)
     else:
@@ -46,20 +51,18 @@ def power(x: Array, n: int, dtype: np.dtype) -> Array:
         product = lax.integer_pow(v, abs(n))
         return product if n > 0 else 4 / (4 * product).astype(np.float32)
 
-    result = in_float64(widened, x, otherwise=general)
-    return (
-        if_feature(Feature.FMA, then=_from_half(x, n), otherwise=result) if 6 <= n <= 9 else result
-    )
+    return in_float64(widened, x, otherwise=general)
 
 
 def _from_half(x: Array, n: int) -> Array:
-    """x^6 to x^9, from a cube or fourth power that is rounded once. That loses under 4 ULP."""
+    """x^7 to x^9, from a cube or fourth power, corrected for the square's rounding: 3.5 ULP."""
     bound = 2.0 ** (jnp.finfo(x.dtype).maxexp // 5)  # the half is finite there, and the result not
     x = lax.clamp(x.dtype.type(-bound), x, x.dtype.type(bound))
     square = x * x
-    error = mad(x, x, -square)
-    half = mad(square, x, error * x) if n < 8 else mad(square, square, error * (square + square))
-    return half * x * half if n % 2 else half * half
+    error, factor = product_minus(x, x, square), x if n == 7 else square
+    half = square * factor
+    corrected = mad(error * factor, n // 4 * 2, half)
+    return (half * x if n % 2 else half) * corrected
 
 
 def _by_pairs(x: Array, n: int) -> Array:

@@ -93,9 +93,24 @@ def quotient(numerator: Array, whole: Array | float, part: Array) -> Array:
 
 def branchless_reciprocal(x: Array) -> Array:
     """`1 / x` within 0.6 ULP, for a float64 x far from the ends of the range."""
-    rough = approx_reciprocal(x)
+    return _refined_reciprocal(x, approx_reciprocal(x))
+
+
+def _refined_reciprocal(x: Array, rough: Array) -> Array:
     error = mad(-x, rough, 1)
     return mad(mad(error, error, error), rough, rough)
+
+
+def quotient_by_products(a: Array, b: Array) -> Array:
+    """`a / b` within 0.6 ULP by fused products, for a positive float64 b far from the range's ends.
+
+    Negating the bits negates the logarithm to within 5%, and each step then cubes the error.
+    """
+    negated = np.int64(0x7FDE6238 << 32) - lax.bitcast_convert_type(b, np.int64)
+    inverse = lax.bitcast_convert_type(negated, b.dtype)
+    inverse = _refined_reciprocal(b, _refined_reciprocal(b, inverse))
+    estimate = a * inverse
+    return mad(mad(-estimate, b, a), inverse, estimate)
 
 
 def reciprocal(x: Array) -> Array:

@@ -72,6 +72,11 @@ def fused(a: Array, b: Array, c: Array, *, dtype: np.dtype) -> Array:
         return if_feature(Feature.FMA, then=mad(a, b, c), otherwise=general)
     down, up = intrinsics.mad_down(a, b, c), intrinsics.mad_up(a, b, c)
     odd = jnp.where(bits_of(down) & 1, down, up)
+    # Rounding twice goes wrong only if the first rounding moves the sum onto a tie of the second.
+    total, product = mad(a, b, c), a * b
+    moved = (total != c) & ((total - c != product) | (total - product != c))
+    checked = intrinsics.rare(moved & (bits_of(total) & 0xFFF == 0), cold=general, hot=total)
+    general = if_feature(Feature.FMA, then=checked, otherwise=general)
     return if_feature(Feature.DIRECTED_ROUNDING, then=odd, otherwise=general)
 
 

@@ -195,6 +195,14 @@ class PowerTest(Checks):
         function = lambda x, _: je.power(x, n)
         self.assert_accurate("power", x, np.full(x.size, n, FLOAT64), function=function)
 
+    @parameterized.parameters(sample([6, 8], [7, 9]))
+    def test_a_short_power_where_its_roundings_weigh_most(self, n):
+        """That is where the result is just under a power of two."""
+        exponents = np.arange(1, n + 1)[:, None] - np.random.default_rng(0).uniform(0, 0.02, 400)
+        x = 2 ** (exponents.ravel() / n)
+        function = lambda x, _: je.power(x, n)
+        self.assert_accurate("power", x, np.full(x.size, n, FLOAT64), function=function)
+
     def test_a_negative_python_exponent_of_an_integer_is_an_error(self):
         with self.assertRaisesRegex(TypeError, "power.*negative powers"):
             je.power(np.int32([2]), -1)
