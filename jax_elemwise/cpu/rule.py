@@ -47,7 +47,7 @@ MIN_BYTES = 4 << 10
 _XLA_INLINE_OPERATIONS = 1000
 # From this size on, even a copy gains from huge pages and prefetching.
 _LARGE_BYTES = 8 << 20
-_CACHE_BYTES = 24 << 20
+_CACHE_BYTES = 22 << 20
 # Under this size, a plain program is as fast on XLA, which overlaps it with the caller.
 _PLAIN_BYTES = 512 << 10
 
@@ -59,7 +59,8 @@ def screen(nbytes: int, site: Site) -> str | None:
         return None
     if site.kind == "op":
         return "inside jit, XLA fuses it with its neighbours"
-    if nbytes < MIN_BYTES and not (site.sole_launch and site.ops):
+    handed_over = site.sole_launch or (site.outline and site.outline.threaded)
+    if nbytes < MIN_BYTES and not (handed_over and site.ops):
         return f"it moves under {MIN_BYTES >> 10} KiB, so the call would dominate"
     if site.reduces:
         return "it holds a reduction"
@@ -87,6 +88,8 @@ def verdict(kernel: spec.Kernel, site: Site) -> Verdict:
     plain = _is_plain(kernel, site.outline.length)
     if not plain and points * _FORMULA_EXCESS >= _LEAST_SAVING:
         return Verdict(True, "our formula takes fewer instructions in a kernel")
+    if not plain and site.outline.threaded:  # it takes each step and barrier for a cycle of work
+        return Verdict(True, "XLA would wake threads for too little work")
     if spec.traffic(kernel) >= _LARGE_BYTES:
         return Verdict(True, "our kernel writes a large result faster")
     if site.sole_launch and _gains_eagerly(kernel, site.outline.length * points, plain):

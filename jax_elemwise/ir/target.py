@@ -16,13 +16,15 @@ class Outline:
     """One of XLA's fusions, as seen without translating it.
 
     `operations` pairs each HLO opcode in it with its result's dtype, and `length` counts the
-    instructions that compute. `tiled` says that XLA computes it tile by tile.
+    instructions that compute. `tiled` says that XLA computes it tile by tile, and `threaded` that
+    it shares it among a CPU's threads.
     """
 
     operations: frozenset[tuple[str, np.dtype]]
     length: int
     results: tuple[spec.Buffer, ...]
     tiled: bool
+    threaded: bool
 
 
 @dataclasses.dataclass(frozen=True)

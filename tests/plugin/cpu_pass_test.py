@@ -37,6 +37,11 @@ class AutoTest(CpuTest):
         self.assertFalse(has_kernel(jnp.sin, X))
         self.assertEqual(statuses(je.add, 1.0, 2.0), ["kept"])
 
+    @parameterized.parameters((je.tanh, 3000), (je.betaln, 300))
+    def test_a_small_formula_wakes_no_threads(self, op, size):
+        function, x = lambda a, b: (op(*[a] * (1 + (op is je.betaln))), b + 1), X.ravel()[:size]
+        self.assertNotIn('partitions":["', jax.jit(function).lower(x, x).compile().as_text())
+
     def test_the_xla_backend_has_no_kernels_even_when_installed(self):
         with swapping.installed(), je.backend("xla"):
             self.assertFalse(has_kernel(lambda x: je.mish(jnp.sin(x)), X))

@@ -1,6 +1,7 @@
 """What can be said of one of XLA's fusions without translating it."""
 
 import math
+import re
 
 from jax_elemwise.ir import spec, tags
 from jax_elemwise.ir.target import Outline, Site, Target
@@ -9,6 +10,7 @@ from jax_elemwise.plugin import hlo
 # A custom call makes XLA launch a loop's fusions one by one. Each costs about this much traffic.
 _BYTES_A_LAUNCH = 2 << 10
 _IDLE = ("bitcast", "broadcast", "constant", "parameter", "tuple")
+_PARTITIONED = re.compile(rb'"outer_dimension_partitions":\[[^\]]')
 
 
 def special_reason(fusion: hlo.Fusion) -> str | None:
@@ -41,6 +43,7 @@ def site(fusion: hlo.Fusion) -> Site:
             spec.Buffer(math.prod(x.dimensions), hlo.element_dtype(x)) for _, x in fusion.results
         ),
         tiled=fusion.instruction.fusion_kind == "kInput",
+        threaded=bool(_PARTITIONED.search(fusion.graph.backend_config(fusion.instruction))),
     )
     return Site(
         "fusion",
