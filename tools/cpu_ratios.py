@@ -1,14 +1,19 @@
-"""Times every op on the CPU beside plain JAX, and lists those that are over 1.5 times slower.
+"""Times every op on the CPU beside plain JAX, and lists the cases that are over 10% slower.
 
-    python tools/cpu_ratios.py            # every op, which takes some minutes on an idle machine
-    python tools/cpu_ratios.py sin gelu   # these rows of the op table
+    python tools/cpu_ratios.py                          # every op, size and dtype: some hours
+    python tools/cpu_ratios.py sin gelu --sizes 0 3 6   # these rows, on 1, 10^3 and 10^6 elements
 
-The benchmark's cases cover only the most used ops. This needs the test dependencies.
+As in the benchmark, whose cases cover only the most used ops, each call waits for its result.
+This needs the test dependencies.
 """
 
+import argparse
+import itertools
 import pathlib
 import statistics
 import sys
+from collections.abc import Callable, Iterator
+from typing import Any
 
 sys.path.insert(0, str(pathlib.Path(__file__).parents[1]))
 
@@ -16,50 +21,80 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jax_elemwise as je
+from benchmarks.peers import clock
 from jax_elemwise.diagnostics import measuring
 from tests.support import operands
 from tests.support.records import TABLE
 from tests.support.records.record import Record
 
-DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32)))
-ELEMENTS = 1 << 20
-LISTED_ABOVE = 1.5
+LISTED_ABOVE = 1.1
+# Seconds and rounds. A high ratio is measured again for longer, as one pause can make it.
+ATTEMPTS = (0.004, 2), (0.04, 10), (0.3, 40)
+# Larger operands repeat this many seeded values.
+DISTINCT = 10**5
 
 
-def ratio(row: Record, dtype: np.dtype) -> float | None:
-    """A high ratio is measured again, for longer, as one pause of the machine can make it."""
+def rows_for(dtype: np.dtype, names: list[str]) -> Iterator[Record]:
+    """Leaves out a row whose JAX expression only shares the op's conventions, not its values."""
+    for row in TABLE:
+        kinds = operands.KINDS[row.operands.lstrip("b")[:1] or "b"]
+        if (row.id in names or not names) and dtype in kinds and operands.accepted(row, dtype):
+            arrays = arrays_for(row, dtype, 100)
+            got, want = (np.asarray(jax.jit(f)(*arrays), "f8") for f in (row.ours, row.theirs))
+            if np.isclose(got, want, rtol=0.1, atol=0.1, equal_nan=True).mean() >= 0.9:
+                yield row
+
+
+def arrays_for(row: Record, dtype: np.dtype, size: int) -> list[jax.Array]:
     dtypes = operands.dtypes_for(row, dtype)
-    arrays = [jnp.asarray(x) for x in operands.ordinary(row, dtypes, [(ELEMENTS,)] * len(dtypes))]
-    functions = [jax.jit(row.ours), jax.jit(row.theirs)]
-    got, want = (np.asarray(f(*arrays), np.float64) for f in functions)
-    if np.isclose(got, want, rtol=0.1, atol=0.1, equal_nan=True).mean() < 0.9:
-        return None  # the table's JAX expression only shares the op's conventions
-    args = functions, *arrays
-    ours, theirs = measuring.seconds_per_call(*args, seconds=0.02)
-    if ours > 1.25 * theirs:
-        ours, theirs = measuring.seconds_per_call(*args, seconds=0.3, rounds=15)
-    return ours / theirs
+    seeded = operands.ordinary(row, dtypes, [(min(size, DISTINCT),)] * len(dtypes))
+    return [jnp.asarray(np.resize(x, size)) for x in seeded]
 
 
-def main(names: list[str]) -> None:
-    if unknown := set(names) - {row.id for row in TABLE}:
-        sys.exit(f"Not in the op table: {', '.join(sorted(unknown))}")
+def ratio(row: Record, dtype: np.dtype, size: int, call: str) -> float:
+    def waiting(function: Callable[..., Any]) -> Callable[..., Any]:
+        called = jax.jit(function) if call == "jit" else function
+        return lambda *xs: jax.block_until_ready(called(*xs))
+
+    functions = [waiting(row.ours), waiting(row.theirs)]
+    arrays = arrays_for(row, dtype, size)
+    for seconds, rounds in ATTEMPTS:
+        times = measuring.seconds_per_call(functions, *arrays, seconds=seconds, rounds=rounds)
+        if times[0] <= 1.05 * times[1]:
+            break
+    return times[0] / times[1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("ops", nargs="*", help="rows of the op table; by default, all")
+    parser.add_argument("--sizes", nargs="+", type=int, default=range(9), help="powers of ten")
+    parser.add_argument(
+        "--dtypes", nargs="+", default=("float32", "bfloat16", "float16", "float64", "int32")
+    )
+    parser.add_argument("--calls", nargs="+", choices=("jit", "eager"), default=("jit", "eager"))
+    parser.add_argument("--backend", choices=("auto", "cpu", "xla"), default="auto")
+    clock.add_malloc_option(parser.add_argument)
+    args = parser.parse_args()
+    if unknown := set(args.ops) - {row.id for row in TABLE}:
+        parser.error(f"not in the op table: {', '.join(sorted(unknown))}")
     jax.config.update("jax_platforms", "cpu")
-    for dtype in DTYPES:
-        ratios = {
-            row.id: x
-            for row in TABLE
-            if (row.id in names or not names)
-            and dtype in operands.KINDS[row.operands.lstrip("b")[:1] or "b"]
-            and operands.accepted(row, dtype)
-            and (x := ratio(row, dtype))
-        }
-        if ratios:
-            slow = (f"{name} {r:.1f}" for name, r in sorted(ratios.items()) if r > LISTED_ABOVE)
-            mean = statistics.geometric_mean(ratios.values())
-            print(f"{dtype}: {len(ratios)} ops, geometric mean {mean:.2f};", *slow, flush=True)
-        jax.clear_caches()
+    for dtype in map(jnp.dtype, args.dtypes):
+        with jax.enable_x64(dtype.itemsize == 8), je.backend(args.backend):
+            rows = list(rows_for(dtype, args.ops))
+            for power, call in itertools.product(args.sizes if rows else (), args.calls):
+                ratios = {row.id: ratio(row, dtype, 10**power, call) for row in rows}
+                slow = (f"{name} {r:.2f}" for name, r in ratios.items() if r > LISTED_ABOVE)
+                print(
+                    f"{dtype}, 10^{power}, {call}: {len(ratios)} ops,"
+                    f" geometric mean {statistics.geometric_mean(ratios.values()):.2f},"
+                    f" worst {max(ratios.values()):.2f};",
+                    *slow,
+                    flush=True,
+                )
+                jax.clear_caches()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -1,6 +1,7 @@
 """Error and wall-clock time, as the demo and the benchmarks report them."""
 
 import functools
+import itertools
 import math
 import os
 import pathlib
@@ -101,7 +102,8 @@ def seconds_per_call(
 ) -> list[float]:
     """The median wall-clock time of each function, after a warm-up, spending `seconds` on each.
 
-    The functions take turns, so that a change in the machine's load reaches all of them.
+    The functions take turns, so that a change in the machine's load reaches all of them. Every
+    other round is in reverse, so that none always finds the caches as another left them.
     """
 
     def batch(function: Callable[..., Any], calls: int) -> float:
@@ -114,5 +116,6 @@ def seconds_per_call(
     for function in functions:
         batch(function, 1)
     calls = math.ceil(seconds / rounds / max(batch(function, 2) for function in functions))
-    samples = [[batch(function, calls) for function in functions] for _ in range(rounds)]
+    orders = itertools.islice(itertools.cycle((1, -1)), rounds)
+    samples = [[batch(f, calls) for f in functions[::step]][::step] for step in orders]
     return [statistics.median(times) for times in zip(*samples, strict=True)]
