@@ -13,7 +13,7 @@ from absl.testing import absltest, parameterized
 
 import jax_elemwise as je
 from jax_elemwise._jax import imported_buffers
-from tests.support import harness
+from tests.support import harness, operands
 
 # Counts what the pass swaps into an unmodified program, which a CPU would run with libm's `sin`.
 SWAPS = """
@@ -92,6 +92,14 @@ class ImportedBufferTest(parameterized.TestCase):
         imported = jnp.from_dlpack(x)
         self.assertEqual(imported.unsafe_buffer_pointer() == x.ctypes.data, offset % 256 == 0)
         np.testing.assert_array_equal(je.negative(imported), -x)
+
+    @parameterized.parameters(16, 64, 128)
+    def test_a_misaligned_import_reaches_a_jitted_kernel_as_a_copy(self, offset):
+        x = self.vector(offset)
+        imported = jnp.from_dlpack(x)
+        self.assertNotEqual(imported.unsafe_buffer_pointer(), x.ctypes.data)
+        with operands.backend(harness.KERNEL):
+            np.testing.assert_array_equal(jax.jit(lambda y: je.negative(y))(imported), -x)
 
     def test_an_import_inside_a_traced_function(self):
         x = self.vector(128)

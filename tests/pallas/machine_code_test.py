@@ -15,7 +15,7 @@ from absl.testing import absltest, parameterized
 
 import jax_elemwise as je
 from jax_elemwise import offline
-from tests.support import harness, operands
+from tests.support import harness, operands, swapping
 from tests.support.paths import ROOT
 from tests.support.records import TABLE
 
@@ -175,6 +175,28 @@ class MachineCodeTest(parameterized.TestCase):
         if target == "a100" and jax.__version_info__ < (0, 11):
             self.skipTest("Mosaic GPU reaches Ampere from JAX 0.11")
         self.assert_one_kernel(build_row(row.id, dtype, target))
+
+
+class UnderJitTest(parameterized.TestCase):
+    @swapping.needs_pass
+    @parameterized.named_parameters(
+        cases(TABLE, (*HALVES, "float32", "float64", "int32", "int8"), one_in=40)
+    )
+    def test_an_op_keeps_up_with_memory_or_with_jax(self, row, dtype):
+        args = [x.update(shape=(4096, 2048)) for x in abstract(row, dtype)]
+
+        def per_byte_moved(function):
+            with jax.enable_x64(dtype == "float64"):
+                built = offline.build(
+                    lambda *xs: function(*xs), *args, compiler_options=swapping.QUICK
+                )
+            stored = sum(y.dtype.itemsize for y in jax.tree.leaves(built.compiled.out_info))
+            moved = stored + sum(x.dtype.itemsize for x in args)
+            per_kernel = [built.hot.count() / built.hot.stored_bytes] if built.ptx else []
+            return sum(per_kernel) * stored / moved
+
+        if (ours := per_byte_moved(row.ours)) > 7:
+            self.assertLessEqual(ours, per_byte_moved(row.theirs))
 
 
 def dropout(x, seed):
