@@ -9,11 +9,16 @@ from jax import Array
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.exponentials import exp, expm1
 from jax_elemwise.formulas.logarithms import log, log1p
+from jax_elemwise.formulas.pairs import branchless_reciprocal
 from jax_elemwise.formulas.precision import is_low_precision
 from jax_elemwise.formulas.scaled_exponentials import exponential
 from jax_elemwise.formulas.significands import copysign
 from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import mad, rare
+
+
+def _is_extreme(x: Array) -> Array:
+    return ~((x > 2.0**-60) & (x < 700))
 
 
 def _curvature(x: Array, dtype: np.dtype) -> Array:
@@ -23,7 +28,13 @@ def _curvature(x: Array, dtype: np.dtype) -> Array:
 
 @with_derivatives(_curvature)
 def _slope(x: Array, dtype: np.dtype) -> Array:
-    return 1 / expm1(x, dtype=dtype)
+    general = 1 / expm1(x, dtype=dtype)
+    if dtype != np.float64:
+        return general
+    power = exponential(x, shift=0)
+    usual = branchless_reciprocal(mad(power.scale, power.fraction, power.scale - 1))
+    short = rare(_is_extreme(x), cold=general, hot=usual)
+    return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=short, otherwise=general)
 
 
 @with_derivatives(_slope)
@@ -35,7 +46,7 @@ def log1mexp(x: Array, dtype: np.dtype) -> Array:
     if dtype == np.float64:  # one exponential serves both forms, while it is a normal number
         power = exponential(-x, shift=0)
         usual = power.value, mad(-power.scale, power.fraction, 1 - power.scale)
-        outside = ~((x > 2.0**-60) & (x < 700))
+        outside = _is_extreme(x)
         e, small = (rare(outside, cold=a, hot=b) for a, b in zip((e, small), usual, strict=True))
     # One logarithm serves both forms. With u = 1 - e as rounded, and d what the rounding lost,
     # log(u + d) = log(u) + d / u, and 1 + e is close enough to 1 / u.

@@ -95,7 +95,22 @@ def sigmoid(x: Array, dtype: np.dtype) -> Array:
     return _sigmoid(x, None, dtype)
 
 
-@with_derivatives(sigmoid_slope)
+@with_derivatives(_sigmoid_curvature)
+def _expit_slope(x: Array, dtype: np.dtype) -> Array:
+    general = sigmoid_slope(x, dtype=dtype)
+    if is_low_precision(dtype):
+        return general
+    a = abs(x) if dtype == np.float64 else jnp.minimum(abs(x), 88)
+    e = exponential(-a, shift=0).value
+    square = mad(e, e + 2, 1)
+    if dtype == np.float64:
+        plain = rare(~(a < 700), cold=general, hot=e * branchless_reciprocal(square))
+    else:
+        plain = e * reciprocal(square)
+    return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=plain, otherwise=general)
+
+
+@with_derivatives(_expit_slope)
 def expit(x: Array, dtype: np.dtype) -> Array:
     """`sigmoid`, but a GPU spends no instructions on results below the normal range."""
     general = sigmoid(x, dtype=dtype)

@@ -17,7 +17,8 @@ from jax.extend import core
 
 from jax_elemwise.core import primitive
 from jax_elemwise.formulas import threefry
-from jax_elemwise.ir import program
+from jax_elemwise.formulas.precision import widen
+from jax_elemwise.ir import dtypes, intrinsics, program
 
 # The most conditions of a `select`, and coefficients of a `polyval`, that are unrolled.
 _MOST_CASES = 32
@@ -77,10 +78,20 @@ def horner_steps(eqn: core.JaxprEqn, operands: Sequence[Operand]) -> Array | Non
         return None
     if eqn.params["reverse"] or not _is_plain(coefficients) or len(coefficients) > _MOST_CASES:
         return None
+    step = core.jaxpr_as_fun(body)
+    if total.dtype in dtypes.FLOATS and [x.primitive.name for x in body.eqns] == ["mul", "add"]:
+        step = functools.partial(primitive.bind, _multiply_add(total.dtype))
     for i in range(len(coefficients)):
-        coefficient = lax.index_in_dim(coefficients, i, keepdims=False)
-        (total,) = core.jaxpr_as_fun(body)(*fixed, total, coefficient)
+        (total,) = step(*fixed, total, lax.index_in_dim(coefficients, i, keepdims=False))
     return total
+
+
+@functools.cache
+def _multiply_add(dtype: np.dtype) -> program.Program:
+    def rounded_once(*scalars: Array) -> list[Array]:
+        return [intrinsics.recast(intrinsics.mad(*map(widen, scalars)), dtype)]
+
+    return program.trace("multiply_add", rounded_once, [jax.ShapeDtypeStruct((), dtype)] * 3)
 
 
 def _polynomial(eqn: core.JaxprEqn, operands: Sequence[Operand]) -> Array | None:

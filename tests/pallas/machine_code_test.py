@@ -66,6 +66,12 @@ def per_element(built):
     return built.hot.count() / elements, built.hot.slow_unit / elements
 
 
+def per_point(built):
+    """Instructions for one element of every result. Several kernels count as their mean."""
+    stored = sum(y.dtype.itemsize for y in jax.tree.leaves(built.compiled.out_info))
+    return built.hot.count() * stored / built.hot.stored_bytes
+
+
 def backward(function):
     return lambda x, cotangent: jax.vjp(function, x)[1](cotangent)[0]
 
@@ -185,18 +191,16 @@ class UnderJitTest(parameterized.TestCase):
     def test_an_op_keeps_up_with_memory_or_with_jax(self, row, dtype):
         args = [x.update(shape=(4096, 2048)) for x in abstract(row, dtype)]
 
-        def per_byte_moved(function):
+        def under_jit(function):
             with jax.enable_x64(dtype == "float64"):
-                built = offline.build(
-                    lambda *xs: function(*xs), *args, compiler_options=swapping.QUICK
-                )
-            stored = sum(y.dtype.itemsize for y in jax.tree.leaves(built.compiled.out_info))
-            moved = stored + sum(x.dtype.itemsize for x in args)
-            per_kernel = [built.hot.count() / built.hot.stored_bytes] if built.ptx else []
-            return sum(per_kernel) * stored / moved
+                quick = {"xla_gpu_autotune_level": 0}
+                return offline.build(lambda *xs: function(*xs), *args, compiler_options=quick)
 
-        if (ours := per_byte_moved(row.ours)) > 7:
-            self.assertLessEqual(ours, per_byte_moved(row.theirs))
+        ours = under_jit(row.ours)
+        self.assertLessEqual(ours.pallas_kernels + ours.xla_kernels, 1)
+        moved = sum(x.dtype.itemsize for x in jax.tree.leaves((args, ours.compiled.out_info)))
+        if ours.ptx and per_point(ours) > 7 * moved:  # a copy or a constant has no code
+            self.assertLessEqual(per_point(ours), per_point(under_jit(row.theirs)))
 
 
 def dropout(x, seed):
