@@ -9,7 +9,7 @@ from jax import Array
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.exponentials import exp, expm1
 from jax_elemwise.formulas.logarithms import log, log1p
-from jax_elemwise.formulas.pairs import branchless_reciprocal
+from jax_elemwise.formulas.pairs import reciprocal
 from jax_elemwise.formulas.precision import is_low_precision
 from jax_elemwise.formulas.scaled_exponentials import exponential
 from jax_elemwise.formulas.significands import copysign
@@ -32,7 +32,7 @@ def _slope(x: Array, dtype: np.dtype) -> Array:
     if dtype != np.float64:
         return general
     power = exponential(x, shift=0)
-    usual = branchless_reciprocal(mad(power.scale, power.fraction, power.scale - 1))
+    usual = reciprocal(mad(power.scale, power.fraction, power.scale - 1))
     short = rare(_is_extreme(x), cold=general, hot=usual)
     return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=short, otherwise=general)
 

@@ -55,6 +55,18 @@ def _log(x: Array, dtype: np.dtype, unit: float) -> Array:
     return variant(Feature.VECTOR_MATH, lambda v: lax.log(v) * unit, x, otherwise=rough)
 
 
+@with_derivatives(lambda x, dtype: 1 / x)
+def one_plus_log(x: Array, dtype: np.dtype) -> Array:
+    """The sum cancels near 1 / e, where a 16-bit result needs more than the hardware's digits."""
+    general = 1 + log(x, dtype=x.dtype)
+    if not is_low_precision(dtype):
+        return general
+    zero = float(np.float32(1 / math.e))
+    d = mad(x - zero, math.e, zero * math.e - 1)
+    short = _low_precision_log(d, _hardware_log2(x, dtype) + LOG2E, dtype)
+    return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=short, otherwise=general)
+
+
 def log1p_below_one(scaled: Array, e: Array, dtype: np.dtype) -> Array:
     """log1p(e) on [0, 1], times the power of two `scaled / e`.
 

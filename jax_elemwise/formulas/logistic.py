@@ -15,7 +15,6 @@ from jax_elemwise.formulas import activation_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.logarithms import log1p_below_one
 from jax_elemwise.formulas.pairs import (
-    branchless_reciprocal,
     product_minus,
     quotient,
     reciprocal,
@@ -38,6 +37,7 @@ from jax_elemwise.formulas.scaled_exponentials import (
     limited,
     low_precision_exponential,
 )
+from jax_elemwise.formulas.significands import copysign
 from jax_elemwise.formulas.vector import activations as vector
 from jax_elemwise.formulas.vector import on_vector_unit
 from jax_elemwise.formulas.vector.exponentials import exp_parts
@@ -102,11 +102,9 @@ def _expit_slope(x: Array, dtype: np.dtype) -> Array:
         return general
     a = abs(x) if dtype == np.float64 else jnp.minimum(abs(x), 88)
     e = exponential(-a, shift=0).value
-    square = mad(e, e + 2, 1)
+    plain = e * reciprocal(mad(e, e + 2, 1))
     if dtype == np.float64:
-        plain = rare(~(a < 700), cold=general, hot=e * branchless_reciprocal(square))
-    else:
-        plain = e * reciprocal(square)
+        plain = rare(~(a < 700), cold=general, hot=plain)
     return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=plain, otherwise=general)
 
 
@@ -118,7 +116,7 @@ def expit(x: Array, dtype: np.dtype) -> Array:
         return general
     if dtype == np.float64:
         # With no branch between them, a thread's elements share the polynomial's constants.
-        usual = branchless_reciprocal(mad(*exp_parts(x, 8, rate=-1), 1))
+        usual = reciprocal(mad(*exp_parts(x, 8, rate=-1), 1))
         plain = rare(~(abs(x) < 700), cold=1 / (1 + lax.exp(-x)), hot=usual)
     else:
         plain = reciprocal(mad(*exp_parts(jnp.clip(x, -88, 40), 4, rate=-1), 1))
@@ -250,7 +248,15 @@ def scaled_softplus(x: Array, beta: Array, dtype: np.dtype) -> Array:
         scaled = approx_exp2(mad(abs(x * beta), -LOG2E, 30))
         return mad(log1p_below_one(scaled, scaled * 2.0**-30, dtype), 2.0**-30 / beta, linear)
     scaled, drop = _scaled_decay(x, beta, dtype)
-    return mad(log1p_below_one(scaled, scaled * drop, dtype) * (1 / beta), drop, linear)
+    general = mad(log1p_below_one(scaled, scaled * drop, dtype) * (1 / beta), drop, linear)
+    if dtype != np.float64:
+        return general
+    # A GPU selects half a float64 at a time, so it scales only the exponentials that need it.
+    z = x * beta
+    e = exponential(-abs(z), copysign(1.0, z) * mad(x, -beta, z), shift=0).value
+    usual = mad(log1p_below_one(e, e, dtype), 1 / beta, linear)
+    short = rare(~(abs(z) < 600), cold=general, hot=usual)
+    return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=short, otherwise=general)
 
 
 # mish is x t, with t = tanh(softplus(x)) = n / (n + 2) and n = exp(x) (exp(x) + 2).

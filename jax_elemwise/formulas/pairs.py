@@ -85,18 +85,14 @@ def quotient(numerator: Array, whole: Array | float, part: Array) -> Array:
     Newton's step sees both terms of the divisor, so it also removes the rounding of their sum.
     """
     divisor = part + whole
-    inverse = approx_reciprocal(divisor) if bits(part) == 32 else 1 / divisor
+    inverse = approx_reciprocal(divisor) if bits(part) == 32 else reciprocal(divisor)
     estimate = numerator * inverse
     residual = mad(-estimate, part, mad(estimate, -whole, numerator))
     return mad(residual, inverse, estimate)
 
 
-def branchless_reciprocal(x: Array) -> Array:
-    """`1 / x` within 0.6 ULP, for a float64 x far from the ends of the range."""
-    return _refined_reciprocal(x, approx_reciprocal(x))
-
-
-def _refined_reciprocal(x: Array, rough: Array) -> Array:
+def _cubic_step(x: Array, rough: Array) -> Array:
+    """Cubes the relative error of a reciprocal of x."""
     error = mad(-x, rough, 1)
     return mad(mad(error, error, error), rough, rough)
 
@@ -104,20 +100,17 @@ def _refined_reciprocal(x: Array, rough: Array) -> Array:
 def quotient_by_products(a: Array, b: Array) -> Array:
     """`a / b` within 0.6 ULP by fused products, for a positive float64 b far from the range's ends.
 
-    Negating the bits negates the logarithm to within 5%, and each step then cubes the error.
+    Negating the bits negates the logarithm to within 5%.
     """
     negated = np.int64(0x7FDE6238 << 32) - lax.bitcast_convert_type(b, np.int64)
     inverse = lax.bitcast_convert_type(negated, b.dtype)
-    inverse = _refined_reciprocal(b, _refined_reciprocal(b, inverse))
+    inverse = _cubic_step(b, _cubic_step(b, inverse))
     estimate = a * inverse
     return mad(mad(-estimate, b, a), inverse, estimate)
 
 
 def reciprocal(x: Array) -> Array:
-    """`1 / x` for an x far from the ends of the range, which spares a kernel the branch."""
-    if bits(x) == 64:
-        return 1 / x
+    """`1 / x` within 0.6 ULP, for an x far from the ends of the range. A GPU takes no branch."""
     rough = approx_reciprocal(x)
-    return if_feature(
-        Feature.SPECIAL_FUNCTION_UNIT, then=mad(mad(-x, rough, 1), rough, rough), otherwise=1 / x
-    )
+    refined = mad(mad(-x, rough, 1), rough, rough) if bits(x) == 32 else _cubic_step(x, rough)
+    return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=refined, otherwise=1 / x)

@@ -30,6 +30,8 @@ _LONG = (
 _ROUTINES = dict.fromkeys(("div", "exp", "rsqrt", "sqrt"), 12) | dict.fromkeys(
     (*_LONG.split(), "tan", "tanh"), 30
 )
+# Each may take this many more in our kernel, which a formula's shorter form must make up for.
+_ROUTINE_EXCESS = 8
 
 OTHER_SUM = "it holds a reduction other than a bias gradient behind one of our ops"
 TRANSPOSES = "it transposes or has short ragged rows, where our kernel is not known to gain"
@@ -63,16 +65,18 @@ def regrouping_pays(new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> b
     )
 
 
-def verdict(kernel: spec.Kernel, ops: tuple[str, ...], reduces: bool) -> Verdict:
-    """`ops` names the ops of ours that the fusion holds, and `reduces` if it holds a reduction."""
+def verdict(kernel: spec.Kernel, site: Site) -> Verdict:
+    """For one of XLA's fusions."""
     if small := too_small(traffic(kernel)):
         return Verdict(False, small)
-    if reason := (reduces and _why_sums_lose(kernel, ops)) or _why_accesses_lose(kernel):
+    if reason := (site.reduces and _why_sums_lose(kernel, site.ops)) or _why_accesses_lose(kernel):
         return Verdict(False, reason)
-    insts = [inst for s in kernel.nests for inst in s.program.hot_path(DIALECT).instructions]
-    routines = any(inst.primitive.name in _ROUTINES for inst in insts)
-    shortened = any(inst.intrinsic for inst in insts)
-    if not _is_memory_bound(kernel) and (routines or not shortened):
+    paths = [nest.program.hot_path(DIALECT).instructions for nest in kernel.nests]
+    routines = max(sum(inst.primitive.name in _ROUTINES for inst in path) for path in paths)
+    saved = site.outline.length - max(map(len, paths)) if site.ops and site.outline else 0
+    much_shorter = saved > _ROUTINE_EXCESS * (1 + routines)
+    shortened = much_shorter or any(inst.intrinsic for path in paths for inst in path)
+    if not (much_shorter or _is_memory_bound(kernel)) and (routines or not shortened):
         return Verdict(False, "it is bound by arithmetic that our kernel would not shorten")
     if shortened:
         return Verdict(True, "our formula takes fewer instructions in a kernel")

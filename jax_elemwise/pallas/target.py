@@ -54,7 +54,7 @@ class Gpu:
 
     def verdict(self, kernel: spec.Kernel, site: Site) -> Verdict:
         if site.kind == "fusion":
-            return rule.verdict(kernel, site.ops, site.reduces)
+            return rule.verdict(kernel, site)
         if site.has_neighbour:
             return Verdict(False, "inside jit, XLA fuses it with its neighbours")
         return Verdict(True, "")

@@ -17,7 +17,7 @@ import jax_elemwise as je
 from jax_elemwise import offline
 from tests.support import harness, operands, swapping
 from tests.support.paths import ROOT
-from tests.support.records import TABLE
+from tests.support.records import TABLE, special
 
 ROWS = {row.id: row for row in TABLE}
 SHAPE = (1024, 2048)
@@ -186,7 +186,8 @@ class MachineCodeTest(parameterized.TestCase):
 class UnderJitTest(parameterized.TestCase):
     @swapping.needs_pass
     @parameterized.named_parameters(
-        cases(TABLE, (*HALVES, "float32", "float64", "int32", "int8"), one_in=40)
+        *cases(TABLE, ("float32", *HALVES, "float64", "int32"), ("arctan", "squareplus"), 40),
+        *cases([row for row in TABLE if "f" not in row.operands], ("int8",)),
     )
     def test_an_op_keeps_up_with_memory_or_with_jax(self, row, dtype):
         args = [x.update(shape=(4096, 2048)) for x in abstract(row, dtype)]
@@ -227,6 +228,21 @@ class BesideXlaTest(parameterized.TestCase):
         x = jax.ShapeDtypeStruct(SHAPE, jnp.dtype(dtype))
         paths = (build(function, *[x] * arity).hot for function in (ours, original))
         self.assertLessEqual(*(path.count() / path.stored_bytes for path in paths))
+
+    @parameterized.named_parameters(
+        case
+        for case in cases(special.ROWS, (*HALVES, "float32", "float64"), ("expit", "rel_entr"))
+        # XLA's shortest path through this one skips the exponential.
+        if any(case[1].partials) and case[0] != "log1mexp_float64"
+    )
+    def test_a_gradient_takes_no_more_instructions(self, row, dtype):
+        def instructions(function):
+            args = abstract(row, dtype)
+            built = build(lambda t, *xs: jax.vjp(function, *xs)[1](t), args[0], *args)
+            # A thread of each of XLA's kernels takes four elements.
+            return per_point(built) if built.pallas_kernels else built.hot.count() / 4
+
+        self.assertLessEqual(instructions(row.ours), instructions(row.theirs))
 
     def test_dropout_compares_the_bits_of_its_draws(self):
         x, seed = jax.ShapeDtypeStruct(SHAPE, jnp.float32), jax.ShapeDtypeStruct((2,), jnp.uint32)

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas.derivatives import with_derivatives
-from jax_elemwise.formulas.logarithms import log, log1p, precise_log1p
+from jax_elemwise.formulas.derivatives import Formula, with_derivatives
+from jax_elemwise.formulas.logarithms import log, log1p, one_plus_log, precise_log1p
 from jax_elemwise.formulas.polynomials import rough_quotient
 from jax_elemwise.formulas.precision import is_low_precision
 from jax_elemwise.formulas.scaled_exponentials import LN2
@@ -18,7 +18,15 @@ from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import rare
 
 
-@with_derivatives(lambda x, y, dtype: precise_log1p(y), lambda x, y, dtype: x / (1 + y))
+def _over_one_plus(x: Array, y: Array, dtype: np.dtype) -> Array:
+    general = x / (1 + y)
+    if dtype == np.float64:
+        return general
+    short = rare(abs(y) > 2.0**100, cold=general, hot=rough_quotient(x, 1 + y))
+    return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=short, otherwise=general)
+
+
+@with_derivatives(lambda x, y, dtype: precise_log1p(y), _over_one_plus)
 def xlog1py(x: Array, y: Array, dtype: np.dtype) -> Array:
     return rare(jnp.isnan(y), cold=y, hot=jnp.where(x == 0, 0, x * precise_log1p(y)))
 
@@ -28,7 +36,7 @@ def _times_log(x: Array, dtype: np.dtype) -> Array:
     return x * log(x, dtype=dtype)
 
 
-@with_derivatives(lambda x, dtype: jnp.where(x < 0, 0, -1 - log(x, dtype=x.dtype)))
+@with_derivatives(lambda x, dtype: jnp.where(x < 0, 0, -one_plus_log(x, dtype=dtype)))
 def entr(x: Array, dtype: np.dtype) -> Array:
     product = _times_log(x, dtype=dtype)
     return jnp.where(x <= 0, jnp.where(x < 0, -np.inf, jnp.zeros_like(x)), -product)
@@ -51,18 +59,27 @@ def _log_ratio(x: Array, y: Array) -> Array:
     return copysign(lax.log(total) + jnp.where(wide, 2 * shift * LN2, lost), gap)
 
 
-def _if_positive(slope: Callable[[Array, Array], Array]) -> Callable[..., Array]:
-    """Elsewhere `slope` sees ones, so that its own derivative is not NaN."""
+def _if_positive(slope: Callable[[Array, Array], Array], of_ratio: Formula) -> Formula:
+    """Elsewhere `slope` sees ones, so that its own derivative is not NaN.
+
+    `of_ratio(x / y, dtype)` is the same slope, where that quotient is a normal number.
+    """
 
     def guarded(x: Array, y: Array, dtype: np.dtype) -> Array:
         inside = (x > 0) & (y > 0)
-        return jnp.where(inside, slope(jnp.where(inside, x, 1), jnp.where(inside, y, 1)), 0)
+        general = jnp.where(inside, slope(jnp.where(inside, x, 1), jnp.where(inside, y, 1)), 0)
+        ratio = rough_quotient(x, y) if is_low_precision(dtype) else x / y
+        usual = (ratio > 2.0**-100) & (ratio < 2.0**100)
+        hot = jnp.where(inside, of_ratio(ratio, dtype), 0)
+        short = rare(inside & ~usual, cold=general, hot=hot)
+        return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=short, otherwise=general)
 
     return guarded
 
 
 @with_derivatives(
-    _if_positive(lambda x, y: _log_ratio(x, y) + 1), _if_positive(lambda x, y: -x / y)
+    _if_positive(lambda x, y: _log_ratio(x, y) + 1, lambda q, dtype: one_plus_log(q, dtype=dtype)),
+    _if_positive(lambda x, y: -x / y, lambda q, dtype: -q),
 )
 def rel_entr(x: Array, y: Array, dtype: np.dtype) -> Array:
     outside = jnp.where((x == 0) & (y >= 0), jnp.zeros_like(x), np.inf)
