@@ -48,8 +48,10 @@ def erf(x: Array, dtype: np.dtype) -> Array:
 
 @on_vector_unit(lambda x, size: vector.double_erf(x))
 def _double_erf(x: Array, dtype: np.dtype) -> Array:
+    """libdevice's takes an approximate power of two to be exact, which PTX does not promise."""
     own = _erf_from(x, erfc(abs(x), dtype=dtype))
-    return if_feature(Feature.STRICT, then=own, otherwise=lax.erf(x))
+    on_xla = if_feature(Feature.VECTOR_MATH, then=lax.erf(x), otherwise=own)
+    return if_feature(Feature.STRICT, then=own, otherwise=on_xla)
 
 
 def _erf_from(x: Array, tail: Array) -> Array:

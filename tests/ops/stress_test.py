@@ -165,6 +165,8 @@ class EveryFloat32Test(KernelTest):
             x = lax.bitcast_convert_type(bits, jnp.float32)
             if not AT_SCALE:  # A stride misses these, and the reference must hold for them too.
                 x = jnp.concatenate([x, ulps.special(np.float32)])
+            if not harness.ON_GPU:  # the reference would take a subnormal for zero
+                x = x[~ulps.subnormal(np.asarray(x), np.float32)]
             error = measuring.worst_error(record.ours(x), reference, x)
             self.assertLessEqual(error, record.ulp, f"bit patterns from {start:#x}")
 
