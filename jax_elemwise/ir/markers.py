@@ -30,6 +30,7 @@ from jax_elemwise.ir import barriers
 from jax_elemwise.ir.basic_block import BasicBlock, Dialect, Var
 from jax_elemwise.ir.features import Feature
 from jax_elemwise.ir.intrinsics import rare_p
+from jax_elemwise.ir.placement import Placement
 from jax_elemwise.ir.program import Program
 
 # The exponent and mantissa bits of a marker's rounding. Each is at least `_KEY_BASE`.
@@ -77,14 +78,14 @@ class Plan:
         return marked
 
 
-def plan(program: Program, portable: BasicBlock) -> Plan:
-    """Nothing is marked if a kernel would run the same instructions as `portable`.
+def plan(program: Program, portable: BasicBlock, placed: Placement) -> Plan:
+    """Nothing is marked if the HLO of `portable` translates to a direct kernel's instructions.
 
-    HLO cannot say that a path is cold, so a kernel of a formula that has one would not.
+    That takes HLO without a cold path, which it cannot express, or a barrier that computes.
     """
     dialect = _target.get()
-    branches = any(inst.primitive is rare_p for inst in portable.instructions)
-    if dialect is None or (program.basic_block(dialect) == portable and not branches):
+    lossy = placed.terms or any(inst.primitive is rare_p for inst in portable.instructions)
+    if dialect is None or (program.basic_block(dialect) == portable and not lossy):
         return Plan({})
     results = {}
     for i, output in enumerate(portable.outputs):

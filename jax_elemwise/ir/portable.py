@@ -49,7 +49,8 @@ def evaluate(program: Program, *arrays: Array) -> list[Array]:
     A result that does not depend on every operand may have less than their broadcast shape.
     """
     code = _basic_block(program)
-    placed, marking = placement.place(code), markers.plan(program, code)
+    placed = placement.place(code)
+    marking = markers.plan(program, code, placed)
     with jax.numpy_dtype_promotion("standard"), jax.enable_x64(True):
         pairs = zip(code.inputs, _strong(arrays), strict=True)
         operands = [_barrier(x, marking.scope) if var in placed.inputs else x for var, x in pairs]
