@@ -12,12 +12,12 @@ from typing import Any, ClassVar, Protocol, Union
 
 import numpy as np
 
-from jax_elemwise.ir.dtypes import BOOL, F16, F32, F64
+from jax_elemwise.ir.dtypes import BF16, BOOL, F16, F32, F64
 
 I32, I64, U8, U16, U32, U64 = map(np.dtype, ("i4", "i8", "u1", "u2", "u4", "u8"))
 CACHE_LINE = 64
 
-_NAMES = {BOOL: "i1", F16: "half", F32: "float", F64: "double"}
+_NAMES = {BOOL: "i1", BF16: "bfloat", F16: "half", F32: "float", F64: "double"}
 _METADATA = '!0 = !{i32 1}\n!1 = !{!"branch_weights", i32 1, i32 2000}'
 
 Operand = Union["Value", int, float]
@@ -62,8 +62,8 @@ def _comparison(name: str) -> Any:
 class Value:
     """A vector, or a scalar if it has no lanes. A number beside one takes its type.
 
-    Integer `/` and `%` truncate. `number` is the value of a constant, and `wide` a float32 that
-    is known to equal a float16.
+    Integer `/` and `%` truncate. `number` is the value of a constant. `wide` is a float32 that
+    is known to equal a float16, or that a bfloat16 was rounded from.
     """
 
     __slots__ = ("dtype", "function", "lanes", "name", "number", "wide")

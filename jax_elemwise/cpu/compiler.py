@@ -81,7 +81,8 @@ def _machine(isa: InstructionSet, triple: str) -> Any:
     native = isa.architecture == instruction_sets.architecture()
     usual = _llvm().get_process_triple() if native else f"{isa.architecture}-unknown-linux-gnu"
     target = _llvm().Target.from_triple(triple or usual)
-    return target.create_target_machine(isa.model, opt=2, reloc="pic", codemodel="small")
+    features = ",".join(f"+{name}" for name in sorted(isa.features))
+    return target.create_target_machine(isa.model, features, opt=2, reloc="pic", codemodel="small")
 
 
 @functools.cache

@@ -46,6 +46,12 @@ def join_bfloat16(even: Value, odd: Value) -> Value:
     return (even.bits >> 16).view(U16).shuffle(picks, odd.view(U16)).view(U32)
 
 
+def rounded_pairs(even: Value, odd: Value, intrinsic: str) -> Value:
+    """As `join_bfloat16` of their roundings, but a subnormal becomes zero."""
+    halves = even.function.call(intrinsic, odd, even, result=BF16, lanes=2 * even.lanes).view(U16)
+    return halves.shuffle([i // 2 + even.lanes * (i % 2) for i in range(halves.lanes)]).view(U32)
+
+
 def constant(function: Function, value: np.ndarray, lanes: int) -> Value:
     held = register_dtype(value.dtype)
     number = value.astype(F32) if value.dtype == BF16 else value.view(held)
@@ -86,7 +92,9 @@ def rounded_bfloat16(x: Value, is_number: Value | None = None) -> Value:
     bias = ((x.bits >> 16) & 1) + 0x7FFF
     if is_number is not None:
         bias = is_number.select(bias, 0)
-    return ((x.bits + bias) & _UPPER_HALF).view(F32)
+    rounded = ((x.bits + bias) & _UPPER_HALF).view(F32)
+    rounded.wide = x
+    return rounded
 
 
 def convert(x: Value, source: np.dtype, target: np.dtype) -> Value:

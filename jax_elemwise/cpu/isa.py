@@ -15,7 +15,8 @@ class InstructionSet:
 
     `model` is LLVM's name for the baseline, so the code suits every host that has `features`.
     `flush_bits` are the bits of the floating-point control register that flush subnormals.
-    `byte_shuffle` is the LLVM intrinsic that picks each byte from 16 by an index, and its lanes.
+    `byte_shuffle` is the LLVM intrinsic that picks each byte from a slice of a table by an index,
+    its lanes, and the slice's length. `bfloat16_rounding` is one that rounds two vectors into one.
     """
 
     name: str
@@ -25,7 +26,8 @@ class InstructionSet:
     vector_bytes: int
     flush_bits: int
     ieee_extrema: bool  # its minimum and maximum keep NaN and order the zeros
-    byte_shuffle: tuple[str, int]
+    byte_shuffle: tuple[str, int, int]
+    bfloat16_rounding: str | None = None
 
 
 _V3 = frozenset({"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"})
@@ -39,7 +41,7 @@ AVX2 = InstructionSet(
     vector_bytes=32,
     flush_bits=0x8040,
     ieee_extrema=False,
-    byte_shuffle=("llvm.x86.avx2.pshuf.b", 32),
+    byte_shuffle=("llvm.x86.avx2.pshuf.b", 32, 16),
 )
 AVX512 = dataclasses.replace(
     AVX2,
@@ -47,7 +49,15 @@ AVX512 = dataclasses.replace(
     model="x86-64-v4",
     features=_V4,
     vector_bytes=64,
-    byte_shuffle=("llvm.x86.avx512.pshuf.b.512", 64),
+    byte_shuffle=("llvm.x86.avx512.pshuf.b.512", 64, 16),
+)
+# AMD's from Zen 4, and Intel's from Sapphire Rapids.
+AVX512_BF16 = dataclasses.replace(
+    AVX512,
+    name="avx512bf16",
+    features=_V4 | {"avx512bf16", "avx512vbmi"},
+    byte_shuffle=("llvm.x86.avx512.permvar.qi.512", 64, 64),
+    bfloat16_rounding="llvm.x86.avx512bf16.cvtne2ps2bf16.512",
 )
 NEON = InstructionSet(
     name="neon",
@@ -57,11 +67,11 @@ NEON = InstructionSet(
     vector_bytes=16,
     flush_bits=1 << 24,
     ieee_extrema=True,
-    byte_shuffle=("llvm.aarch64.neon.tbl1.v16i8", 16),
+    byte_shuffle=("llvm.aarch64.neon.tbl1.v16i8", 16, 16),
 )
 
 # Best first.
-BY_NAME = {isa.name: isa for isa in (AVX512, AVX2, NEON)}
+BY_NAME = {isa.name: isa for isa in (AVX512_BF16, AVX512, AVX2, NEON)}
 
 
 def architecture() -> str:

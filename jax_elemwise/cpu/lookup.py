@@ -19,8 +19,8 @@ from jax_elemwise.ir.dtypes import BOOL, FLOAT8
 
 # A lookup takes about as long as this many instructions on one byte of a vector.
 _LOOKUP_COST = 0.4
-# A vector of bytes takes about this many instructions to look up by shuffles.
-_SHUFFLE_STEPS = 40
+# A vector of bytes takes about this many instructions to look up, for each slice of its table.
+_SHUFFLE_STEPS = 2.5
 # Widening a float8 and rounding it again take about this many instructions.
 _FLOAT8_STEPS = 20
 # With fewer uses of each entry, filling the table and fetching it from memory cost too much.
@@ -37,7 +37,8 @@ def pays(loop: loops.Loop, size: int, row_length: int) -> bool:
         return False
     widens = result in FLOAT8 and any(x.name not in ("neg", "abs") for x in loop.hot.instructions)
     insts = len(loop.hot.instructions) + _FLOAT8_STEPS * widens
-    cost = _SHUFFLE_STEPS / loop.isa.vector_bytes if Lookup(loop).shuffles else _LOOKUP_COST * 4
+    _, lanes, length = loop.isa.byte_shuffle
+    cost = _SHUFFLE_STEPS * 256 / length / lanes if Lookup(loop).shuffles else _LOOKUP_COST * 4
     uses = row_length if any(loop.per_row) else size
     return uses >= _USES_AN_ENTRY * 256**key.itemsize and insts > cost * loop.lanes
 
@@ -88,7 +89,7 @@ class Lookup:
             source = parameters.pop(self.position)
             if has_parameters:
                 self._fill(formula, table, *parameters)
-            slices = _slices(table, self.block) if self.shuffles else []
+            slices = _slices(table, self.isa) if self.shuffles else []
             with function.loop(0, length, self.block) as column:
                 start, end = source + column * key.itemsize, target + column * result.itemsize
                 loops.prefetch(start, self.block * key.itemsize)
@@ -114,16 +115,18 @@ class Lookup:
             function.call(formula, cursors[0], 1, _FILL_BLOCK, 0)
 
 
-def _slices(table: Value, lanes: int) -> list[Value]:
-    """Each 16 entries of a table of bytes, repeated to fill a vector."""
-    picks = [i % 16 for i in range(lanes)]
-    return [table.load(U8, 16, first).shuffle(picks) for first in range(0, 256, 16)]
+def _slices(table: Value, isa: InstructionSet) -> list[Value]:
+    """Each slice of a table of bytes, repeated to fill a vector."""
+    _, lanes, length = isa.byte_shuffle
+    picks = [i % length for i in range(lanes)]
+    return [table.load(U8, length, first).shuffle(picks) for first in range(0, 256, length)]
 
 
 def _shuffled(slices: list[Value], keys: Value, isa: InstructionSet) -> Value:
-    """Shuffles every slice by the keys' lower four bits, and selects by the upper four."""
-    intrinsic, lanes = isa.byte_shuffle
-    lower, is_set = keys & 15, {n: (keys & 16 * n).ne(0) for n in (1, 2, 4, 8)}
+    """Shuffles every slice by the keys' lower bits, and selects by the upper ones."""
+    intrinsic, lanes, length = isa.byte_shuffle
+    lower = keys & length - 1
+    is_set = {n: (keys & length * n).ne(0) for n in (1, 2, 4, 8) if n < len(slices)}
 
     def among(some: list[Value]) -> Value:
         if not (half := len(some) // 2):

@@ -139,6 +139,14 @@ def prefetch(start: Value, nbytes: int) -> None:
         (start + (_PREFETCH_BYTES + offset)).prefetch()
 
 
+def _is_flushed(code: BasicBlock, y: Operand) -> bool:
+    """Whether it comes from arithmetic, and so is never subnormal."""
+    inst = next((x for x in code.instructions if x.result == y), None)
+    if inst and inst.name in ("recast", "convert_element_type"):
+        return _is_flushed(code, inst.operands[0])
+    return inst is not None and inst.name in ("add", "add_any", "sub", "mul", "div", "mad")
+
+
 class _Generator:
     def __init__(self, loop: Loop, function: Function) -> None:
         self._loop, self._function, self._lanes = loop, function, loop.lanes
@@ -228,7 +236,7 @@ class _Generator:
                 self._accumulate(j, joined(parts), column)
                 continue
             if self._paired:
-                block = joined(list(map(conversions.join_bfloat16, parts[::2], parts[1::2])))
+                block = joined(list(map(functools.partial(self._pair, j), parts[::2], parts[1::2])))
             else:
                 block = conversions.to_memory(joined(parts), dtype)
             stores.append((self._targets[j] + column * dtype.itemsize, block))
@@ -236,6 +244,14 @@ class _Generator:
             with side:
                 for address, block in stores:
                     address.store(block, streaming=streaming)
+
+    def _pair(self, j: int, even: Value, odd: Value) -> Value:
+        intrinsic, hot = self._loop.isa.bfloat16_rounding, self._loop.hot
+        whole = 4 * self._lanes == self._loop.isa.vector_bytes
+        if even.wide is not None and odd.wide is not None and intrinsic and whole:
+            if _is_flushed(hot, hot.outputs[j]):
+                return conversions.rounded_pairs(even.wide, odd.wide, intrinsic)
+        return conversions.join_bfloat16(even, odd)
 
     def _clear_totals(self, length: Value) -> None:
         for j in sorted(self._loop.summed):

@@ -38,7 +38,7 @@ def data(buffer, rng):
     if buffer.dtype not in operands.FLOATS:
         return rng.integers(-100, 100, buffer.size).astype(buffer.dtype)
     values = rng.standard_normal(buffer.size) * 10.0 ** rng.choice([-2, 0, 0, 0, 1], buffer.size)
-    special = np.array([0.0, -0.0, 1.0, np.inf, -np.inf, np.nan, 1e30])
+    special = np.array([0.0, -0.0, 1.0, np.inf, -np.inf, np.nan, 1e30, 1e-37])
     rare = rng.random(buffer.size) < 0.05
     with np.errstate(over="ignore"):
         return np.where(rare, rng.choice(special, buffer.size), values).astype(buffer.dtype)
@@ -76,6 +76,8 @@ def cases():
     kernels += cpu_kernels.described(others, np.zeros((70, 43), np.float32))
     kernels += cpu_kernels.described(je.mish, np.zeros(2**18 + 5, jnp.bfloat16))  # a table
     kernels += cpu_kernels.described(je.mish, np.zeros(5003, jnp.float8_e4m3fn))  # one of bytes
+    pairs = je.fuse(lambda a, b: (a * b, je.silu(a) - b, je.maximum(a, b)))
+    kernels += cpu_kernels.described(pairs, *np.zeros((2, 5003), jnp.bfloat16))
     per_channel = je.QuantizedArray(np.zeros((3, 1100), np.int8), np.ones((3, 1), np.float32), 0)
     kernels += cpu_kernels.described(je.quantized(je.tanh, 0.01, 0, jnp.int8), per_channel)
     for function in (rows_test.layer_norm, rows_test.with_statistics):
