@@ -98,6 +98,9 @@ class Session:
             copy = cases.copy_for(case)
             entrants["copy"] = self._fastest(copy, columns)
             scale = case.bytes_moved / copy.bytes_moved
+            if case.group == "cache":
+                tiny, column = copy.reduced(_TINY), self._copiers[copy.id]
+                entrants["copy call"] = self._enter(tiny, tiny.draw(), [column], "tiny")[column]
         times = self._race(entrants)
         return figures | {c: 1e6 * t * (scale if c == "copy" else 1) for c, t in times.items()}
 

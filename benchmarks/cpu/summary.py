@@ -42,8 +42,8 @@ def _net(row: Row) -> Row:
         for column, time in row.figures.items()
         if f"{column} call" in row.figures
     }
-    if row.group == "cache":
-        figures.pop("copy", None)  # whose cost per call is not known
+    if row.group == "cache" and "copy call" not in figures:
+        figures.pop("copy", None)
     return Row(row.id, row.bytes_moved, figures)
 
 

@@ -105,9 +105,10 @@ class SessionTest(parameterized.TestCase):
             self.session(column).measure(wrong)
 
     def test_a_peer_in_another_process_gives_its_time_error_and_cost_per_call(self):
-        figures = self.session("ours", "numpy").measure(case_of("cache", r"/tanh\(f32\[4x"))
+        figures = self.session("ours", "numpy", "copy").measure(case_of("cache", r"/tanh\(f32\[4x"))
         self.assertBetween(figures["numpy error"], 0.4, 4)
-        self.assertGreater(min(figures["numpy"], figures["numpy call"], figures["ours call"]), 0)
+        self.assertGreater(figures["numpy"], 0)
+        self.assertGreater(min(figures[f"{x} call"] for x in ("numpy", "ours", "copy")), 0)
 
     def test_a_missing_peer_is_named(self):
         folder = self.enter_context(tempfile.TemporaryDirectory())
@@ -162,8 +163,12 @@ class SummaryTest(absltest.TestCase):
         self.assertEndsWith(list(summary.table(rows))[3], published)
 
     def test_in_cache_each_sides_cost_per_call_is_taken_off(self):
-        found = row("cache/a(f32[8])", ours=12, ours_call=10, xla=7, xla_call=1)
-        self.assertIn("3.00 times JAX", next(summary.lines([found])))
+        found = row(
+            "cache/a(f32[8])", ours=12, ours_call=10, xla=7, xla_call=1, copy=4, copy_call=3
+        )
+        speedups, *_, shares = summary.lines([found])
+        self.assertIn("3.00 times JAX", speedups)
+        self.assertIn("jit 50%", shares)
 
     def test_gives_the_growth_of_time_per_byte_and_the_median_first_call(self):
         rows = [
