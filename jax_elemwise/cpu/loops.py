@@ -247,10 +247,9 @@ class _Generator:
 
     def _pair(self, j: int, even: Value, odd: Value) -> Value:
         intrinsic, hot = self._loop.isa.bfloat16_rounding, self._loop.hot
-        whole = 4 * self._lanes == self._loop.isa.vector_bytes
-        if even.wide is not None and odd.wide is not None and intrinsic and whole:
-            if _is_flushed(hot, hot.outputs[j]):
-                return conversions.rounded_pairs(even.wide, odd.wide, intrinsic)
+        fits = 4 * self._lanes == self._loop.isa.vector_bytes and _is_flushed(hot, hot.outputs[j])
+        if intrinsic and fits and even.wide is not None and odd.wide is not None:
+            return conversions.rounded_pairs(even.wide, odd.wide, intrinsic)
         return conversions.join_bfloat16(even, odd)
 
     def _clear_totals(self, length: Value) -> None:

@@ -48,7 +48,7 @@ def hard_swish_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
     return jnp.maximum(total, -3) * (jnp.clip((total + 3) + low, 0, 6) * (1 / 6))
 
 
-@with_derivatives(lambda x, dtype: jnp.where(abs(x) == 1, 0.25, (abs(x) < 1).astype(x.dtype) / 2))
+@with_derivatives(lambda x, dtype: jnp.where(abs(x) == 1, 0.25, (abs(x) < 1).astype(x.dtype) * 0.5))
 def sparse_sigmoid(x: Array, dtype: np.dtype) -> Array:
     general = jnp.clip(mad(x, 0.5, 0.5), 0, 1)
     if x.dtype != np.float32:
