@@ -84,9 +84,10 @@ def _divided(u: Array, v: Array, terms: fits.Polynomial) -> tuple[Array, Array]:
     lambda a, b, dtype: trigamma(a) - trigamma(a + b), lambda a, b, dtype: -trigamma(a + b)
 )
 def _slope(a: Array, b: Array, dtype: np.dtype) -> Array:
-    usual, hot = (a > 0) & (b > 0), -_digamma_gap(a, b)
+    lower = jnp.minimum(a, a + b)
+    gap = _digamma_gap(lower, abs(b))
     plain = digamma(a, dtype=dtype) - digamma(a + b, dtype=dtype)
-    return rare(~usual, cold=plain, hot=hot)
+    return rare(~(lower > 0), cold=plain, hot=jnp.where(b < 0, gap, -gap))
 
 
 @with_derivatives(_slope, lambda a, b, dtype: _slope(b, a, dtype=dtype))

@@ -95,7 +95,8 @@ def betaln_slope(a, b):
     x, growth = a + 32, np.log1p(b / (a + 32))
     powers = ((1, 1 / 2), (2, 1 / 12), (4, -1 / 120), (6, 1 / 252))
     far = growth - sum(c * x**-n * np.expm1(-n * growth) for n, c in powers)
-    return np.where((a > 0) & (b > 0), -(steps + far), np.nan)
+    normal_sum = a + b >= np.finfo(np.float32).tiny  # a smaller difference may be flushed
+    return np.where((a > 0) & ((b > 0) | normal_sum), -(steps + far), np.nan)
 
 
 def erfcx_slope(x):
