@@ -201,7 +201,8 @@ class UnderJitTest(parameterized.TestCase):
         self.assertLessEqual(ours.pallas_kernels + ours.xla_kernels, 1)
         moved = sum(x.dtype.itemsize for x in jax.tree.leaves((args, ours.compiled.out_info)))
         if ours.ptx and per_point(ours) > 7 * moved:  # a copy or a constant has no code
-            self.assertLessEqual(per_point(ours), per_point(under_jit(row.theirs)))
+            missed = f"instructions an element, over both JAX's count and the budget of {7 * moved}"
+            self.assertLessEqual(per_point(ours), per_point(under_jit(row.theirs)), missed)
 
 
 def dropout(x, seed):

@@ -50,8 +50,9 @@ class ReferenceTest(parameterized.TestCase):
                 self.assertEqual(cell == "exact", row.exact, row.id)
                 if not row.exact and (cell != "–" or operands.accepted(row, dtype)):
                     bound = row.ulp if dtype.itemsize > 2 else 0.99
-                    self.assertRegex(cell, r"^\d\.\d\d /", f"{row.id} in {dtype}")
-                    self.assertLessEqual(float(cell.split()[0]), bound, f"{row.id} in {dtype}")
+                    missed = f"{row.id} in {dtype} must be within {bound} ULP"
+                    self.assertRegex(cell, r"^\d\.\d\d /", missed)
+                    self.assertLessEqual(float(cell.split()[0]), bound, missed)
 
     def test_its_dtypes_are_current(self):
         for row in tool.ROWS:

@@ -28,7 +28,7 @@ class Record:
     # The second is for the derivatives.
     scale: Callable | None = None
     slope_scale: Callable | None = None
-    # The value from mpmath numbers, for float64.
+    # The value from mpmath numbers, for float64. It has 160 bits, so its terms must not cancel.
     precise: Callable | None = None
     # One partial derivative per operand, on float64 arrays; `None` where there is none.
     partials: tuple[Callable | None, ...] = ()
