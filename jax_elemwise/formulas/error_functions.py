@@ -90,7 +90,8 @@ def scaled_inverse(x: Array, below: Array, above: Array, dtype: np.dtype) -> Arr
         # The factor keeps a subnormal operand out of the logarithm.
         s = approx_sqrt(32 - approx_log2(below * (above * 2.0**24)))
         numerator, denominator = fits.ERFINV  # only the first may become infinite
-        return x * horner(s, numerator) * approx_reciprocal(horner(jnp.minimum(s, 16), denominator))
+        inverse = approx_reciprocal(horner(jnp.minimum(s, 16), denominator))
+        return x * (horner(s, numerator) * inverse)  # in this order, a tiny x does not underflow
     size = x.dtype.itemsize
     (far_centre, far_end), tail_centre = {4: ((3, 4), 7), 8: ((4, 6.1), 17)}[size]
 

@@ -146,7 +146,7 @@ class UfuncTest(parameterized.TestCase):
         calls = {"at": lambda f: f.at(x[0], at, *[2] * (f.nin - 1), inplace=False)}
         if theirs(name).nin == 2:
             calls |= {
-                "reduce": lambda f: f.reduce(x, 1, keepdims=True, initial=1, where=x > 0),
+                "reduce": lambda f: f.reduce(x, 1, keepdims=True, initial=x[1, 0], where=x > 0),
                 "accumulate": lambda f: f.accumulate(x, axis=1),
                 "reduceat": lambda f: f.reduceat(x, at[:2], axis=1),
                 "outer": lambda f: f.outer(x, x[0]),
