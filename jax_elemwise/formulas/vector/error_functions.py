@@ -20,7 +20,13 @@ def _squared(v: Array, times: int) -> Array:
 
 def single_erf(x: Array) -> Array:
     b = at_most(abs(x) * 0.125, 0.5)
-    return copysign(_squared(mad(b, horner(b, fits.ERF_ROOT[4]), b), 3), x)
+    # Two steps of `_squared` on `b + rest`. The large term is exact, so no rounding of it adds up.
+    rest = b * horner(b, fits.ERF_ROOT[4])
+    root = b + rest
+    for scale in (2, 4):
+        rest = mad(-root, root, rest + rest)
+        root = mad(b, scale, rest)
+    return copysign(_squared(root, 1), x)
 
 
 def double_erf(x: Array) -> Array:
