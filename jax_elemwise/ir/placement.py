@@ -27,10 +27,12 @@ _SUMS = {"add", "add_any", "sub"}
 _CASTS = {"convert_element_type", "recast"}
 _SELECTIONS = {"select_n", "rare"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite"}
+_STEPS = {"floor", "ceil", "round"}
 # No rewrite of these changes a value.
 _EXACT = {
     *_SELECTIONS,
-    *("abs", "neg", "sign", "max", "min", "clamp", "floor", "ceil", "round"),
+    *_STEPS,
+    *("abs", "neg", "sign", "max", "min", "clamp"),
     *("bitcast_convert_type", "reduce_precision"),
 }
 _PLAIN = {*_SUMS, "mul", "div", "sqrt", "square"}
@@ -127,7 +129,9 @@ class _Graph:
             return all(user.name in _CASTS and is_result(user.result) for user in self._users[x])
 
         if inst.name in _CASTS:
-            return is_operand(inst.result) or is_result(inst.result)
+            # XLA may skip the rounding before a widening, which moves a step function a whole step.
+            steps = any(user.name in _STEPS for user in self._users[inst.result])
+            return not steps and (is_operand(inst.result) or is_result(inst.result))
         return (
             inst.name in _PLAIN and all(map(is_operand, inst.operands)) and is_result(inst.result)
         )

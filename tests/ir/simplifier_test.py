@@ -41,6 +41,8 @@ KNOWN = {
     "overflow_after_a_product": (np.inf, lambda x: jax.grad(je.exp2)(x * x), 3600.0),
     # The square is 1 - 2^-12 + 2^-26, which rounds to 1 - 2^-12.
     "rounded_product": (4096, lambda x: jax.grad(je.log1p)(-x * x), 1 - 2.0**-13),
+    # The sum is 30.9375, which rounds to 31.
+    "rounded_sum": (31, lambda x: je.trunc(x + 2.8125).astype("f4"), jnp.bfloat16(28.125)),
 }
 
 ROWS = [row for row in (*TABLE, *PARAMETRIC) if row.operands.lstrip("b")[0] in "fna"]

@@ -144,18 +144,21 @@ def mismatches(subject, dtype, count, seed):
     whole = over_cases(lambda case, xs: [*map(case.consume, subject.function(*case.produce(xs)))])
     produce, alone = over_cases(Case.produce), jax.jit(subject.function)
     consume = over_cases(lambda case, ys: [*map(case.consume, ys)])
+    bypass = over_cases(lambda case, xs: [*map(case.consume, map(jnp.asarray, case.produce(xs)))])
     for _ in range(DRAWS):
         inputs = [[_values(subject, d, case.shape, rng) for d in subject.dtypes] for case in cases]
         given = [[np.broadcast_to(x, LENGTH) for x in xs] for xs in produce(inputs)]
         wanted = [[np.asarray(y) for y in alone(*xs)] for xs in given]
         ranges = [_ranges(subject, xs, ys) for xs, ys in zip(given, wanted, strict=True)]
-        for case, xs, ys, results, ends in zip(
-            cases, given, wanted, whole(inputs), consume(ranges), strict=True
+        for i, (case, xs, ys, results, ends) in enumerate(
+            zip(cases, given, wanted, whole(inputs), consume(ranges), strict=True)
         ):
             for y, got, allowed in zip(ys, results, ends, strict=True):
                 wrong = ~_is_within(
                     np.broadcast_to(got, LENGTH), np.asarray(allowed), subject.bound
                 )
+                if wrong.any():
+                    wrong &= ~_is_passed_on(xs, y, got, bypass(inputs)[i])
                 for k in np.flatnonzero(wrong & ~_underflows(subject, dtype, xs, y))[:1]:
                     found = np.broadcast_to(got, LENGTH)[k]
                     yield f"{case} on {[x[k] for x in xs]} gives {found}, not {allowed[0][k]}"
@@ -188,6 +191,15 @@ def _is_within(got, allowed, bound):
         inside = (low - slack <= wide) & (wide <= high + slack)
     wrong_zero = (wide == 0) & (ends[0] == 0) & (np.signbit(wide) != np.signbit(ends[0]))
     return inside & ~(wrong_zero & (low == high)) | np.isnan(wide) & np.isnan(ends).any(0)
+
+
+def _is_passed_on(xs, y, got, bypassed):
+    """Where the op only selects an operand, and the surroundings give `got` without the op too."""
+
+    def same(a, b):
+        return np.isclose(ulps.widen(a), ulps.widen(b), rtol=0, atol=0, equal_nan=True)
+
+    return np.any([same(x, y) & same(got, z) for x, z in zip(xs, bypassed, strict=True)], axis=0)
 
 
 def _underflows(subject, dtype, xs, y):
