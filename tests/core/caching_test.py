@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import weakref
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -59,14 +58,15 @@ class CachingTest(parameterized.TestCase):
 
     def test_compiled_code_is_dropped_with_its_function(self):
         executables = jax.devices()[0].client.live_executables
-        with mock.patch("jax_elemwise.core.caching._keep_alive", lambda compiled: None):
-            je.binary(lambda a, b: a - 99.5, X, X)
+
+        def executables_after(factors):
+            for factor in factors:
+                je.binary(lambda a, b, c=factor + 0.25: a * c, X, X)
             gc.collect()
-            before = len(executables())
-            for i in range(3):
-                je.binary(lambda a, b, i=i: a * (i + 0.25), X, X)
-            gc.collect()
-        self.assertLessEqual(len(executables()), before)
+            return len(executables())
+
+        before = executables_after(range(64))  # so many recent ones are kept
+        self.assertLessEqual(executables_after(range(64, 67)), before)
 
     def test_equal_code_keeps_its_own_derivative(self):
         for slope in (2.0, 3.0):

@@ -120,10 +120,10 @@ class LaterJaxTest(ProcessTest):
     )
     def test_the_pass_is_off_on_an_untested_minor_version(self, version, swapped, notices):
         printed, log = self.python(
+            f"import jax, jax.numpy; jax.__version_info__ = {version}",
             SWAPS,
             f"""
-            from jax_elemwise._jax import compat, passes
-            compat.JAX_VERSION = {version}
+            from jax_elemwise._jax import passes
             ours = swaps(lambda x: 2 * je.sin(x))
             je.install()
             print([ours, swaps(lambda x: 2 * jnp.sin(x))])
@@ -134,6 +134,19 @@ class LaterJaxTest(ProcessTest):
         self.assertEqual(printed, [swapped])
         self.assertEqual(log.count("The pass is off"), notices)
         self.assertEqual(log.count("tested up to JAX 0.12, and this is 0.13.0"), notices)
+
+    def test_if_xla_refuses_the_pass_ops_lower_untagged_and_it_is_logged_once(self):
+        printed, log = self.python(
+            SWAPS,
+            """
+            import jax.extend
+            jax.extend.xla.register_hlo_module_transformation = None
+            print([swaps(lambda x: 2 * je.sin(x)) for _ in range(2)])
+            print("frontend_attributes" in jax.jit(lambda x: je.sin(x)).lower(1.0).as_text())
+            """,
+        )
+        self.assertEqual(printed, ["[0, 0]", "False"])
+        self.assertEqual(log.count("The pass is off"), 1)
 
     def test_without_any_private_name_only_the_features_that_need_one_are_lost(self):
         printed, log = self.python(

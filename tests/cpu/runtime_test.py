@@ -15,10 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
-from jax.experimental.compilation_cache import compilation_cache
 
 import jax_elemwise as je
-from jax_elemwise.cpu import compiler, launch, plan
+from jax_elemwise.cpu import launch, plan
 from tests.core.backends_test import python
 from tests.support import harness, operands, stand_ins, ulps
 
@@ -276,18 +275,21 @@ class LateFailureTest(CpuTest):
     @parameterized.parameters((je.fuse, 79), (jax.jit, 80))
     def test_in_linking(self, wrap, offset):
         launch.register()
-        with mock.patch.object(compiler, "link", stand_ins.failing):
+        with mock.patch("llvmlite.binding.JITLibraryBuilder.link", stand_ins.failing):
             function = wrap(lambda x: je.sin(x) - offset)
             self.assert_falls_back(function, lambda x: np.sin(x) - offset)
 
     def test_in_registering_the_handler_for_the_persistent_cache(self):
-        self.enter_context(mock.patch.object(launch, "register", stand_ins.failing))
-        jax.config.update(
-            "jax_compilation_cache_dir", self.enter_context(tempfile.TemporaryDirectory())
-        )
-        self.addCleanup(compilation_cache.reset_cache)
-        self.addCleanup(jax.config.update, "jax_compilation_cache_dir", None)
-        self.assert_falls_back(jax.jit(lambda x: je.sin(x) - 81), lambda x: np.sin(x) - 81)
+        with tempfile.TemporaryDirectory() as folder:
+            printed = in_new_process(f"""
+import logging, sys, llvmlite.binding
+logging.basicConfig(stream=sys.stdout)
+llvmlite.binding.JITLibraryBuilder.link = None
+jax.config.update("jax_compilation_cache_dir", {folder!r})
+x = np.linspace(-4, 4, 2**16, dtype="f4")
+np.testing.assert_allclose(jax.jit(lambda x: je.sin(x) - 81)(x), np.sin(x) - 81, 1e-6)
+""")
+        self.assertIn("Leaving the CPU to XLA", printed)
 
 
 if __name__ == "__main__":

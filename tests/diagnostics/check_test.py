@@ -57,10 +57,10 @@ class CheckTest(parameterized.TestCase):
         text = (self.folder / command.FILE_NAME).read_text()
         return json.loads(text, parse_constant=self.fail)
 
-    def check(self, catalogue, minutes=5, stream=io.StringIO):
+    def check(self, catalogue, minutes=5, stream=io.StringIO, **options):
         printed = stream()
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
-            return command.run(self.folder, minutes, catalogue), printed.getvalue()
+            return command.run(self.folder, minutes, catalogue, **options), printed.getvalue()
 
     def test_the_cases_hold_every_dtype_and_route_once(self):
         found = cases.catalogue("cpu")
@@ -94,8 +94,7 @@ class CheckTest(parameterized.TestCase):
 
     @pytest.mark.slow
     def test_a_case_that_never_ends_is_given_up(self):
-        with mock.patch.object(command, "PATIENCE_SECONDS", 30):
-            self.assertEqual(self.check(endless)[0], 1)
+        self.assertEqual(self.check(endless, patience=30)[0], 1)
         self.assertEqual([x["status"] for x in self.saved()["cases"]], ["crashed", "passed"])
 
     @absltest.skipIf(harness.ON_GPU, "needs a machine without a GPU")

@@ -4,8 +4,8 @@ The default run takes a third of the inexact ops, or their gradients, through ra
 one dtype each. `--full` takes every op and gradient in every float dtype.
 """
 
+import dataclasses
 import math
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jax_elemwise as je
-from jax_elemwise.ir import placement
+from jax_elemwise.ir import portable
 from tests.support import harness, operands, surroundings, swapping
 from tests.support.records import TABLE
 from tests.support.records.activations import PARAMETRIC
@@ -100,13 +100,11 @@ class SimplifierTest(parameterized.TestCase):
 
     def test_the_sweep_notices_a_formula_without_barriers(self):
         row, dtype = next(x for x in ROWS if x.id == "sigmoid"), np.dtype(np.float32)
-        self.addCleanup(jax.clear_caches)
-        with (
-            mock.patch.object(placement, "place", lambda _: placement.Placement()),
-            je.backend("xla"),
-        ):
-            found = surroundings.mismatches(surroundings.gradient_of(row, dtype), dtype, 12, 0)
-            self.assertIsNotNone(next(found, None))
+        program = jax.make_jaxpr(je.sigmoid)(0.5).eqns[-1].params["program"]
+        bare = dataclasses.replace(
+            surroundings.value_of(row, dtype), function=lambda x: portable.interpret(program, x)
+        )
+        self.assertIsNotNone(next(surroundings.mismatches(bare, dtype, 12, 0), None))
 
 
 if __name__ == "__main__":

@@ -175,7 +175,9 @@ class CacheTest(absltest.TestCase):
         self.assertEqual(cache.remembered(["a"], lambda: "first"), "first")
         self.assertEqual(cache.remembered(["a"], lambda: "second"), "first")
         self.assertEqual(cache.remembered(["b"], lambda: "third"), "third")
-        with mock.patch.object(toolchain, "fingerprint", return_value="another JAX"):
+        self.addCleanup(toolchain.fingerprint.cache_clear)
+        toolchain.fingerprint.cache_clear()
+        with mock.patch("importlib.metadata.version", return_value="another"):
             self.assertEqual(cache.remembered(["a"], lambda: "fourth"), "fourth")
 
     def test_a_damaged_entry_is_replaced(self):

@@ -12,23 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
-from jax.extend import core, xla
+from jax.extend import backend, core
 from jax.interpreters import mlir
 
 import jax_elemwise as je
 from benchmarks.models import figures
 from jax_elemwise import offline
 from jax_elemwise._jax import compat, passes
-from jax_elemwise.analysis import loop_nests
 from jax_elemwise.core import targets
 from jax_elemwise.ir import tags
-from jax_elemwise.offline import compiler
 from jax_elemwise.ops import exports
 from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.pallas.target import Gpu
-from jax_elemwise.plugin import hlo
-from jax_elemwise.plugin.hlo import buffers, editing
-from jax_elemwise.plugin.passes import memo, swap, translate
+from jax_elemwise.plugin import entry, hlo
+from jax_elemwise.plugin.passes import memo, swap
 from tests.support import harness, stand_ins, swapping
 from tests.support.swapping import QUICK, shaped
 
@@ -97,7 +94,7 @@ class AutoTest(parameterized.TestCase):
         def target(*capabilities):
             devices = [mock.Mock(compute_capability=name) for name in capabilities]
             client = mock.Mock(local_devices=lambda: devices)
-            with mock.patch.object(targets.clients, "get_backend", lambda _: client):
+            with mock.patch.object(backend, "get_backend", lambda _: client):
                 return targets.for_pass(client, "cuda"), targets.for_pass(mock.Mock(), "cuda")
 
         self.assertEqual(target("10.0", "10.0"), (Gpu((10, 0)), None))
@@ -284,31 +281,31 @@ class FaultTest(parameterized.TestCase):
         self.addCleanup(memo.forget)
 
     @parameterized.named_parameters(
-        ("parsing", hlo.Graph, "fusions"),
-        ("translation", translate, "kernel"),
-        ("analysis", loop_nests, "describe"),
-        ("liveness", buffers.Buffers, "may_overwrite"),
-        ("compiler", compiler, "mosaic_ptx"),
-        ("editing", editing, "replace"),
+        ("coverage", {"unsupported_reason": stand_ins.failing}),
+        ("rule", {"verdict": stand_ins.failing}),
+        ("schedule", {"build": stand_ins.failing}),
+        ("generator", {"build": lambda *_: stand_ins.failing}),
     )
-    def test_a_fault_is_logged_and_leaves_xlas_kernels(self, owner, name):
-        self.assert_survives(mock.patch.object(owner, name, stand_ins.failing))
+    def test_a_fault_is_logged_and_leaves_xlas_kernels(self, methods):
+        self.assert_survives(stand_ins.targets_with(**methods), "injected")
 
-    def test_so_is_a_fault_of_the_target(self):
-        self.assert_survives(stand_ins.targets_with(build=lambda *_: stand_ins.failing))
+    def test_so_is_a_module_that_cannot_be_parsed(self):
+        def garbled(platform, module):
+            return entry.transform(platform, module + b"\xff")
 
-    def assert_survives(self, fault):
+        self.assert_survives(stand_ins.modules_seen(garbled), "DecodeError")
+
+    def test_a_malformed_module_is_not_handed_to_xla(self):
+        def malformed(platform, module):
+            return entry.transform(platform, module.replace(b"kCustom", b"kBroken"))
+
+        self.assert_survives(stand_ins.modules_seen(malformed), "kBroken")
+
+    def assert_survives(self, fault, cause):
         with fault, self.assertLogs(LOG, "WARNING") as logs:
             built = build(lambda x, w: mlp(x, w), X, W)
         self.assertEqual(built.pallas_kernels, 0)
-        self.assertIn("injected", logs.output[0])
-
-    def test_a_malformed_module_is_not_handed_to_xla(self):
-        def corrupt(fusion, call):
-            fusion.instruction.operand_ids[0] = 12345
-
-        with mock.patch.object(editing, "replace", corrupt), self.assertLogs(LOG, "WARNING"):
-            self.assertEqual(build(lambda x, w: mlp(x, w), X, W).pallas_kernels, 0)
+        self.assertIn(cause, logs.output[0])
 
     def test_one_failing_kernel_leaves_the_others_swapped(self):
         def fail_on_mish(real, kernel):
@@ -383,23 +380,9 @@ class FaultTest(parameterized.TestCase):
 
 
 class NoHookTest(parameterized.TestCase):
-    @parameterized.named_parameters(
-        ("old_jax", compat, "HAS_GPU_PASSES", False),
-        ("refused", xla, "register_hlo_module_transformation", mock.Mock(side_effect=RuntimeError)),
-    )
-    def test_ops_lower_untagged_and_it_is_logged_once(self, owner, name, value):
-        passes._say_once.cache_clear()
-        unregistered = functools.cache(passes._register.__wrapped__)
-        with (
-            mock.patch.object(passes, "_register", unregistered),
-            mock.patch.object(owner, name, value),
-            self.assertLogs(LOG, "WARNING") as logs,
-        ):
-            self.assertNotIn(tags.OP, lowered_text(mlp, X, W))
-        self.assertLen(logs.output, 1)
-
     @absltest.skipIf(compat.HAS_GPU_PASSES, "this JAX has the hook")
     def test_an_old_jax_compiles_with_xlas_kernels(self):
+        self.assertNotIn(tags.OP, lowered_text(mlp, X, W))
         with swapping.installed():
             self.assertEqual(build(mlp, X, W).pallas_kernels, 0)
 

@@ -22,7 +22,7 @@ from jax_elemwise.diagnostics.check.worker import Device, Outcome
 FILE_NAME = "jax_elemwise_check.json"
 FORMAT, VERSION = "jax_elemwise check", 1
 # A kernel that never ends must not take the whole check with it.
-PATIENCE_SECONDS = 90
+_PATIENCE_SECONDS = 90
 
 
 class Status(enum.IntEnum):
@@ -41,8 +41,8 @@ class _Died(Exception):
 class _Worker:
     """A process that is started on demand, and again after it is stopped."""
 
-    def __init__(self, catalogue: worker.Catalogue) -> None:
-        self._catalogue = catalogue
+    def __init__(self, catalogue: worker.Catalogue, patience: int) -> None:
+        self._catalogue, self._patience = catalogue, patience
         self._process: Any = None
 
     def start(self) -> Device:
@@ -63,14 +63,14 @@ class _Worker:
     def _receive(self) -> Any:
         try:
             # A second at a time, so that time spent suspended does not count.
-            if any(self._connection.poll(1) for _ in range(PATIENCE_SECONDS)):
+            if any(self._connection.poll(1) for _ in range(self._patience)):
                 return self._connection.recv()
         except (EOFError, OSError):
-            self._process.join(PATIENCE_SECONDS)
+            self._process.join(self._patience)
             code = self._process.exitcode or 0
             how = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
             raise _Died(f"the process {how}") from None
-        raise _Died(f"the process did not answer in {PATIENCE_SECONDS} seconds")
+        raise _Died(f"the process did not answer in {self._patience} seconds")
 
     def close(self) -> None:
         if self._process is not None:
@@ -81,13 +81,19 @@ class _Worker:
 
 
 def run(
-    folder: pathlib.Path, minutes: float, catalogue: worker.Catalogue = cases.catalogue
+    folder: pathlib.Path,
+    minutes: float,
+    catalogue: worker.Catalogue = cases.catalogue,
+    patience: int = _PATIENCE_SECONDS,
 ) -> Status:
-    """Starts no case after `minutes`. Raises `OSError` if the folder cannot be written."""
+    """Starts no case after `minutes`, and gives one up after `patience` seconds.
+
+    Raises `OSError` if the folder cannot be written.
+    """
     deadline, path = time.monotonic() + 60 * minutes, folder / FILE_NAME
     folder.mkdir(parents=True, exist_ok=True)
     outcomes: list[Outcome] = []
-    with contextlib.closing(_Worker(catalogue)) as process:
+    with contextlib.closing(_Worker(catalogue, patience)) as process:
         try:
             device = process.start()
         except _Died as death:
