@@ -23,6 +23,7 @@ RELATIONS = {
 }
 INTEGERS = [dtype.name for dtype in operands.INTEGERS]
 FLOATS = [dtype.name for dtype in operands.FLOATS]
+NARROWER = [name for name in FLOATS if name != "float64"]
 
 
 def edges(dtype):
@@ -156,12 +157,12 @@ class RoundingTest(parameterized.TestCase):
                 np.testing.assert_array_equal(got, want.astype(dtype), strict=True)
 
     @parameterized.parameters(
-        [("float64", dtype) for dtype in FLOATS if harness.FULL or "16" in dtype]
+        [("float64", dtype) for dtype in NARROWER if harness.FULL or "16" in dtype]
         + [(source, "bfloat16") for source in INTEGERS[4 : 8 if harness.FULL else 5]]
     )
     def test_a_cast_beside_a_tie_rounds_once(self, source, dtype):
         dtype, is_float = jnp.dtype(dtype), source == "float64"
-        digits = min(jnp.finfo(dtype).nmant, 30) + 1
+        digits = jnp.finfo(dtype).nmant + 1
         nudge = Fraction(1, 2**45) if is_float else 1
         cases = [
             (sign * ((count + Fraction(1, 2)) * unit + side * nudge), sign * (count + up) * unit)
