@@ -149,7 +149,8 @@ def wide_fits() -> Iterator[Fit]:
     yield _wide("ARCCOSH_TAIL", meaning, arccosh, (0, 1), slack=0.5)
 
     erf = lambda s: _odd(mp.erf)(s) - 1
-    yield _wide("ERF_NEAR", "erf(x) / x - 1 in x² for |x| < 1", erf, (0, 1), slack=0.25)
+    meaning = "erf(x) / x - 1 in x² for |x| < 1, in float32."
+    yield Fit("ERF_NEAR", meaning, _single(chebyshev(erf, 0, 1, 2**-26)))
     root = lambda d: special.erfc(d + 1) ** 0.25
     meaning = "The fourth root of erfc(x) in x - 1 on [1, 4], in float32, which gives erfc(x)"
     yield _low_precision("ERF_FAR", meaning, root, 0, 3, (7, 0), lambda d: 4 * root(d) ** 3)

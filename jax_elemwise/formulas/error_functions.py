@@ -15,7 +15,6 @@ from jax_elemwise.formulas.precision import is_low_precision
 from jax_elemwise.formulas.scaled_exponentials import LN2, cutoff, limited
 from jax_elemwise.formulas.significands import bits_of, copysign
 from jax_elemwise.formulas.vector import error_functions as vector
-from jax_elemwise.formulas.vector import on_vector_unit
 from jax_elemwise.ir.features import Feature, if_feature, variant
 from jax_elemwise.ir.intrinsics import (
     approx_log2,
@@ -39,25 +38,16 @@ def erf(x: Array, dtype: np.dtype) -> Array:
     if is_low_precision(dtype):
         return jnp.where(abs(x) > 2.8, copysign(1.0, x), x * ratio(x * x, fits.ERF))
     if dtype == np.float64:
-        return _double_erf(x, dtype=dtype)
+        # libdevice's takes an approximate power of two to be exact, which PTX does not promise.
+        own = vector.double_erf(x)
+        on_xla = if_feature(Feature.VECTOR_MATH, then=lax.erf(x), otherwise=own)
+        return if_feature(Feature.STRICT, then=own, otherwise=on_xla)
+    near = mad(x, horner(x * x, fits.ERF_NEAR), x)
     # From this bound on, erf rounds to 1.
-    result = _erf_from(x, jnp.where(abs(x) > 3.92, 0, horner(abs(x) - 1, fits.ERF_FAR) ** 4))
+    tail = jnp.where(abs(x) > 3.92, 0, horner(abs(x) - 1, fits.ERF_FAR) ** 4)
+    result = jnp.where(abs(x) < 1, near, copysign(1 - tail, x))
     # The vector formula underflows early, so it suits only targets that flush subnormals anyway.
     return variant(Feature.VECTOR_MATH, vector.single_erf, x, otherwise=result)
-
-
-@on_vector_unit(lambda x, size: vector.double_erf(x))
-def _double_erf(x: Array, dtype: np.dtype) -> Array:
-    """libdevice's takes an approximate power of two to be exact, which PTX does not promise."""
-    own = _erf_from(x, erfc(abs(x), dtype=dtype))
-    on_xla = if_feature(Feature.VECTOR_MATH, then=lax.erf(x), otherwise=own)
-    return if_feature(Feature.STRICT, then=own, otherwise=on_xla)
-
-
-def _erf_from(x: Array, tail: Array) -> Array:
-    """erf(x), given `tail`, which is erfc(|x|) wherever |x| >= 1."""
-    near = mad(x, horner(x * x, fits.ERF_NEAR[x.dtype.itemsize]), x)
-    return jnp.where(abs(x) < 1, near, copysign(1 - tail, x))
 
 
 def _erfcx(x: Array, dtype: np.dtype, factor: float = 1) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas import significands
-from jax_elemwise.formulas.precision import is_low_precision
+from jax_elemwise.formulas.precision import digits, is_low_precision
 from jax_elemwise.formulas.significands import bits_of, copysign
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.features import Feature, if_feature, in_float64
@@ -162,7 +162,13 @@ def interpolated(start: Array, end: Array, weight: Array, *, dtype: np.dtype) ->
     hot = compensated(start, end)
     # The span or its product may overflow although the result does not.
     large = ~(lax.abs(end - start) * jnp.maximum(lax.abs(weight), 1) < jnp.finfo(hot.dtype).max / 2)
-    down, up = (jnp.where(large, s, 1).astype(hot.dtype) for s in (0.25, 4))
+    # Beside tiny ends the product's rounding error underflows, and with it a zero's sign.
+    scale = 4.0 ** digits(hot)
+    tiny = jnp.maximum(lax.abs(start), lax.abs(end)) < float(jnp.finfo(hot.dtype).tiny) * scale
+    down, up = (
+        jnp.where(large, if_large, jnp.where(tiny, if_tiny, jnp.ones_like(hot)))
+        for if_large, if_tiny in ((0.25, scale), (4, 1 / scale))
+    )
     rescaled = compensated(_barrier(start * down), _barrier(end * down)) * up
     ends = jnp.isfinite(start) & jnp.isfinite(end)
     unbounded = _infinite_part(1 - weight, start) + _infinite_part(weight, end)

@@ -75,7 +75,8 @@ def _tan_slope(x: Array, dtype: np.dtype) -> Array:
         return plain
     # Squaring doubles an error, which takes libdevice's float32 functions past 4 ULP.
     if dtype == np.float32:
-        return variant(Feature.STRICT, _secant_squared, x, otherwise=plain)
+        on_xla = variant(Feature.SLOW_FLOAT64, _secant_squared, x, otherwise=plain)
+        return variant(Feature.STRICT, _secant_squared, x, otherwise=on_xla)
     # Its cosine has the smaller error where the tangent is large.
     square = cosine * cosine
     secant = 1 / square

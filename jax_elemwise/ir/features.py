@@ -22,6 +22,7 @@ class Feature(enum.Enum):
     SPECIAL_FUNCTION_UNIT = "one unit approximates functions, and also converts and divides"
     FAST_DIVISION = "a correctly rounded division costs about as much as an approximate one"
     FAST_FLOAT64 = "float64 costs about twice as much as float32"
+    SLOW_FLOAT64 = "float64 is there, but worth its cost only where float32 misses a bound"
     VECTOR_MATH = "`lax`'s own functions cost about as much as their approximations"
 
 

@@ -24,7 +24,8 @@ ANY_PLATFORM = basic_block.Dialect(frozenset(), _portable_form)
 _CPU = basic_block.Dialect(
     frozenset({Feature.FAST_DIVISION, Feature.FAST_FLOAT64, Feature.VECTOR_MATH}), _portable_form
 )
-_BY_PLATFORMS: dict[tuple[str, ...], basic_block.Dialect] = {("cpu",): _CPU}
+_CUDA = basic_block.Dialect(frozenset({Feature.SLOW_FLOAT64}), _portable_form)
+_BY_PLATFORMS: dict[tuple[str, ...], basic_block.Dialect] = {("cpu",): _CPU, ("cuda",): _CUDA}
 # Elementwise `lax` primitives broadcast their operands, except these.
 _EQUAL_SHAPES = {"select_n", "clamp", "add_any"}
 
@@ -68,10 +69,12 @@ def interpret(program: Program, *arrays: Array) -> list[Array]:
 
 def _basic_block(program: Program) -> basic_block.BasicBlock:
     platforms = _platforms.get()
-    code = program.basic_block(_BY_PLATFORMS.get(platforms, ANY_PLATFORM))
+    dialect = _BY_PLATFORMS.get(platforms, ANY_PLATFORM)
+    code = program.basic_block(dialect)
     in_float32 = any(y.dtype == np.float32 for y in code.outputs)
     if "cuda" in platforms and in_float32 and not placement.is_plain(code):
-        return basic_block.expand(program.basic_block(refinement.DIALECT), ANY_PLATFORM)
+        refined = basic_block.Dialect(dialect.features, refinement.formula_for)
+        return basic_block.expand(program.basic_block(refined), dialect)
     return code
 
 

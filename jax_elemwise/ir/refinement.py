@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.ir import intrinsics
-from jax_elemwise.ir.basic_block import Dialect, Instruction
+from jax_elemwise.ir.basic_block import Instruction
 
 # A smaller operand is scaled up, so that the products do not underflow.
 _SMALL, _SCALE = 2.0**-100, 2.0**50
@@ -53,9 +53,6 @@ def _sqrt(x: Array) -> Array:
     return _scaled_if(small, _corrected(rough, correction), _SCALE**-0.5)
 
 
-def _formula_for(inst: Instruction) -> Callable[..., Array] | None:
+def formula_for(inst: Instruction) -> Callable[..., Array] | None:
     formulas: dict[str, Callable[..., Array]] = {"div": _divide, "sqrt": _sqrt}
     return formulas.get(inst.name) if inst.result.dtype == np.float32 else None
-
-
-DIALECT = Dialect(frozenset(), _formula_for)

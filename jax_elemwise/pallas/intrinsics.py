@@ -18,6 +18,7 @@ DIALECT = Dialect(
             Feature.SUBNORMALS,
             Feature.DIRECTED_ROUNDING,
             Feature.SPECIAL_FUNCTION_UNIT,
+            Feature.SLOW_FLOAT64,
         }
     ),
     functools.partial(elementary.formula_for, elementary.SPECIAL),

@@ -95,7 +95,7 @@ def betaln(x: Array, y: Array, dtype: np.dtype) -> Array:
     value = _betaln(x, y)
     if is_low_precision(dtype):  # near a zero, float32's absolute error is too large for these
         precise = variant(Feature.FAST_FLOAT64, _double_betaln, x, y, otherwise=value)
-        precise = variant(Feature.STRICT, _double_betaln, x, y, otherwise=precise)
+        precise = variant(Feature.SLOW_FLOAT64, _double_betaln, x, y, otherwise=precise)
         value = rare(abs(value) < 2.0**-6, cold=precise, hot=value)
     # The terms only nearly cancel at this zero, the uniform distribution's.
     return jnp.where((x == 1) & (y == 1), 0, value)

@@ -39,6 +39,19 @@ def _if_negative(x: Array, reflected: Array, usual: Array) -> Array:
 
 @with_derivatives(lambda x, dtype: digamma(x, dtype=dtype))
 def gammaln(x: Array, dtype: np.dtype) -> Array:
+    value = _gammaln(x)
+    if dtype != np.float16:
+        return value
+    # As for digamma, but only a GPU's logarithm is far enough off.
+    precise = variant(Feature.SLOW_FLOAT64, _double_gammaln, x, otherwise=value)
+    return if_feature(Feature.SLOW_FLOAT64, then=_if_negative(x, precise, value), otherwise=value)
+
+
+def _double_gammaln(x: Array) -> Array:
+    return _gammaln(x.astype(np.float64))
+
+
+def _gammaln(x: Array) -> Array:
     """Below 8 it has the factor u (u - 1) with u = x - 1, and from there Stirling's series holds.
 
     Below 0.7 it is that of x + 1, less log(x).
@@ -88,7 +101,8 @@ def digamma(x: Array, dtype: np.dtype) -> Array:
     if dtype != np.float16:
         return value
     # Some float16 operands lie so close to a negative zero of it that float32 cancels.
-    precise = variant(Feature.STRICT, _double_digamma, x, otherwise=value)
+    precise = variant(Feature.SLOW_FLOAT64, _double_digamma, x, otherwise=value)
+    precise = variant(Feature.STRICT, _double_digamma, x, otherwise=precise)
     return _if_negative(x, precise, value)
 
 
