@@ -19,13 +19,15 @@ def _squared(v: Array, times: int) -> Array:
 
 
 def single_erf(x: Array) -> Array:
-    b = at_most(abs(x) * 0.125, 0.5)
-    # Two steps of `_squared` on `b + rest`. The large term is exact, so no rounding of it adds up.
-    rest = b * horner(b, fits.ERF_ROOT[4])
-    root = b + rest
-    for scale in (2, 4):
-        rest = mad(-root, root, rest + rest)
-        root = mad(b, scale, rest)
+    # This underflows before `rest` does, so a tiny result is zero or right.
+    quarter = at_most(abs(x) * 2.0**-5, 0.125)
+    b = quarter * 4
+    # The first two steps of `_squared` keep a multiple of b apart, as that has no rounding error.
+    rest = quarter * horner(b, tuple(8 * c for c in fits.ERF_ROOT[4]))
+    root = mad(rest, 0.5, b)
+    rest = mad(-root, root, rest)
+    root = mad(b, 2, rest)
+    root = mad(b, 4, mad(-root, root, rest + rest))
     return copysign(_squared(root, 1), x)
 
 
