@@ -11,10 +11,10 @@ from jax_elemwise.formulas.exponentials import exp, expm1
 from jax_elemwise.formulas.logarithms import log, log1p
 from jax_elemwise.formulas.pairs import reciprocal
 from jax_elemwise.formulas.precision import is_low_precision
-from jax_elemwise.formulas.scaled_exponentials import exponential
+from jax_elemwise.formulas.scaled_exponentials import LN2, exponential
 from jax_elemwise.formulas.significands import copysign
 from jax_elemwise.ir.features import Feature, if_feature
-from jax_elemwise.ir.intrinsics import mad, rare
+from jax_elemwise.ir.intrinsics import approx_log2, mad, rare
 
 
 def _is_extreme(x: Array) -> Array:
@@ -37,12 +37,21 @@ def _slope(x: Array, dtype: np.dtype) -> Array:
     return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=short, otherwise=general)
 
 
+def _low_precision_log1mexp(x: Array, e: Array) -> Array:
+    """log(1 - e) for e = exp(-x). Where that cancels, it is log(x) - x / 2, or -e - e² / 2."""
+    near = x < 2.0**-7
+    # The factor keeps a subnormal operand out of the logarithm.
+    log2 = approx_log2(jnp.where(near, x * 2.0**24, 1 - e))
+    value = mad(log2, LN2, jnp.where(near, mad(x, -0.5, -24 * LN2), 0))
+    return jnp.where(e < 2.0**-7, e * mad(e, -0.5, -1), value)
+
+
 @with_derivatives(_slope)
 def log1mexp(x: Array, dtype: np.dtype) -> Array:
+    if is_low_precision(dtype):
+        return _low_precision_log1mexp(x, exp(-x, dtype=dtype))
     is_near, small, e = x < math.log(2), -expm1(-x, dtype=dtype), exp(-x, dtype=dtype)
     general = jnp.where(is_near, log(small, dtype=dtype), log1p(-e, dtype=dtype))
-    if is_low_precision(dtype):
-        return general
     if dtype == np.float64:  # one exponential serves both forms, while it is a normal number
         power = exponential(-x, shift=0)
         usual = power.value, mad(-power.scale, power.fraction, 1 - power.scale)
