@@ -23,7 +23,7 @@ from jax_elemwise.ir.dtypes import BF16, F16, FLOATS
 from jax_elemwise.ir.program import Program
 
 # The hardware's own prefetcher stops at the end of each page.
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 4096
 
 Values = dict[Operand, Value]
 

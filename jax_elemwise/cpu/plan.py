@@ -20,6 +20,8 @@ from jax_elemwise.cpu.staging import Pattern
 from jax_elemwise.ir import spec
 
 NONE = -1
+# Of every so many tiles of a nest, the first `Nest.streams` are stored past the caches.
+STREAM_PERIOD = 8
 # From this size on, the first touch of a result's small pages would cost more than computing it.
 _HUGE_PAGE_BYTES = 4 << 20
 
@@ -72,10 +74,11 @@ class Plan:
     scratch_bytes: int
 
 
-def make(kernel: spec.Kernel, isa: InstructionSet, *, threads: int, streams: bool) -> Plan:
+def make(kernel: spec.Kernel, isa: InstructionSet, *, threads: int, streams: float) -> Plan:
+    """`streams` is the share of the tiles that are stored past the caches."""
     packer = _Packer(len(kernel.operands), isa)
     for nest in schedule.nests(kernel, isa):
-        packer.add(nest, streams and may_stream(kernel, nest))
+        packer.add(nest, streamed_tiles(kernel, nest, streams))
     on_linux, overwritten = sys.platform == "linux", {j for _, j in kernel.aliases}
     huge = [
         x.nbytes * (on_linux and x.nbytes >= _HUGE_PAGE_BYTES and j not in overwritten)
@@ -84,11 +87,14 @@ def make(kernel: spec.Kernel, isa: InstructionSet, *, threads: int, streams: boo
     return packer.finish(threads, huge)
 
 
-def may_stream(kernel: spec.Kernel, nest: schedule.TiledNest) -> bool:
-    """Scratch memory must stay in the cache, and an overwritten operand is there already."""
+def streamed_tiles(kernel: spec.Kernel, nest: schedule.TiledNest, share: float) -> int:
+    """How many tiles of every `STREAM_PERIOD` are stored past the caches.
+
+    Scratch memory must stay in the cache, and an overwritten operand is there already.
+    """
     overwritten = {j for _, j in kernel.aliases}
     cached = any(x.staged or x.view.buffer in overwritten for x in nest.accesses if x.written)
-    return not cached and not nest.looks_up
+    return 0 if cached or nest.looks_up else round(STREAM_PERIOD * share)
 
 
 class _Packer:
@@ -101,7 +107,7 @@ class _Packer:
         self._shifted: list[tuple[int, tuple[spec.DynamicOffset, ...], int]] = []
         self._tiles = self._scratch_bytes = 0
 
-    def add(self, nest: schedule.TiledNest, streams: bool) -> None:
+    def add(self, nest: schedule.TiledNest, streams: int) -> None:
         counts, first_access, scratch = nest.tile_counts, len(self._accesses), 0
         for access in nest.accesses:
             record, nbytes = self._access(nest, access, scratch)

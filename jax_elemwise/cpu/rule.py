@@ -47,7 +47,8 @@ MIN_BYTES = 4 << 10
 _XLA_INLINE_OPERATIONS = 1000
 # From this size on, even a copy gains from huge pages and prefetching.
 _LARGE_BYTES = 8 << 20
-_CACHE_BYTES = 22 << 20
+# Between these sizes the caches keep a part of the results, and a mix of stores beats either kind.
+_CACHED_BYTES, _UNCACHED_BYTES = 16 << 20, 48 << 20
 # Under this size, a plain program is as fast on XLA, which overlaps it with the caller.
 _PLAIN_BYTES = 512 << 10
 
@@ -143,9 +144,9 @@ def threads(kernel: spec.Kernel) -> int:
     return max(1, int(_nanoseconds(kernel) / _PER_THREAD))
 
 
-def streams(kernel: spec.Kernel) -> bool:
-    """Whether to store past the caches, which would not keep the results for their reader."""
-    return spec.traffic(kernel) >= _CACHE_BYTES
+def streams(kernel: spec.Kernel) -> float:
+    """The share of the results to store past the caches, which cannot keep it for its reader."""
+    return min(max(spec.traffic(kernel) - _CACHED_BYTES, 0) / (_UNCACHED_BYTES - _CACHED_BYTES), 1)
 
 
 def _nanoseconds(kernel: spec.Kernel) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 from jax_elemwise.cpu.builder import I32, I64, Function, Module, Operand, Value
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.cpu.loops import Cursor
-from jax_elemwise.cpu.plan import NONE, Access, Axis, Header, Level, Nest
+from jax_elemwise.cpu.plan import NONE, STREAM_PERIOD, Access, Axis, Header, Level, Nest
 
 
 class Kernel(ctypes.Structure):
@@ -138,7 +138,8 @@ class _Walker:
         with self._each_access() as (i, access, cursor, window):
             self._open(self._origins.load(index=i), access, cursor, window, rows, length)
         whole = length & -block
-        self._compute(rows, whole, self._nest[Nest.streams])
+        streams = (number & STREAM_PERIOD - 1) < self._nest[Nest.streams]
+        self._compute(rows, whole, streams.select(number.like(1), 0))
         with function.when(whole < length):
             self._tails(rows, whole, length - whole)
         with self._each_access() as (_, access, _, window):
