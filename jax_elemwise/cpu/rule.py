@@ -48,7 +48,7 @@ _XLA_INLINE_OPERATIONS = 1000
 # From this size on, even a copy gains from huge pages and prefetching.
 _LARGE_BYTES = 8 << 20
 # Between these sizes the caches keep a part of the results, and a mix of stores beats either kind.
-_CACHED_BYTES, _UNCACHED_BYTES = 16 << 20, 48 << 20
+_CACHED_BYTES, _UNCACHED_BYTES = 20 << 20, 44 << 20
 # Under this size, a plain program is as fast on XLA, which overlaps it with the caller.
 _PLAIN_BYTES = 512 << 10
 
