@@ -1,7 +1,8 @@
 """Generates the FFI handler, which shares a kernel's tiles among XLA's threads.
 
-The calling thread works too, and all claim tiles from one counter, so a thread that wakes late
-delays nothing. The caller never blocks: if others are still at work, it returns a future.
+The calling thread works too. Each thread starts on a part of its own, which its cache may hold from
+the last call, and then helps with the others, so a thread that wakes late delays nothing. The
+caller never blocks: if others are still at work, it returns a future.
 """
 
 import ctypes
@@ -15,7 +16,7 @@ from jax_elemwise.cpu.runtime import Kernel
 
 EXPORTS = ("instantiate", "execute", "retire")
 
-# A claim is a share of what is left, so threads work far apart at first and end together.
+# A claim is half of what is left of a part, so that the threads end together.
 _MOST_TILES_A_CLAIM = 128
 # How often the caller looks whether the last tiles are done, before it settles for a future.
 _POLLS = 2000
@@ -24,7 +25,7 @@ _LARGEST_SMALL_PAGE = 1 << 16
 
 
 class _Job(ctypes.Structure):
-    """One call, followed by the origins of its accesses and the addresses of its buffers.
+    """One call, followed by a cursor for each thread's part and the origins of its accesses.
 
     `unfinished` counts the tiles, and 1 until the caller has made its future. A task may start
     after the call has ended and its kernel is gone, so `owners` keeps the job alive.
@@ -33,7 +34,7 @@ class _Job(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
-            "claimed",
+            "started",
             "unfinished",
             "owners",
             "tiles",
@@ -97,8 +98,13 @@ def _attempt(api: Value, record: Any, **fields: Operand) -> Value:
     return error.ne(0)
 
 
+def _cursor(job: Value, part: Value) -> Value:
+    """Where the number of a part's next unclaimed tile is."""
+    return job + ctypes.sizeof(_Job) + part * 8
+
+
 def _origins(job: Value) -> Value:
-    return job + ctypes.sizeof(_Job)
+    return _cursor(job, job[_Job.threads])
 
 
 def _count_off(job: Value, count: Operand) -> None:
@@ -115,15 +121,18 @@ def _define_work(module: Module, isa: InstructionSet) -> Function:
     run = runtime.define_run(module, isa)
     function = module.function("work", 1)
     (job,) = function.arguments
-    claimed, tiles = job + _Job.claimed.offset, job[_Job.tiles]
-    with function.repeat() as stop_if:
-        share = (tiles - claimed.atomic("add", 0)) / (job[_Job.threads] * 2)
-        count = share.at_least(1).at_most(_MOST_TILES_A_CLAIM)
-        first = claimed.atomic("add", count)
-        stop_if(first >= tiles)
-        end = (first + count).at_most(tiles)
-        function.call(run, job[_Job.kernel], _origins(job), first, end)
-        _count_off(job, end - first)
+    tiles, threads = job[_Job.tiles], job[_Job.threads]
+    own = (job + _Job.started.offset).atomic("add", 1)
+    with function.loop(own, own + threads) as turn:
+        part = turn % threads
+        cursor, limit = _cursor(job, part), tiles * (part + 1) / threads
+        with function.repeat() as stop_if:
+            count = ((limit - cursor.atomic("add", 0)) / 2).at_least(1).at_most(_MOST_TILES_A_CLAIM)
+            first = cursor.atomic("add", count)
+            stop_if(first >= limit)
+            end = (first + count).at_most(limit)
+            function.call(run, job[_Job.kernel], _origins(job), first, end)
+            _count_off(job, end - first)
     return function
 
 
@@ -150,10 +159,13 @@ def _define_execute(module: Module, isa: InstructionSet, type_id: int, execution
     with function.when(table[Header.threads] > 1):
         _attempt(api, ffi.ThreadPool_NumThreads_Args, ctx=context, num_threads=threads)
     threads = threads.load().at_most(table[Header.threads]).at_least(1)
-    job = function.call("malloc", table[Header.access_count] * 8 + ctypes.sizeof(_Job), result=I64)
-    job[_Job.claimed], job[_Job.unfinished] = 0, table[Header.tiles] + 1
+    words = threads + table[Header.access_count]
+    job = function.call("malloc", words * 8 + ctypes.sizeof(_Job), result=I64)
+    job[_Job.started], job[_Job.unfinished] = 0, table[Header.tiles] + 1
     job[_Job.tiles], job[_Job.owners], job[_Job.threads] = table[Header.tiles], threads, threads
     job[_Job.kernel], job[_Job.api] = kernel, api
+    with function.loop(0, threads) as part:
+        _cursor(job, part).store(table[Header.tiles] * part / threads)
     function.call(locate, kernel, _buffers(frame, table), _origins(job))
 
     with function.loop(1, threads):

@@ -103,6 +103,8 @@ def _eager_verdict(kernel: spec.Kernel) -> Verdict:
     hot = max((len(x.hot_path(DIALECT).instructions) for x in kernel.programs), default=0)
     if not any(any(x.basic_block().reads()) for x in kernel.programs):
         return Verdict(False, "XLA fills an array with a constant as fast")
+    if not insts and spec.traffic(kernel) < _CACHED_BYTES:
+        return Verdict(False, "XLA copies an array in the cache as fast")
     # In XLA's count, an instruction may gain two conversions or a barrier.
     operations, plain = 3 * insts * _points(kernel), _is_plain(kernel, max(insts, hot))
     gains = _gains_eagerly(kernel, operations, plain) or spec.traffic(kernel) >= _PLAIN_BYTES

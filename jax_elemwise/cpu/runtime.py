@@ -100,6 +100,18 @@ def _define_stage(module: Module) -> Function:
     return function
 
 
+def _repeat(start: Value, known: Value, total: Value) -> None:
+    """Fills `total` bytes with the first `known`. Stale values could take a formula's cold path."""
+    function = start.function
+    filled = function.variable(known)
+    with function.repeat() as stop_if:
+        stop_if(filled.load() >= total)
+        function.call(
+            "memcpy", start + filled.load(), start, filled.load().at_most(total - filled.load())
+        )
+        filled.store(filled.load() * 2)
+
+
 class _Walker:
     """Defines `run_nest(kernel, origins, nest, first, end)`, for tiles of one nest."""
 
@@ -205,6 +217,8 @@ class _Walker:
                     function.call(
                         "memcpy", *((tail, copy) if written else (copy, tail)), length * step
                     )
+                    if not written:
+                        _repeat(copy, length * step, self._nest[Nest.block] * step)
 
         def in_place(access: Value) -> Value:
             return access[Access.copy].eq(NONE) & access[Access.step].ne(0)

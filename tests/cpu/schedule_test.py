@@ -73,7 +73,8 @@ class ScheduleTest(parameterized.TestCase):
     def assert_gives(self, kernel, operands, *wanted):
         for wide, at_end in itertools.product((False, True), repeat=2):
             chosen = cpu_kernels.WIDE if wide else cpu_kernels.HOST
-            results = cpu_kernels.run(kernel, operands, chosen, at_end=at_end, streams=not at_end)
+            streams = 0 if at_end else 1 if wide else 0.125
+            results = cpu_kernels.run(kernel, operands, chosen, at_end=at_end, streams=streams)
             for got, want in zip(results, wanted, strict=True):
                 np.testing.assert_array_equal(got, np.ravel(want))
 
