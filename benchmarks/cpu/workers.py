@@ -24,6 +24,8 @@ _AVX2_ONLY = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
+    # torch.compile would reuse loops that it made for wider vectors, and give wrong results.
+    "TORCHINDUCTOR_CACHE_DIR": str(ROOT / "build/inductor-avx2"),
 }
 
 
