@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -93,8 +94,10 @@ class BlockTilingTest(parameterized.TestCase):
         want[places[0]] = mix(*(x[at] for x, at in zip(operands, places, strict=True)), index)
         np.testing.assert_array_equal(run(kernel, *operands)[0], want)
 
-    def test_irregular_offsets_are_given_up(self):
-        self.assertIsNone(shared_tiles.lattice(np.arange(512) ** 2, exact=False))
+    def test_irregular_offsets_are_given_up_after_a_few_axes(self):
+        with mock.patch.object(shared_tiles, "Axis", wraps=shared_tiles.Axis) as made:
+            self.assertIsNone(shared_tiles.lattice(np.arange(512) ** 2, exact=False))
+        self.assertLessEqual(made.call_count, 12)  # each at least doubles the points
 
     def test_run_time_offsets_move_the_shared_tiles(self):
         table, index = numbers((4, 37, 45), I8), np.zeros(1, I32)
