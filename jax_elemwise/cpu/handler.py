@@ -103,6 +103,10 @@ def _cursor(job: Value, part: Value) -> Value:
     return job + ctypes.sizeof(_Job) + part * 8
 
 
+def _first_tile(job: Value, part: Value) -> Value:
+    return job[_Job.tiles] * part / job[_Job.threads]
+
+
 def _origins(job: Value) -> Value:
     return _cursor(job, job[_Job.threads])
 
@@ -121,11 +125,11 @@ def _define_work(module: Module, isa: InstructionSet) -> Function:
     run = runtime.define_run(module, isa)
     function = module.function("work", 1)
     (job,) = function.arguments
-    tiles, threads = job[_Job.tiles], job[_Job.threads]
+    threads = job[_Job.threads]
     own = (job + _Job.started.offset).atomic("add", 1)
     with function.loop(own, own + threads) as turn:
         part = turn % threads
-        cursor, limit = _cursor(job, part), tiles * (part + 1) / threads
+        cursor, limit = _cursor(job, part), _first_tile(job, part + 1)
         with function.repeat() as stop_if:
             count = ((limit - cursor.atomic("add", 0)) / 2).at_least(1).at_most(_MOST_TILES_A_CLAIM)
             first = cursor.atomic("add", count)
@@ -165,7 +169,7 @@ def _define_execute(module: Module, isa: InstructionSet, type_id: int, execution
     job[_Job.tiles], job[_Job.owners], job[_Job.threads] = table[Header.tiles], threads, threads
     job[_Job.kernel], job[_Job.api] = kernel, api
     with function.loop(0, threads) as part:
-        _cursor(job, part).store(table[Header.tiles] * part / threads)
+        _cursor(job, part).store(_first_tile(job, part))
     function.call(locate, kernel, _buffers(frame, table), _origins(job))
 
     with function.loop(1, threads):

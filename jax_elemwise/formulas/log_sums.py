@@ -71,8 +71,17 @@ def log_sum(a: Array, b: Array, dtype: np.dtype, base: float) -> Array:
 
 
 def _long_sum(a: Array, b: Array, dtype: np.dtype, base: float) -> Array:
-    odds = _odds(a, b, dtype, base)
-    return mad(log1p_below_one(odds, odds, dtype), 1 / math.log(base), jnp.maximum(a, b))
+    return _from_odds(jnp.maximum(a, b), _odds(a, b, dtype, base), dtype, base)
+
+
+def of_exact_gap(a: Array, b: Array, dtype: np.dtype, base: float) -> Array:
+    """`log_sum` in float32 or float64, for operands whose difference is finite and not rounded."""
+    odds = (exp2 if base == 2 else exp)(-abs(a - b), dtype=dtype)
+    return _from_odds(jnp.maximum(a, b), odds, dtype, base)
+
+
+def _from_odds(larger: Array, odds: Array, dtype: np.dtype, base: float) -> Array:
+    return mad(log1p_below_one(odds, odds, dtype), 1 / math.log(base), larger)
 
 
 @on_vector_unit(vector.logaddexp)

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.logarithms import log, low_precision_log2
 from jax_elemwise.formulas.precision import bits, digits, is_low_precision
-from jax_elemwise.formulas.significands import bits_of, copysign, integer_type
+from jax_elemwise.formulas.significands import bits_of, copysign, integer_type, power_of_two
 from jax_elemwise.formulas.vector import on_vector_unit
 from jax_elemwise.formulas.vector import powers as vector
 from jax_elemwise.ir import intrinsics
@@ -199,6 +199,19 @@ def scaled_power(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
     halved = extreme & ordinary
     part = jnp.where(decided, 1, lax.pow(base, jnp.where(halved, beta * 0.5, beta)))
     return alpha * _signed(part, x, whole) * jnp.where(halved, part, 1)
+
+
+def scaled_power_of_bytes(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
+    """For 8-bit integers. alpha can bring back only a power that is too small, and by 8 bits.
+
+    Such a power is taken of x / 2, and then scaled by 2^beta in two exact steps.
+    """
+    beyond_one = abs(x) > 1
+    small = beyond_one & (beta < -8)
+    base = jnp.where(beyond_one & (alpha == 0), copysign(1.0, x), jnp.where(small, x * 0.5, x))
+    scale = power_of_two(jnp.where(small, beta + 8, 0), x.dtype)
+    size = alpha * scale * lax.pow(base, beta)
+    return jnp.where(small, size * 2.0**-8, size)
 
 
 def _integer_exponent_slope(x: Array, n: Array, dtype: np.dtype) -> Array:

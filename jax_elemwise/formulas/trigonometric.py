@@ -13,7 +13,7 @@ from jax_elemwise.formulas.polynomials import horner, odd_series
 from jax_elemwise.formulas.powers import scaled_squares
 from jax_elemwise.formulas.precision import ROUNDER, is_low_precision
 from jax_elemwise.formulas.significands import bits_of, copysign
-from jax_elemwise.ir.features import Feature, if_feature, variant
+from jax_elemwise.ir.features import Feature, if_feature, in_float64
 from jax_elemwise.ir.intrinsics import approx_reciprocal, approx_sqrt, mad, rare
 
 # Three float32 values that add up to π within 2^-70. All are positive, which keeps the sign of -0.
@@ -63,7 +63,7 @@ def cos(x: Array, dtype: np.dtype) -> Array:
 
 
 def _secant_squared(x: Array) -> Array:
-    cosine = lax.cos(x.astype(np.float64))
+    cosine = lax.cos(x)
     return 1 / (cosine * cosine)
 
 
@@ -75,8 +75,8 @@ def _tan_slope(x: Array, dtype: np.dtype) -> Array:
         return plain
     # Squaring doubles an error, which takes libdevice's float32 functions past 4 ULP.
     if dtype == np.float32:
-        on_xla = variant(Feature.SLOW_FLOAT64, _secant_squared, x, otherwise=plain)
-        return variant(Feature.STRICT, _secant_squared, x, otherwise=on_xla)
+        needed = {Feature.SLOW_FLOAT64, Feature.STRICT}
+        return in_float64(_secant_squared, x, otherwise=plain, where=needed)
     # Its cosine has the smaller error where the tangent is large.
     square = cosine * cosine
     secant = 1 / square

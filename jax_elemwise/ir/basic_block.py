@@ -235,7 +235,7 @@ class _Builder:
             if isinstance(operands[0], Constant) and _folds(operands[0].dtype, dtype):
                 return [Constant.of(operands[0].value, dtype)]
         if self._dialect and primitive in (features.choice_p, features.variant_p):
-            if eqn.params["feature"] not in self._dialect.features:
+            if eqn.params["features"].isdisjoint(self._dialect.features):
                 return operands[:1]
             if primitive is features.choice_p:
                 return operands[1:]

@@ -1,8 +1,9 @@
 """What a route offers to formulas, and the primitives by which a formula chooses a form."""
 
+import dataclasses
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -35,7 +36,7 @@ def if_feature(feature: Feature, *, then: Array, otherwise: Array) -> Array:
 
     `otherwise` gives the derivative.
     """
-    return choice_p.bind(otherwise, then, feature=feature)
+    return choice_p.bind(otherwise, then, features=frozenset({feature}))
 
 
 def variant(
@@ -46,24 +47,36 @@ def variant(
     It may use float64 even if x64 is not enabled, and its result is cast to the dtype of
     `otherwise`. It must not close over a traced value.
     """
-    return variant_p.bind(otherwise, *operands, feature=feature, formula=formula)
+    return variant_p.bind(otherwise, *operands, features=frozenset({feature}), formula=formula)
 
 
-def in_float64(formula: Callable[..., Array], *operands: Array, otherwise: Array) -> Array:
-    """`formula` of the widened operands, where float64 is fast and `otherwise` is float32.
+def in_float64(
+    formula: Callable[..., Array],
+    *operands: Array,
+    otherwise: Array,
+    where: Collection[Feature] = (Feature.FAST_FLOAT64,),
+) -> Array:
+    """`formula` of the widened operands, if `otherwise` is float32 and a feature in `where` holds.
 
     A product of two of the operands is then exact.
     """
     if otherwise.dtype != np.float32:
         return otherwise
-
-    def widened(*scalars: Array) -> Array:
-        return formula(*(x.astype(np.float64) for x in scalars))
-
-    return variant(Feature.FAST_FLOAT64, widened, *operands, otherwise=otherwise)
+    widened = _Widened(formula)
+    return variant_p.bind(otherwise, *operands, features=frozenset(where), formula=widened)
 
 
-def _choice_type(otherwise: Any, then: Any, *, feature: Feature) -> Any:
+@dataclasses.dataclass(frozen=True)
+class _Widened:
+    """Equal for equal formulas, so that two uses of one are computed once."""
+
+    formula: Callable[..., Array]
+
+    def __call__(self, *scalars: Array) -> Array:
+        return self.formula(*(x.astype(np.float64) for x in scalars))
+
+
+def _choice_type(otherwise: Any, then: Any, *, features: frozenset[Feature]) -> Any:
     if otherwise.dtype != then.dtype:
         raise TypeError(f"both forms must have one dtype, got {then.dtype} and {otherwise.dtype}")
     return jax.core.ShapedArray((), then.dtype)

@@ -12,7 +12,14 @@ from jax.typing import ArrayLike
 
 from jax_elemwise._jax import compat
 from jax_elemwise._jax.compat import original_nn
-from jax_elemwise.formulas import algebraic, exponential_units, log_differences, logistic, ordering
+from jax_elemwise.formulas import (
+    algebraic,
+    exponential_units,
+    hyperbolic,
+    log_differences,
+    logistic,
+    ordering,
+)
 from jax_elemwise.formulas import gelu as gelu_forms
 from jax_elemwise.formulas.derivatives import Formula, with_tangents
 from jax_elemwise.formulas.precision import is_float, widen
@@ -394,7 +401,12 @@ def add_tanh(a: ArrayLike, b: ArrayLike) -> Array:
     >>> je.add_tanh(jnp.array([-1.0, 99.0]), 1.0)
     Array([0., 1.], dtype=float32)
     """
-    return floating("add_tanh", exponential_units.tanh_of_sum, a, b, like=_of_sum(jnp.tanh))
+
+    def of_bytes(a: Array, b: Array, dtype: np.dtype) -> Array:
+        return hyperbolic.tanh(a + b, dtype=dtype)
+
+    formula = exponential_units.tanh_of_sum
+    return floating("add_tanh", formula, a, b, like=_of_sum(jnp.tanh), of_bytes=of_bytes)
 
 
 @op()

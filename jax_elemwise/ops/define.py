@@ -87,17 +87,22 @@ def elementwise(name: str, formula: Formula, *operands: Any, like: Formula | Non
     return _apply(name, lambda _: formula, operands, like or formula)
 
 
-def floating(name: str, formula: Formula, *operands: Any, like: Formula) -> Array:
+def floating(
+    name: str, formula: Formula, *operands: Any, like: Formula, of_bytes: Formula | None = None
+) -> Array:
     """As `elementwise`, for a formula `f(*operands, dtype)` in float32 or float64.
 
     The operands are promoted to the result's `dtype`, widened, and the result is rounded once.
-    Where `like` yields no float, it is its own formula.
+    Where `like` yields no float, it is its own formula. `of_bytes` is a shorter formula for 8-bit
+    integers, whose sums are exact.
     """
 
     def for_result(dtype: np.dtype) -> Formula:
         def rounded_once(*scalars: Array) -> Array:
             wide = [intrinsics.recast(compat.convert(x, dtype), working(dtype)) for x in scalars]
-            return intrinsics.recast(formula(*wide, dtype=dtype), dtype)
+            all_bytes = all(x.dtype in (np.int8, np.uint8) for x in scalars)
+            chosen = of_bytes if of_bytes and all_bytes else formula
+            return intrinsics.recast(chosen(*wide, dtype=dtype), dtype)
 
         return rounded_once if jnp.issubdtype(dtype, jnp.floating) else like
 

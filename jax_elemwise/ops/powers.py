@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_elemwise._jax import compat
 from jax_elemwise.formulas import exponentials, fixed_powers, log_sums, logarithms, powers
+from jax_elemwise.formulas.derivatives import Formula
 from jax_elemwise.formulas.precision import is_float, widen
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ops.define import (
@@ -151,7 +152,10 @@ def scaled_power(x: ArrayLike, alpha: ArrayLike, beta: ArrayLike) -> Array:
       >>> je.scaled_power(jnp.bfloat16(4), 3, 1.5)
       Array(24, dtype=bfloat16)
     """
-    return floating("scaled_power", powers.scaled_power, x, alpha, beta, like=_plain_scaled_power)
+    formula, of_bytes = powers.scaled_power, powers.scaled_power_of_bytes
+    return floating(
+        "scaled_power", formula, x, alpha, beta, like=_plain_scaled_power, of_bytes=of_bytes
+    )
 
 
 def _plain_scaled_power(x: Array, alpha: Array, beta: Array) -> Array:
@@ -249,8 +253,7 @@ def logaddexp(x1: ArrayLike, x2: ArrayLike, /) -> Array:
       >>> je.logaddexp(jnp.bfloat16(100), 100)
       Array(100.5, dtype=bfloat16)
     """
-    formula = functools.partial(log_sums.log_sum, base=math.e)
-    return floating("logaddexp", formula, x1, x2, like=jnp.logaddexp)
+    return _log_sum("logaddexp", x1, x2, base=math.e, like=jnp.logaddexp)
 
 
 @Ufunc
@@ -261,8 +264,13 @@ def logaddexp2(x1: ArrayLike, x2: ArrayLike, /) -> Array:
       >>> je.logaddexp2(jnp.bfloat16(100), 100)
       Array(101, dtype=bfloat16)
     """
-    formula = functools.partial(log_sums.log_sum, base=2)
-    return floating("logaddexp2", formula, x1, x2, like=jnp.logaddexp2)
+    return _log_sum("logaddexp2", x1, x2, base=2, like=jnp.logaddexp2)
+
+
+def _log_sum(name: str, x1: ArrayLike, x2: ArrayLike, *, base: float, like: Formula) -> Array:
+    formula = functools.partial(log_sums.log_sum, base=base)
+    of_bytes = functools.partial(log_sums.of_exact_gap, base=base)
+    return floating(name, formula, x1, x2, like=like, of_bytes=of_bytes)
 
 
 pow = alias("pow", power)

@@ -15,7 +15,7 @@ from jax_elemwise.pallas.builder import Value
 from jax_elemwise.pallas.indices import Coordinates, Index, all_of
 from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.pallas.memory import Memory, Point
-from jax_elemwise.pallas.plan import TABLE_BYTES, Columns, Part, Runs, plan
+from jax_elemwise.pallas.plan import TABLE_ENTRIES, Columns, Part, Runs, plan
 from jax_elemwise.pallas.scalar import Emitter
 from jax_elemwise.pallas.space import ThreadTile
 from jax_elemwise.pallas.thread_tiling import ThreadTiling
@@ -72,7 +72,7 @@ def _map_runs(part: Part, runs: Runs, memory: Memory, block: Index, thread: Inde
         width = (block * -THREADS + runs.threads).at_most(THREADS)
         active = thread.below(width)
     # Idle threads help with a table. Their loads repeat the last thread's.
-    place = thread if runs.key is None else thread.at_most(width + -1)
+    place = thread.at_most(width + -1) if runs.table else thread
 
     def corner(n: Index | int) -> Index:
         first = (block * (THREADS * runs.unroll) + place) * lanes + runs.start
@@ -83,13 +83,14 @@ def _map_runs(part: Part, runs: Runs, memory: Memory, block: Index, thread: Inde
     def redo_point(n: Index) -> None:
         _map_point(part.nest, part.point, memory, corner(n // lanes) + n % lanes)
 
-    if runs.key is not None:
+    if runs.table:
+        key = runs.table.key
         # The table is filled while the loads are in flight.
         loaded = [(x, memory.load(part.tile, x, None)) for x in map(corner, range(runs.unroll))]
-        _fill_table(part.nest, memory, loaded[0][1][0], runs.key, thread)
+        _fill_table(part.nest, memory, loaded[0][1][0], key, thread)
         with b.when(active):
             for first, points in loaded:
-                found = [{0: memory.entry(point[runs.key])} for point in points]
+                found = [{0: memory.entry(point[key])} for point in points]
                 memory.store(part.tile, first, None, found)
         return
     with b.when(active):
@@ -103,7 +104,7 @@ def _fill_table(
 ) -> None:
     """Only the input at `key` differs from one point to another, so any point gives the rest."""
     emit = Emitter(nest.program.basic_block(DIALECT))
-    for first in range(0, TABLE_BYTES, THREADS):
+    for first in range(0, TABLE_ENTRIES, THREADS):
         byte = arith.trunci(b.integer_type(8), (thread + first).value)
         memory.set_entry(byte, *emit(inputs | {key: byte}))
     gpu.barrier()

@@ -60,13 +60,15 @@ class Memory:
 
     def entry(self, key: Value) -> Value:
         """Looks a byte up in the table at the start of shared memory."""
-        return llvm.load(key.type, self._entry_address(key), alignment=1)
+        dtype = self._outputs[0].dtype
+        return llvm.load(b.memory_type(dtype), self._entry_address(key), alignment=dtype.itemsize)
 
     def set_entry(self, key: Value, value: Value) -> None:
-        llvm.store(value, self._entry_address(key), alignment=1)
+        llvm.store(value, self._entry_address(key), alignment=self._outputs[0].dtype.itemsize)
 
     def _entry_address(self, key: Value) -> Value:
-        return address(self.shared, key.type, Index(arith.extui(b.integer_type(32), key)))
+        element = b.memory_type(self._outputs[0].dtype)
+        return address(self.shared, element, Index(arith.extui(b.integer_type(32), key)))
 
     def _evaluate(self, dynamic: DynamicOffset) -> Index:
         inputs = {}

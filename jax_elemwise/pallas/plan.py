@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 from jax_elemwise.ir.spec import Kernel, LoopNest
-from jax_elemwise.pallas import access, block_tiling
+from jax_elemwise.pallas import access, block_tiling, cost
 from jax_elemwise.pallas.access import THREADS, VECTOR_BYTES, AccessPattern
 from jax_elemwise.pallas.block_tiling import BlockTiling
 from jax_elemwise.pallas.intrinsics import DIALECT
@@ -14,10 +15,12 @@ THREAD_BYTES = 2 * VECTOR_BYTES
 _MAX_UNROLL = 8
 # With more large views than this a thread has enough loads in flight, and registers run short.
 _MANY_VIEWS = 8
-# Moving a byte in and a byte out takes as long as 14 instructions, a few of them for addressing, or
-# as one approximate instruction. A longer program from byte to byte becomes a lookup table.
-_MAX_BYTE_INSTRUCTIONS = 10
-TABLE_BYTES = 256
+# Moving a byte takes as long as 7 instructions, about 2 of them for addressing, or as half an
+# approximate instruction. A longer function of one byte becomes a lookup table.
+_INSTRUCTIONS_PER_BYTE = 5
+TABLE_ENTRIES = 256
+# A table pays when a block has many more points than it has entries. A thread takes this many.
+_TABLE_POINTS = 32
 # A column sum is split among more teams until it has this many threads, within three limits.
 _SUMMING_THREADS = 1 << 16
 _FEWEST_ROWS = 16  # for each thread
@@ -25,18 +28,25 @@ _MOST_TEAMS = 8  # so that a team still reads whole cache lines
 _MOST_EXCHANGED = 1 << 15  # bytes of shared memory, so that a multiprocessor fits several blocks
 
 
+class Table(NamedTuple):
+    """The program's result for every value of the read at position `key`."""
+
+    key: int
+    entry_bytes: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Runs:
     """`threads` threads take `unroll` runs of points each, from point `start` on.
 
-    Neighbouring threads take neighbouring runs, so a warp's accesses are contiguous. If the read
-    at position `key` is given, each block first tabulates the program for every value of it.
+    Neighbouring threads take neighbouring runs, so a warp's accesses are contiguous. Each block
+    first fills the `table`, if there is one.
     """
 
     start: int
     threads: int
     unroll: int
-    key: int | None = None
+    table: Table | None = None
 
     @property
     def blocks(self) -> int:
@@ -44,7 +54,7 @@ class Runs:
 
     @property
     def shared_bytes(self) -> int:
-        return 0 if self.key is None else TABLE_BYTES
+        return TABLE_ENTRIES * self.table.entry_bytes if self.table else 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,16 +132,17 @@ def _runs(space: Space) -> list[Part]:
     reads, writes = ({i: _merged(w) for i, w in g.items()} for g in (space.reads, space.writes))
     lanes, point = _lanes(space), space.tile(reads, writes, 1)
     unroll = _unroll(space, lanes)
+    longer = min(_TABLE_POINTS // lanes, _MAX_UNROLL)
+    pays = min(space.size, THREADS * lanes * longer) >= 8 * TABLE_ENTRIES
+    table = _table(space) if pays else None
+    unroll = longer if table else unroll
     threads, left = divmod(space.size, lanes * unroll)
 
     def part(runs: Runs, tile: ThreadTile) -> Part:
         nest = space.nest
         return Part(nest, _columns(nest, runs, tile) if nest.summed else runs, tile, point)
 
-    # A table pays when a block has many more points than the table has entries.
-    pays = min(threads, THREADS) * lanes * unroll >= 8 * TABLE_BYTES
-    runs = Runs(0, threads, unroll, _table_key(space) if pays else None)
-    parts = [part(runs, space.tile(reads, writes, lanes))]
+    parts = [part(Runs(0, threads, unroll, table), space.tile(reads, writes, lanes))]
     if left:
         parts.append(part(Runs(space.size - left, left, 1), point))
     return parts
@@ -179,22 +190,23 @@ def _unroll(space: Space, lanes: int) -> int:
     return max(1, min(wanted, _MAX_UNROLL, space.size // lanes))
 
 
-def _table_key(space: Space) -> int | None:
-    """The position of the only read that varies, if a long program maps it from byte to byte."""
+def _table(space: Space) -> Table | None:
+    """A table, if the only read that varies is a byte, and a long program maps it to one result."""
     code = space.nest.program.hot_path(DIALECT)
     varying = [i for i, pattern in space.reads.items() if any(axis.stride for axis in pattern.axes)]
     if len(varying) != 1 or len(space.writes) != 1 or space.nest.summed:
         return None
-    if any(
-        x.dtype.itemsize > 1 or x.dtype == bool for x in (code.inputs[varying[0]], code.outputs[0])
-    ):
+    key, entry = code.inputs[varying[0]], code.outputs[0].dtype
+    if key.dtype.itemsize > 1 or bool in (key.dtype, entry):
         return None
-    dependent, approximations = {code.inputs[varying[0]]}, 0
+    dependent, instructions, approximations = {key}, 0, 0
     for inst in code.instructions:
         if not dependent.isdisjoint(inst.operands):
             dependent.add(inst.result)
+            instructions += cost.instructions(inst)
             approximations += bool(inst.intrinsic and inst.intrinsic.error)
-    return varying[0] if len(dependent) - 1 > _MAX_BYTE_INSTRUCTIONS or approximations > 1 else None
+    long = max(instructions / _INSTRUCTIONS_PER_BYTE, 2 * approximations) > 1 + entry.itemsize
+    return Table(varying[0], entry.itemsize) if long else None
 
 
 def _merged(pattern: AccessPattern) -> AccessPattern:

@@ -8,10 +8,9 @@ import math
 from collections.abc import Sequence
 
 from jax_elemwise.ir import spec
-from jax_elemwise.ir.basic_block import Instruction
 from jax_elemwise.ir.spec import traffic
 from jax_elemwise.ir.target import Site, Verdict
-from jax_elemwise.pallas import plan
+from jax_elemwise.pallas import cost, plan
 from jax_elemwise.pallas.access import VECTOR_BYTES
 from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.pallas.space import Space, Use
@@ -23,14 +22,7 @@ MIN_SUM_THREADS = 32768
 # What an H200 can execute while it moves one byte.
 _INSTRUCTIONS_PER_BYTE = 7
 XLA_ELEMENTS_PER_THREAD = 4
-# These become a routine of about so many instructions, and XLA's own is as short or shorter.
-_LONG = (
-    "acos acosh asin asinh atan2 atanh cbrt cos cosh erf expm1 log log1p logistic pow rem sin sinh"
-)
-_ROUTINES = dict.fromkeys(("div", "exp", "rsqrt", "sqrt"), 12) | dict.fromkeys(
-    (*_LONG.split(), "tan", "tanh"), 30
-)
-# Each may take this many more in our kernel, which a formula's shorter form must make up for.
+# A routine may take this many more in our kernel, which a shorter formula must make up for.
 _ROUTINE_EXCESS = 8
 
 OTHER_SUM = "it holds a reduction other than a bias gradient behind one of our ops"
@@ -71,8 +63,11 @@ def verdict(kernel: spec.Kernel, site: Site) -> Verdict:
         return Verdict(False, small)
     if reason := (site.reduces and _why_sums_lose(kernel, site.ops)) or _why_accesses_lose(kernel):
         return Verdict(False, reason)
+    layouts = (part.layout for part in plan.plan(kernel).parts)
+    if any(isinstance(x, plan.Runs) and x.table for x in layouts):
+        return Verdict(True, "our kernel looks its results up in a table")
     paths = [nest.program.hot_path(DIALECT).instructions for nest in kernel.nests]
-    routines = max(sum(inst.primitive.name in _ROUTINES for inst in path) for path in paths)
+    routines = max(sum(inst.primitive.name in cost.ROUTINES for inst in path) for path in paths)
     saved = site.outline.length - max(map(len, paths)) if site.ops and site.outline else 0
     much_shorter = saved > _ROUTINE_EXCESS * (1 + routines)
     shortened = much_shorter or any(inst.intrinsic for path in paths for inst in path)
@@ -107,13 +102,9 @@ def _is_memory_bound(kernel: spec.Kernel) -> bool:
 def _work(kernel: spec.Kernel) -> int:
     """About how many instructions all its threads execute."""
     return sum(
-        nest.size * sum(map(_instructions, nest.program.hot_path(DIALECT).instructions))
+        nest.size * sum(map(cost.instructions, nest.program.hot_path(DIALECT).instructions))
         for nest in kernel.nests
     )
-
-
-def _instructions(inst: Instruction) -> int:
-    return _ROUTINES.get(inst.primitive.name, 1) * (2 if inst.result.dtype.itemsize == 8 else 1)
 
 
 def _why_accesses_lose(kernel: spec.Kernel) -> str | None:

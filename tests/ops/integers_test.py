@@ -7,7 +7,7 @@ from absl.testing import absltest, parameterized
 
 import jax_elemwise as je
 from jax_elemwise import simulator
-from tests.support import harness, operands, ulps
+from tests.support import accuracy, harness, operands, ulps
 from tests.support.records import TABLE
 
 ROWS = [r for r in TABLE if len(r.operands) <= 2 and set(r.operands) <= set("ina")]
@@ -70,6 +70,21 @@ class IntegersTest(parameterized.TestCase):
         )
         x = ulps.every(dtype)[::7] if harness.FULL else x.astype(dtype)
         self.assert_exact(DIVISIONS, x, edges(dtype)[:, None], [{"rcp": 1}, {"rcp": -1}])
+
+    @parameterized.product(
+        name=("sinh", "add_tanh", "logaddexp", "logaddexp2", "scaled_power"),
+        dtype=("int8", "uint8") if harness.FULL else ("int8",),
+        backend=operands.BACKENDS,
+    )
+    def test_a_float_function_of_all_bytes(self, name, dtype, backend):
+        row = next(row for row in TABLE if row.id == name)
+        first, second = ulps.combinations(np.arange(256).astype(dtype), 2)
+        factors = np.random.default_rng(0).permutation(first)
+        args = [[first], [first, second], [first, factors, second]][len(row.operands) - 1]
+        exact = accuracy.Reference(row, np.dtype("f4"), [x.astype("f4") for x in args])
+        exact.args = args
+        worst = exact.worst_on(backend)
+        self.assertLessEqual(worst.error, exact.bound, worst.where)
 
     def test_division_by_zero_equals_jax(self):
         for dtype in operands.INTEGERS:

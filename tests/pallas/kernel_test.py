@@ -187,9 +187,23 @@ class TableTest(parameterized.TestCase):
         x, factor, run_of = numbers(4096 + 777, I8).view(dtype), np.int8([5]), View(0, (1,))
         nest = LoopNest(x.shape, traced(long, dtype, I8), (run_of, View(1, (0,))), (run_of,))
         kernel = kernel_of([x, factor], [(x.size, dtype)], nest, aliases=((0, 0),))
-        self.assertEqual(plan(kernel).parts[0].layout.key, 0)
+        self.assertEqual(plan(kernel).parts[0].layout.table.key, 0)
         (got,) = run(kernel, x, factor)
         self.assertEqual(got.tobytes(), np.asarray(long(x, factor)).tobytes())
+
+    @parameterized.parameters(BF16, F32, np.dtype("f8"))
+    def test_entries_wider_than_a_byte(self, dtype):
+        def long(x):
+            value = x.astype(I32)
+            for _ in range(16):
+                value = value * 5 + (value >> 3)
+            return (value >> 24).astype(dtype)
+
+        x = numbers(4096 + 777, I8)
+        with jax.enable_x64(True):
+            kernel = primitive.describe(traced(long, I8), jax.typeof(x))
+            self.assertEqual(plan(kernel).parts[0].layout.table, (0, dtype.itemsize))
+            np.testing.assert_array_equal(run(kernel, x)[0], long(x))
 
 
 class PlanTest(parameterized.TestCase):

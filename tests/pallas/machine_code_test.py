@@ -187,7 +187,7 @@ class UnderJitTest(parameterized.TestCase):
     @swapping.needs_pass
     @parameterized.named_parameters(
         *cases(TABLE, ("float32", *HALVES, "float64", "int32"), ("arctan", "squareplus"), 40),
-        *cases([row for row in TABLE if "f" not in row.operands], ("int8",)),
+        *cases(TABLE, ("int8",), ("sinh",)),
     )
     def test_an_op_keeps_up_with_memory_or_with_jax(self, row, dtype):
         args = [x.update(shape=(4096, 2048)) for x in abstract(row, dtype)]

@@ -17,7 +17,7 @@ from jax_elemwise.formulas.special.gamma import (
     sine_size,
     trigamma,
 )
-from jax_elemwise.ir.features import Feature, variant
+from jax_elemwise.ir.features import Feature, in_float64
 from jax_elemwise.ir.intrinsics import mad, rare
 
 
@@ -94,15 +94,11 @@ def _slope(a: Array, b: Array, dtype: np.dtype) -> Array:
 def betaln(x: Array, y: Array, dtype: np.dtype) -> Array:
     value = _betaln(x, y)
     if is_low_precision(dtype):  # near a zero, float32's absolute error is too large for these
-        precise = variant(Feature.FAST_FLOAT64, _double_betaln, x, y, otherwise=value)
-        precise = variant(Feature.SLOW_FLOAT64, _double_betaln, x, y, otherwise=precise)
+        anywhere = {Feature.FAST_FLOAT64, Feature.SLOW_FLOAT64}
+        precise = in_float64(_betaln, x, y, otherwise=value, where=anywhere)
         value = rare(abs(value) < 2.0**-6, cold=precise, hot=value)
     # The terms only nearly cancel at this zero, the uniform distribution's.
     return jnp.where((x == 1) & (y == 1), 0, value)
-
-
-def _double_betaln(x: Array, y: Array) -> Array:
-    return _betaln(x.astype(np.float64), y.astype(np.float64))
 
 
 def _betaln(x: Array, y: Array) -> Array:

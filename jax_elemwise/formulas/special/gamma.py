@@ -14,7 +14,7 @@ from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner, ratio
 from jax_elemwise.formulas.precision import digits
 from jax_elemwise.formulas.special import fits
-from jax_elemwise.ir.features import Feature, if_feature, variant
+from jax_elemwise.ir.features import Feature, if_feature, in_float64
 from jax_elemwise.ir.intrinsics import mad, rare
 
 LOG_ROOT_TWO_PI = 0.91893853320467274178
@@ -43,12 +43,8 @@ def gammaln(x: Array, dtype: np.dtype) -> Array:
     if dtype != np.float16:
         return value
     # As for digamma, but only a GPU's logarithm is far enough off.
-    precise = variant(Feature.SLOW_FLOAT64, _double_gammaln, x, otherwise=value)
+    precise = in_float64(_gammaln, x, otherwise=value, where={Feature.SLOW_FLOAT64})
     return if_feature(Feature.SLOW_FLOAT64, then=_if_negative(x, precise, value), otherwise=value)
-
-
-def _double_gammaln(x: Array) -> Array:
-    return _gammaln(x.astype(np.float64))
 
 
 def _gammaln(x: Array) -> Array:
@@ -91,18 +87,13 @@ def _digamma(x: Array) -> Array:
     return _if_negative(x, jnp.where(r == 0, np.nan, value - cotangent), value)
 
 
-def _double_digamma(x: Array) -> Array:
-    return _digamma(x.astype(np.float64))
-
-
 @with_derivatives(lambda x, dtype: trigamma(x))
 def digamma(x: Array, dtype: np.dtype) -> Array:
     value = _digamma(x)
     if dtype != np.float16:
         return value
     # Some float16 operands lie so close to a negative zero of it that float32 cancels.
-    precise = variant(Feature.SLOW_FLOAT64, _double_digamma, x, otherwise=value)
-    precise = variant(Feature.STRICT, _double_digamma, x, otherwise=precise)
+    precise = in_float64(_digamma, x, otherwise=value, where={Feature.SLOW_FLOAT64, Feature.STRICT})
     return _if_negative(x, precise, value)
 
 
