@@ -24,6 +24,7 @@ class Cpu:
     dialect: Dialect = DIALECT
     exportable: bool = False
     chains_fusions: bool = True
+    spare_bytes: int = rule.MIN_BYTES // 8
 
     @property
     def version(self) -> str:

@@ -79,6 +79,10 @@ class Target(Protocol):
     def chains_fusions(self) -> bool:
         """Whether the pass joins whole runs of fusions, which XLA leaves apart on this device."""
 
+    @property
+    def spare_bytes(self) -> int:
+        """By how much one edit of the pass may raise a program's peak memory."""
+
     def unsupported_reason(self, kernel: spec.Kernel) -> str | None:
         """Why it cannot take the kernel, if it cannot."""
 

@@ -24,6 +24,7 @@ class Gpu:
     dialect: Dialect = DIALECT
     exportable: bool = True
     chains_fusions: bool = False
+    spare_bytes: int = rule.MIN_BYTES // 8
 
     @property
     def version(self) -> str:

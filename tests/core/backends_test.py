@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
+from jax.experimental import topologies
 
 import jax_elemwise as je
 from jax_elemwise import offline, simulator
-from jax_elemwise._jax import compat
 from jax_elemwise.core import lowering
+from jax_elemwise.offline import toolchain
 from tests.support import harness, stand_ins
 
 
@@ -128,8 +129,20 @@ class RouteTest(parameterized.TestCase):
             je.sign.lower(x)
 
     def test_an_old_gpu_is_refused_before_anything_is_lowered(self):
-        with mock.patch.object(compat, "target_capabilities", return_value=[(9, 0), (7, 5)]):
-            self.assert_refused(on_gpu((19,)), r"sign.*compute capability \d.0, not 7.5")
+        offline.devices("l4")  # loads the plugin
+        config = toolchain.description("l4").replace("major: 8 minor: 9", "major: 7 minor: 5")
+        t4 = topologies.get_topology_desc("t4", "cuda", target_config=config, topology="1x1x1")
+        x = on_gpu((19,)).update(sharding=jax.sharding.make_single_device_sharding(t4.devices[0]))
+        self.assert_refused(x, r"sign.*compute capability \d.0, not 7.5")
+
+    def test_an_export_is_for_the_oldest_gpu_of_the_process(self):
+        gpus = [mock.Mock(platform="gpu", compute_capability=name) for name in ("9.0", "7.5")]
+        with (
+            je.backend("pallas"),
+            mock.patch.object(jax, "devices", return_value=gpus),
+            self.assertRaisesRegex(NotImplementedError, "not 7.5"),
+        ):
+            jax.export.export(je.sign, platforms=["cuda"])(jax.ShapeDtypeStruct((19,), "bfloat16"))
 
     def test_float8_needs_a_gpu_that_converts_it(self):
         self.assert_refused(on_gpu((19,), "float8_e4m3fn", "a100"), "not 8.0")

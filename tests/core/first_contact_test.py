@@ -14,6 +14,7 @@ from absl.testing import absltest, parameterized
 import jax_elemwise as je
 from jax_elemwise._jax import imported_buffers
 from tests.support import harness, operands
+from tests.support.paths import ROOT
 
 # Counts what the pass swaps into an unmodified program, which a CPU would run with libm's `sin`.
 SWAPS = """
@@ -29,7 +30,8 @@ def swaps(function):
 class ProcessTest(parameterized.TestCase):
     def python(self, *parts):
         script = "".join(map(textwrap.dedent, parts))
-        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+        command = [sys.executable, "-c", script]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
         self.assertEqual(done.returncode, 0, done.stderr)
         return done.stdout.splitlines(), done.stderr
 
@@ -40,29 +42,23 @@ class MosaicFailureTest(ProcessTest):
         """Mosaic really compiles here, for a described GPU that stands in for a present one."""
         printed, log = self.python("""
             import jax, jax_elemwise as je
-            from jaxlib.mlir import ir
-            from jaxlib.mlir.dialects import llvm
+            from jax.extend import backend
             from jax_elemwise import offline
-            from jax_elemwise.core import targets
-            from jax_elemwise.pallas import emit
+            from tests.support import stand_ins
 
             (device,) = offline.devices("h100")
-            targets._present_gpus, targets.for_pass = lambda _: [device], lambda *_: None
+            backend.get_backend = lambda platform: device.client
+            type(device.client).local_devices = lambda _: [device]
             place = jax.sharding.make_single_device_sharding(device)
 
             def kernels(function, size):
                 x = jax.ShapeDtypeStruct((size,), "float32", sharding=place)
                 return function.lower(x).compile().as_text().count('"mosaic_gpu_v2"')
 
-            def broken(*args):
-                void = ir.Type.parse("!llvm.void")
-                llvm.inline_asm(void, [], "no.such.instruction;", "", has_side_effects=True)
-                body(*args)
-
             fused = je.fuse(lambda x: x * x + 1)
             functions = je.relu, fused, jax.jit(lambda x: fused(x).reshape(2, -1))
             print([kernels(function, 512) for function in functions])
-            body, emit.body = emit.body, broken
+            stand_ins.mosaic_fails().start()
             print([kernels(function, 1024) for function in functions])
             try:
                 with je.backend("pallas"):
@@ -134,6 +130,18 @@ class LaterJaxTest(ProcessTest):
         self.assertEqual(printed, [swapped])
         self.assertEqual(log.count("The pass is off"), notices)
         self.assertEqual(log.count("tested up to JAX 0.12, and this is 0.13.0"), notices)
+
+    def test_a_jax_without_passes_for_a_gpu_says_so_once(self):
+        printed, log = self.python(
+            "import jax, jax.numpy; jax.__version_info__ = (0, 10, 2)",
+            """
+            import jax_elemwise
+            from jax_elemwise._jax import passes
+            print(*[passes.unavailable_reason("cuda") for _ in range(2)], sep=", ")
+            """,
+        )
+        self.assertEqual(printed, ["it needs JAX 0.11 or later, it needs JAX 0.11 or later"])
+        self.assertEqual(log.count("The pass is off"), 1)
 
     def test_if_xla_refuses_the_pass_ops_lower_untagged_and_it_is_logged_once(self):
         printed, log = self.python(

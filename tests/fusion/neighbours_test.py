@@ -1,15 +1,13 @@
 """Inside `jit` on a GPU, a fused function takes no more kernels or memory than the plain one."""
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 from absl.testing import absltest, parameterized
+from jax.interpreters import mlir
 from jax.scipy.special import erf
 
 import jax_elemwise as je
 from jax_elemwise import offline
-from jax_elemwise._jax import callers
 from tests.support import swapping
 from tests.support.swapping import shaped
 
@@ -90,8 +88,10 @@ class NeighboursTest(parameterized.TestCase):
         self.assertEqual(built.pallas_kernels, 1)
 
     def test_it_is_a_kernel_if_its_surroundings_are_unknown(self):
-        with mock.patch.object(callers, "lowered_equations", return_value=[]):
-            built = build(lambda f, x: f(x * x) + x, je.fuse(jnp.sin), X)
+        loop = mlir.jaxpr_subcomp  # which a later JAX may rename
+        self.addCleanup(setattr, loop, "__code__", loop.__code__)
+        loop.__code__ = loop.__code__.replace(co_name="renamed")
+        built = build(lambda f, x: f(x * x) + x, je.fuse(jnp.sin), X)
         self.assertEqual((built.pallas_kernels, built.xla_kernels), (1, 2))
 
 

@@ -21,9 +21,9 @@ from jax.sharding import PartitionSpec as P
 from jax_elemwise import offline, simulator
 from jax_elemwise._jax import compat
 from jax_elemwise.ir import program, spec
-from jax_elemwise.offline import cache, compiler, kernels, machine_code, toolchain
+from jax_elemwise.offline import cache, compiler, kernels, machine_code, mosaic_calls, toolchain
 from jax_elemwise.pallas import launch
-from tests.support import harness
+from tests.support import harness, stand_ins
 
 
 def setUpModule():
@@ -209,11 +209,10 @@ class CacheTest(absltest.TestCase):
     @pytest.mark.slow
     def test_the_worker_is_replaced_after_an_abort_and_outlives_an_error(self):
         # Code lowered for Hopper makes LLVM abort when it is compiled for Ampere.
-        with (
-            mock.patch.object(toolchain, "capability", return_value=(9, 0)),
-            self.assertRaisesRegex(offline.CompileError, "(?s)ended with status.*LLVM ERROR"),
-        ):
-            offline.kernel_ptx(unary(halve, 4), "a100")
+        built = offline.build(lambda x: launch.call(unary(halve, 4), [x]), np.ones(4, np.float32))
+        (config,) = mosaic_calls.configs_in_hlo(built.hlo)
+        with self.assertRaisesRegex(offline.CompileError, "(?s)ended with status.*LLVM ERROR"):
+            compiler.mosaic_ptx(config, "a100")
         request = {
             "call_target": "mosaic_gpu_v2",
             "config": {"module": "?", "use_custom_barrier": False},
@@ -263,10 +262,7 @@ class SimulatedKernelTest(parameterized.TestCase):
 
     def test_a_compile_error_is_raised_before_anything_runs(self):
         kernel = unary(halve, 3)
-        with (
-            mock.patch.object(compiler, "mosaic_ptx", side_effect=offline.CompileError("no")),
-            self.assertRaises(offline.CompileError),
-        ):
+        with stand_ins.mosaic_fails(), self.assertRaises(offline.CompileError):
             jax.jit(lambda x: simulator.call(kernel, [x])).lower(np.ones(3, np.float32))
 
     def test_an_aliased_operand_is_left_unchanged_on_the_host(self):

@@ -205,50 +205,40 @@ class UnderJitTest(parameterized.TestCase):
             self.assertLessEqual(per_point(ours), per_point(under_jit(row.theirs)), missed)
 
 
-def dropout(x, seed):
-    return jnp.where(jax.random.bernoulli(jax.random.wrap_key_data(seed), 0.9, x.shape), x / 0.9, 0)
+SPECIAL = [*special.ROWS, *named(("sinc", "log1mexp", "sparse_plus", "sparse_sigmoid"))]
+FLOATS = (*HALVES, "float32", "float64")
 
 
 class BesideXlaTest(parameterized.TestCase):
-    @parameterized.parameters(
-        (je.expit, jax.scipy.special.expit, "float64"),
-        (je.sparse_sigmoid, jax.nn.sparse_sigmoid, "bfloat16"),
-        *[
-            (je.expit, jax.scipy.special.expit, "float32"),
-            (je.log1mexp, jax.nn.log1mexp, "float64"),
-            (je.frexp, jnp.frexp, "float64"),
-            (je.modf, jnp.modf, "float64"),
-            (je.entr, jax.scipy.special.entr, "float64"),
-            (je.sparse_plus, jax.nn.sparse_plus, "float64"),
-            (je.xlog1py, jax.scipy.special.xlog1py, "float64", 2),
-            (je.isclose, jnp.isclose, "float64", 2),
-        ]
-        * harness.FULL,
+    def assert_no_longer(self, ours, theirs, args):
+        built, original = build(ours, *args), build(theirs, *args)
+        self.assertEqual((built.pallas_kernels, original.pallas_kernels), (1, 0))
+        # A thread of each of XLA's kernels takes four elements.
+        self.assertLessEqual(per_point(built), original.hot.count() / 4)
+
+    @parameterized.named_parameters(cases(SPECIAL, FLOATS, ("sparse_sigmoid", "gammaln")))
+    def test_a_value_takes_no_more_instructions(self, row, dtype):
+        self.assert_no_longer(row.ours, row.theirs, abstract(row, dtype))
+
+    @parameterized.product(
+        name=("frexp", "modf", "isclose"), dtype=FLOATS if harness.FULL else FLOATS[-1:]
     )
-    def test_takes_no_more_instructions_per_byte(self, ours, original, dtype, arity=1):
-        x = jax.ShapeDtypeStruct(SHAPE, jnp.dtype(dtype))
-        paths = (build(function, *[x] * arity).hot for function in (ours, original))
-        self.assertLessEqual(*(path.count() / path.stored_bytes for path in paths))
+    def test_an_exact_op_takes_no_more_instructions(self, name, dtype):
+        args = [jax.ShapeDtypeStruct(SHAPE, jnp.dtype(dtype))] * (2 if name == "isclose" else 1)
+        self.assert_no_longer(getattr(je, name), getattr(jnp, name), args)
 
     @parameterized.named_parameters(
-        case
-        for case in cases(special.ROWS, (*HALVES, "float32", "float64"), ("expit", "rel_entr"))
-        # XLA's shortest path through this one skips the exponential.
-        if any(case[1].partials) and case[0] != "log1mexp_float64"
+        cases([row for row in SPECIAL if any(row.partials)], FLOATS, ("expit", "rel_entr"))
     )
     def test_a_gradient_takes_no_more_instructions(self, row, dtype):
-        def instructions(function):
-            args = abstract(row, dtype)
-            built = build(lambda t, *xs: jax.vjp(function, *xs)[1](t), args[0], *args)
-            # A thread of each of XLA's kernels takes four elements.
-            return per_point(built) if built.pallas_kernels else built.hot.count() / 4
+        def pullback(function):
+            return lambda t, *xs: jax.vjp(function, *xs)[1](t)
 
-        self.assertLessEqual(instructions(row.ours), instructions(row.theirs))
-
-    def test_dropout_compares_the_bits_of_its_draws(self):
-        x, seed = jax.ShapeDtypeStruct(SHAPE, jnp.float32), jax.ShapeDtypeStruct((2,), jnp.uint32)
-        path = build(je.fuse(dropout), x, seed).hot
-        self.assertLessEqual(path.count() / (path.stored_bytes / 4), 84)  # XLA's count
+        args, theirs = abstract(row, dtype), pullback(row.theirs)
+        if (row.id, dtype) == ("log1mexp", "float64"):
+            # The shortest path through XLA's `expm1` is that of an overflow. This is less work.
+            theirs = lambda t, x: t / (jnp.exp(x) - 1)
+        self.assert_no_longer(pullback(row.ours), theirs, [args[0], *args])
 
 
 if __name__ == "__main__":

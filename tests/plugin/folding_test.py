@@ -1,7 +1,5 @@
 """On a GPU, a tanh gelu after a matrix product is either folded into that, or has our formula."""
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +7,6 @@ from absl.testing import absltest, parameterized
 
 import jax_elemwise as je
 from jax_elemwise import offline, simulator
-from jax_elemwise._jax import passes
 from jax_elemwise.ops import define
 from jax_elemwise.plugin.passes import restoring
 from tests.support import accuracy, harness, hlo_reference, swapping, xla_kernels
@@ -86,9 +83,12 @@ class FoldingTest(parameterized.TestCase):
         self.assertEqual(built.hlo.count(" tanh("), 1)
 
     def test_without_the_pass_it_has_our_formula(self):
-        with mock.patch.object(passes, "unavailable_reason", return_value="absent"):
-            built = _build(LAYERS["bias"], 64, "bfloat16", xla_gpu_enable_triton_gemm=False)
-        self.assertNotRegex(built.hlo, r" tanh\(|GELU")
+        # Outside an offline build, the pass serves no GPU that is only described.
+        place = jax.sharding.make_single_device_sharding(offline.devices("h100")[0])
+        args = [x.update(sharding=place) for x in _arguments(64, "bfloat16")]
+        options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+        compiled = jax.jit(lambda *xs: LAYERS["bias"](*xs)).lower(*args).compile(options)
+        self.assertNotRegex(compiled.as_text(), r" tanh\(|GELU")
 
     @parameterized.parameters(["float32", "bfloat16"] if harness.FULL else ["float32"])
     def test_xlas_kernel_is_accurate(self, dtype):

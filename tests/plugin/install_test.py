@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax._src import compilation_cache
+from jax.experimental.xla_metadata import set_xla_metadata
 
 import jax_elemwise as je
 from jax_elemwise import offline
@@ -187,12 +188,15 @@ class PersistentCacheTest(absltest.TestCase):
         self.assertEqual(self.key(jnp.square), stock)
 
     def test_the_key_of_our_ops_holds_the_pass_and_the_version(self):
-        keys = [self.key(je.relu)]
+        def tagged(version):
+            return set_xla_metadata(**{tags.OP: f"relu 9.0 {version}"})(jnp.square)
+
         with je.backend("xla"):
-            keys.append(self.key(je.relu))
-        with mock.patch.object(tags, "version", lambda: "another"):
-            keys.append(self.key(je.relu))
-        self.assertLen(set(keys), 3)
+            plain = self.key(je.relu)
+        self.assertNotEqual(self.key(je.relu), plain)
+        built = offline.build(lambda x: je.relu(x), X, compiler_options=QUICK)
+        self.assertIn(f'{tags.OP}="relu 9.0 {tags.version()}"', built.hlo)
+        self.assertNotEqual(self.key(tagged(tags.version())), self.key(tagged("another")))
 
     def test_a_recording_is_never_served_from_the_cache(self):
         self.assertIsNotNone(self.key(je.relu))

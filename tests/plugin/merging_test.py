@@ -1,7 +1,5 @@
 """The pass merges fusions and recomputes saved arrays, and no value or buffer suffers by it."""
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +8,6 @@ from jax import lax
 
 import jax_elemwise as je
 from benchmarks.models import figures
-from jax_elemwise.plugin.hlo import buffers
-from jax_elemwise.plugin.passes import joining, merging
 from tests.support import harness, stand_ins, swapping
 from tests.support.random_programs import random_program
 from tests.support.swapping import shaped
@@ -108,12 +104,17 @@ def _read_before_an_update(a, w):
     return updated, square - updated
 
 
+def _written_after_a_product(a, w):
+    """The first result takes the buffer of `a`, which the product must read first."""
+    square = je.multiply(a, a)
+    return je.add(a, a), square @ a.T
+
+
 @swapping.needs_pass
 class EveryMergeTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
         self.enter_context(swapping.every_swap(regrouping_pays=lambda *_: True))
-        self.enter_context(mock.patch.object(merging, "_allocates_little", lambda *_: True))
 
     def checked(self, fn, *args, seed=0, flags=APART, **options):
         result = swapping.compiled(fn, *args, flags=flags, **options)
@@ -136,25 +137,19 @@ class EveryMergeTest(parameterized.TestCase):
         self.assertLen(merged.kernel.results, 1)
 
     def test_a_read_does_not_move_past_a_write(self):
-        def run():
-            self.checked(_read_before_an_update, X, SQUARE, donate_argnums=0, flags=UNFUSED)
-
-        run()
-        with mock.patch.object(buffers.Buffers, "may_read_at", lambda *_: True):
-            self.assertRaisesRegex(AssertionError, "after it was overwritten", run)
+        self.assert_only_donation_keeps_apart(_read_before_an_update)
 
     def test_a_write_does_not_move_before_a_read(self):
-        with mock.patch.object(buffers.Buffers, "may_write_at", lambda *_: True):
-            self.assertRaisesRegex(
-                AssertionError, "after it was overwritten", self.random_program, 1
-            )
+        self.assert_only_donation_keeps_apart(_written_after_a_product)
+
+    def assert_only_donation_keeps_apart(self, fn):
+        free, tied = (self.checked(fn, X, SQUARE, donate_argnums=x, flags=UNFUSED) for x in ((), 0))
+        self.assertGreater(len(free.merged), len(tied.merged))
 
     def test_the_checks_notice_a_wrong_merge(self):
-        def first_result(instruction, joined, origin, point_at=joining._point_at):
-            point_at(instruction, joined, joined.origins[0])
-
-        with mock.patch.object(joining, "_point_at", first_result):
-            self.assertRaises(AssertionError, self.checked, _siblings, X, SQUARE)
+        result = self.checked(_siblings, X, SQUARE)
+        result.before = result.before.replace("index=1", "index=0")
+        self.assertRaises(AssertionError, result.check_values)
 
     def test_random_programs(self):
         merges = 0

@@ -5,6 +5,7 @@ import functools
 import subprocess
 import sys
 import threading
+from concurrent import futures
 from unittest import mock
 
 import jax
@@ -318,9 +319,13 @@ class FaultTest(parameterized.TestCase):
     def test_a_step_that_hangs_is_given_up_once(self):
         release = threading.Event()
         self.addCleanup(release.set)
+
+        def two_minutes_pass(pending, timeout, wait=futures.wait):
+            return wait(pending, timeout / 120 * 0.5)
+
         with (
             stand_ins.targets_with(build=lambda *_: release.wait()),
-            mock.patch.object(memo, "_PATIENCE_SECONDS", 0.1),
+            mock.patch.object(futures, "wait", two_minutes_pass),
             self.assertLogs(LOG, "WARNING") as logs,
         ):
             self.assertEqual(build(lambda x, w: mlp(x, w), X, W).pallas_kernels, 0)

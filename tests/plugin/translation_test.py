@@ -1,6 +1,6 @@
 """A swapped kernel computes what its fusion did, and overwrites nothing that is still needed."""
 
-from unittest import mock
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 import jax_elemwise as je
 from benchmarks.models import measurement, networks
 from jax_elemwise.pallas.intrinsics import DIALECT
-from jax_elemwise.plugin import hlo
-from jax_elemwise.plugin.hlo import buffers
-from jax_elemwise.plugin.passes import translate
+from jax_elemwise.plugin import entry, hlo
 from tests.support import harness, hlo_reference, swapping
 from tests.support.random_programs import random_program
 from tests.support.swapping import shaped
@@ -130,8 +128,11 @@ class TranslationTest(parameterized.TestCase):
         self.assertContainsSubset({"intrinsic", exact}, {step.primitive.name for step in steps})
 
     def test_the_value_check_notices_a_wrong_translation(self):
-        with mock.patch.dict(translate._ELEMENTWISE, multiply=lax.add):
-            result = swapping.compiled(lambda a: je.mish(a * 3), shaped(3, 128, dtype=jnp.float16))
+        x = shaped(3, 128, dtype=jnp.float16)
+        result = swapping.compiled(lambda a: je.mish(a * 3), x)
+        (other,) = swapping.compiled(lambda a: je.mish(a + 3), x).swapped
+        result.check_values()
+        result.decisions = [dataclasses.replace(d, kernel=other.kernel) for d in result.swapped]
         self.assertRaises(AssertionError, result.check_values)
 
     def test_a_swap_keeps_the_name_metadata_and_control_dependencies(self):
@@ -211,8 +212,15 @@ class AliasTest(parameterized.TestCase):
     )
     def test_the_memory_check_notices_a_wrong_alias(self, name):
         _, fn, donated = ALIASES[name]
-        with mock.patch.object(buffers.Buffers, "may_overwrite", lambda _, __, ___, x: not x):
-            result = swapping.compiled(fn, X, SQUARE, donate_argnums=donated)
+
+        def all_in_place(platform, module):
+            graph = hlo.Graph(entry.transform(platform, module) or module)
+            for x in graph.entry.instructions:
+                if "mosaic_gpu" in x.custom_call_target and not x.output_operand_aliasing:
+                    x.output_operand_aliasing.add(operand_index=0)
+            return graph.module.SerializeToString()
+
+        result = swapping.compiled(fn, X, SQUARE, donate_argnums=donated, transform=all_in_place)
         self.assertRaises(AssertionError, result.check_memory)
 
     def test_operands_and_results_follow_pallas_order(self):

@@ -25,7 +25,7 @@ from jax.sharding import NamedSharding, PartitionSpec, make_single_device_shardi
 
 import jax_elemwise as je
 from jax_elemwise import offline
-from jax_elemwise.prepared import operator, recordings
+from jax_elemwise.prepared import recordings
 from tests.support import harness
 from tests.support.paths import DATA
 
@@ -304,7 +304,11 @@ class RecordingTest(parameterized.TestCase):
         x, step = on_gpu((64, 64)), je.prepare(je.silu)
         function = step if kernels == 1 else lambda x: step(step(x).max(axis=0))
         je.prepare(function).specialize(x).save(self.path)
-        with mock.patch.dict(operator.GPU_OPTIONS, xla_dump_to=str(self.folder)):
+
+        def dumping(lowered, options, compile_=jax.stages.Lowered.compile):
+            return compile_(lowered, {**options, "xla_dump_to": str(self.folder)})
+
+        with mock.patch.object(jax.stages.Lowered, "compile", dumping):
             je.load_recording(self.path, device=next(iter(x.sharding.device_set)))
         (dump,) = self.folder.glob("*.jit_call.thunk_sequence_after_thunk_passes.txt")
         thunks = re.findall(r"^( *)\d+: (\w+)", dump.read_text(), re.M)

@@ -2,6 +2,10 @@
 
 import contextlib
 import functools
+from unittest import mock
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import gpu, llvm
 
 from jax_elemwise._jax import passes
 from jax_elemwise.core import targets
@@ -9,7 +13,7 @@ from jax_elemwise.ir.target import Verdict
 from jax_elemwise.plugin import entry
 
 
-def targets_with(**methods):
+def targets_with(*, spare_bytes=None, **methods):
     """Gives every target these methods. Each takes the real target as its first argument.
 
     Such a target equals no other, so nothing that was remembered for another is used for it.
@@ -18,7 +22,8 @@ def targets_with(**methods):
     @functools.cache
     def stand_in(real):
         bound = {name: staticmethod(functools.partial(f, real)) for name, f in methods.items()}
-        return type("StandIn", (type(real),), bound)(**vars(real))
+        fields = vars(real) | {"spare_bytes": spare_bytes or real.spare_bytes}
+        return type("StandIn", (type(real),), bound)(**fields)
 
     return targets.substituted(stand_in)
 
@@ -34,6 +39,17 @@ def every_kernel_pays(**methods):
 
 def failing(*args, **kwargs):
     raise RuntimeError("injected")
+
+
+def mosaic_fails():
+    """Puts an instruction that does not exist into each GPU kernel that is lowered."""
+
+    def broken(*args, block_id=gpu.block_id, **kwargs):
+        void = ir.Type.parse("!llvm.void")
+        llvm.inline_asm(void, [], "no.such.instruction;", "", has_side_effects=True)
+        return block_id(*args, **kwargs)
+
+    return mock.patch.object(gpu, "block_id", broken)
 
 
 @contextlib.contextmanager

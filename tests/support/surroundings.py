@@ -57,6 +57,7 @@ class Subject:
     bound: float
     sizes: Callable
     domain: tuple
+    is_exact: bool
 
 
 def value_of(row, dtype):
@@ -65,7 +66,7 @@ def value_of(row, dtype):
 
     bound = 0 if row.exact else derivatives.bound(row, dtype)
     dtypes = operands.dtypes_for(row, dtype)
-    return Subject(lambda *xs: [row.ours(*xs)], dtypes, bound, sizes, row.domain)
+    return Subject(lambda *xs: [row.ours(*xs)], dtypes, bound, sizes, row.domain, row.exact)
 
 
 def gradient_of(row, dtype):
@@ -83,7 +84,7 @@ def gradient_of(row, dtype):
         return [size * xs[-1] for size in around]
 
     dtypes = [*operands.dtypes_for(row, dtype), dtype]
-    return Subject(backward, dtypes, derivatives.bound(row, dtype), sizes, row.domain)
+    return Subject(backward, dtypes, derivatives.bound(row, dtype), sizes, row.domain, row.exact)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,7 +158,7 @@ def mismatches(subject, dtype, count, seed):
                 wrong = ~_is_within(
                     np.broadcast_to(got, LENGTH), np.asarray(allowed), subject.bound
                 )
-                if wrong.any():
+                if subject.is_exact and wrong.any():
                     wrong &= ~_is_passed_on(xs, y, got, bypass(inputs)[i])
                 for k in np.flatnonzero(wrong & ~_underflows(subject, dtype, xs, y))[:1]:
                     found = np.broadcast_to(got, LENGTH)[k]

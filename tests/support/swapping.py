@@ -5,7 +5,6 @@ import dataclasses
 import pathlib
 import tempfile
 import unittest
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +14,7 @@ import jax_elemwise as je
 from jax_elemwise import offline, simulator
 from jax_elemwise._jax import compat
 from jax_elemwise.ir import markers
-from jax_elemwise.plugin import hook
-from jax_elemwise.plugin.hlo import buffers
+from jax_elemwise.plugin import entry, hook
 from jax_elemwise.plugin.passes import restoring, swap
 from tests.support import hlo_reference, stand_ins
 
@@ -43,10 +41,7 @@ def every_swap(**methods):
     """Swaps whatever translates, in place wherever that is safe, even in a small program."""
     hook.set_installed(True)  # as `install` does, which would also clear JAX's caches
     try:
-        with (
-            stand_ins.every_kernel_pays(**methods),
-            mock.patch.object(buffers.Buffers, "crowds_output", lambda *_: False),
-        ):
+        with stand_ins.every_kernel_pays(spare_bytes=2**62, **methods):
             yield
     finally:
         hook.set_installed(False)
@@ -123,13 +118,7 @@ def _compare(got, want, body, name):
     np.testing.assert_allclose(got, want, rtol=unit, atol=unit * usual, err_msg=name)
 
 
-def compiled(fn, *args, triton=False, flags=(), **options):
-    modules, module = {}, swap._Module
-
-    def spy_on_decisions(graph, *args, **kwargs):
-        modules["before"] = graph.module.SerializeToString()
-        return module(graph, *args, **kwargs)
-
+def compiled(fn, *args, triton=False, flags=(), transform=entry.transform, **options):
     with tempfile.TemporaryDirectory() as folder:
         flags = {
             **QUICK,
@@ -137,16 +126,14 @@ def compiled(fn, *args, triton=False, flags=(), **options):
             "xla_gpu_enable_triton_gemm": triton,
             **dict(flags),
         }
-        with (
-            mock.patch.object(swap, "_Module", spy_on_decisions),
-            stand_ins.modules_seen() as seen,
-            swap.recording() as decisions,
-        ):
+        with stand_ins.modules_seen(transform) as seen, swap.recording() as decisions:
             build = offline.build(fn, *args, compiler_options=flags, **options)
         dumps = sorted(pathlib.Path(folder).glob("*jit_*buffer-assignment*.txt"))
         assignment = "".join(path.read_text() for path in dumps)
+    modules = {}
     for given, _ in seen[-1:]:
         modules["original"] = restoring.run(given) or given
+        modules["before"] = decisions[-1].module if decisions else modules["original"]
     texts = {key: compat.parse_hlo_module(x).to_string() for key, x in modules.items()}
     return Compiled(
         build, decisions, texts.get("original", ""), texts.get("before", ""), assignment

@@ -121,4 +121,5 @@ def _inputs(instruction: Message) -> Iterator[int]:
 def _allocates_little(between: Sequence[Message], criteria: joining.Criteria) -> bool:
     """Whether all that runs in between makes too little to raise the peak of memory."""
     made = sum(hlo.nbytes(x.shape) for x in between if x.opcode not in joining.FREE)
-    return criteria.too_small(8 * made) and all(x.opcode not in hlo.CONTROL_FLOW for x in between)
+    straight = all(x.opcode not in hlo.CONTROL_FLOW for x in between)
+    return straight and made < criteria.target.spare_bytes

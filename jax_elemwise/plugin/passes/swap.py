@@ -28,7 +28,8 @@ class Decision:
     """What became of the fusion called `name`, which a swap does not rename.
 
     `kernel` is its translation if it has one, swapped or not. `nbytes` is what that moves, or else
-    the size of the operands and results. `ops` names the ops of ours that it holds.
+    the size of the operands and results. `ops` names the ops of ours that it holds. For a
+    recording, `module` is the serialized program as it was between regrouping and swapping.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Decision:
     ops: tuple[str, ...]
     kind: str
     target: Target | None
+    module: bytes = dataclasses.field(repr=False)
 
 
 _record: contextvars.ContextVar[list[Decision] | None] = contextvars.ContextVar("record")
@@ -128,6 +130,7 @@ class _Module:
     ) -> None:
         self._graph, self._notes = graph, notes
         self._installed, self._explained = installed, explained
+        self._serialized = graph.module.SerializeToString() if explained else b""
 
     def decide_all(self) -> dict[hlo.Fusion, tuple[Decision, editing.Call | None]]:
         """Chooses all kernels before it waits for any, so that they compile in parallel.
@@ -170,9 +173,8 @@ class _Module:
         name, kind = fusion.instruction.name, fusion.instruction.fusion_kind
         reason += "".join(f"; it {note}" for note in self._notes.get(name, ()))
         target = _target(fusion, self._installed)
-        return Decision(
-            name, call is not None, reason, nbytes, kernel, fusion.ops, kind, target
-        ), call
+        facts = nbytes, kernel, fusion.ops, kind, target, self._serialized
+        return Decision(name, call is not None, reason, *facts), call
 
     def _call(
         self, fusion: hlo.Fusion, kernel: spec.Kernel, target: Target
@@ -183,7 +185,8 @@ class _Module:
         for j, i in itertools.product(range(len(kernel.results)), operands):
             alike = kernel.operands[i] == kernel.results[j]
             safe = alike and analysis.may_overwrite(fusion, (i, j), kernel.aliases)
-            if safe and not analysis.crowds_output(fusion, (i, j)):
+            small = kernel.results[j].size * kernel.results[j].dtype.itemsize < target.spare_bytes
+            if safe and (small or not analysis.crowds_output(fusion, (i, j))):
                 candidate = dataclasses.replace(kernel, aliases=(*kernel.aliases, (i, j)))
                 with contextlib.suppress(aliasing.UnsafeAliasError):
                     aliasing.check(candidate)
