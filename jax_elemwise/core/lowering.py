@@ -16,7 +16,7 @@ from jax.interpreters import mlir
 from jax_elemwise._jax import compat, passes
 from jax_elemwise.core import sharding, targets
 from jax_elemwise.core.backends import Backend
-from jax_elemwise.ir import dtypes, markers, portable, spec, tags
+from jax_elemwise.ir import markers, portable, spec, tags
 from jax_elemwise.ir.errors import UnsupportedError
 from jax_elemwise.ir.target import Site, Target
 
@@ -176,10 +176,7 @@ def _tagged(ctx: mlir.LoweringRuleContext, computation: Computation) -> Callable
     if (target := pass_target(ctx)) is None:
         return computation.inline
 
-    # A marker after an integer division ends a CPU's fusion, and only a swap joins the parts again.
-    integers = not any(x.dtype in dtypes.FLOATS for x in _avals(ctx))
-    growth = 1 if integers and target.chains_fusions else _FUSION_GROWTH
-    small = target.screen(growth * _nbytes(ctx), Site("fusion"))
+    small = target.screen(_FUSION_GROWTH * _nbytes(ctx), Site("fusion"))
 
     def marked(*operands: Array) -> Sequence[Array]:
         marking = contextlib.nullcontext() if small else markers.enabled(target.dialect)
@@ -202,13 +199,10 @@ def _lower_for_recording(
         return mlir.lower_fun(tagged)(ctx, *values)
 
 
-def _avals(ctx: mlir.LoweringRuleContext) -> list[Any]:
-    return [*ctx.avals_in, *ctx.avals_out]
-
-
 def _nbytes(ctx: mlir.LoweringRuleContext) -> int:
     """The size of the operands and results. One with a symbolic shape counts as empty."""
-    return sum(x.size * x.dtype.itemsize for x in _avals(ctx) if isinstance(x.size, int))
+    avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+    return sum(x.size * x.dtype.itemsize for x in avals if isinstance(x.size, int))
 
 
 def _failure(name: str, backend: Backend, step: str, error: Exception) -> str:
@@ -226,7 +220,8 @@ def _kernel_rule(
     target = targets.for_lowering(ctx, backend)
     if isinstance(target, str):
         return target
-    if not all(isinstance(n, int) for x in _avals(ctx) for n in x.shape):
+    avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+    if not all(isinstance(n, int) for x in avals for n in x.shape):
         return "kernels need fixed shapes, and these are symbolic"
     if backend == "auto" and (reason := target.screen(_nbytes(ctx), site)):
         return reason

@@ -49,8 +49,6 @@ _XLA_INLINE_OPERATIONS = 1000
 _LARGE_BYTES = 8 << 20
 # Between these sizes the caches keep a part of the results, and a mix of stores beats either kind.
 _CACHED_BYTES, _UNCACHED_BYTES = 20 << 20, 44 << 20
-# Under this size, a plain program is as fast on XLA, which overlaps it with the caller.
-_PLAIN_BYTES = 512 << 10
 
 _NO_GAIN = Verdict(False, "a kernel would save too little")
 
@@ -60,7 +58,7 @@ def screen(nbytes: int, site: Site) -> str | None:
         return None
     if site.kind == "op":
         return "inside jit, XLA fuses it with its neighbours"
-    handed_over = site.sole_launch or (site.outline and site.outline.threaded)
+    handed_over = site.whole_program or (site.outline and site.outline.threaded)
     if nbytes < MIN_BYTES and not (handed_over and site.ops):
         return f"it moves under {MIN_BYTES >> 10} KiB, so the call would dominate"
     if site.reduces:
@@ -93,30 +91,20 @@ def verdict(kernel: spec.Kernel, site: Site) -> Verdict:
         return Verdict(True, "XLA would wake threads for too little work")
     if spec.traffic(kernel) >= _LARGE_BYTES:
         return Verdict(True, "our kernel writes a large result faster")
-    if site.sole_launch and _gains_eagerly(kernel, site.outline.length * points, plain):
+    if site.whole_program and site.outline.length * points >= _XLA_INLINE_OPERATIONS:
         return Verdict(True, "XLA would hand the program to another thread")
     return _NO_GAIN
 
 
 def _eager_verdict(kernel: spec.Kernel) -> Verdict:
     insts = max((len(x.basic_block().instructions) for x in kernel.programs), default=0)
-    hot = max((len(x.hot_path(DIALECT).instructions) for x in kernel.programs), default=0)
     if not any(any(x.basic_block().reads()) for x in kernel.programs):
         return Verdict(False, "XLA fills an array with a constant as fast")
     if not insts and spec.traffic(kernel) < _CACHED_BYTES:
         return Verdict(False, "XLA copies an array in the cache as fast")
     # In XLA's count, an instruction may gain two conversions or a barrier.
-    operations, plain = 3 * insts * _points(kernel), _is_plain(kernel, max(insts, hot))
-    gains = _gains_eagerly(kernel, operations, plain) or spec.traffic(kernel) >= _PLAIN_BYTES
-    return Verdict(True, "") if gains else _NO_GAIN
-
-
-def _gains_eagerly(kernel: spec.Kernel, operations: int, plain: bool) -> bool:
-    """Whether a program of one kernel gains by running at once, on the thread that calls it."""
-    as_jax = plain and _points(kernel) >= _XLA_INLINE_OPERATIONS
-    return operations >= _XLA_INLINE_OPERATIONS and (
-        not as_jax or spec.traffic(kernel) >= _PLAIN_BYTES
-    )
+    handed_over = 3 * max(insts, 1) * _points(kernel) >= _XLA_INLINE_OPERATIONS
+    return Verdict(True, "") if handed_over else _NO_GAIN
 
 
 def _adds_neighbours(kernel: spec.Kernel, nest: spec.LoopNest) -> bool:

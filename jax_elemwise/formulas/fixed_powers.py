@@ -34,7 +34,7 @@ def power(x: Array, n: int, dtype: np.dtype) -> Array:
     if is_low_precision(dtype) and -LARGEST <= n < 0:
         return lax.integer_pow(1 / x, -n)
     if n in (-2, -3):  # doubled, so that the divisor is normal wherever the result is finite
-        return 2.0**-n / lax.integer_pow(x + x, -n)
+        return 2.0**-n / lax.integer_pow(2 * x, -n)
     if 7 <= n <= 9:
         short = _from_half(x, n)
         wide = in_float64(lambda v: lax.integer_pow(v, n), x, otherwise=short)

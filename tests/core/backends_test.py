@@ -139,7 +139,7 @@ class RouteTest(parameterized.TestCase):
         gpus = [mock.Mock(platform="gpu", compute_capability=name) for name in ("9.0", "7.5")]
         with (
             je.backend("pallas"),
-            mock.patch.object(jax, "devices", return_value=gpus),
+            mock.patch.object(type(jax.devices()[0].client), "devices", lambda _: gpus),
             self.assertRaisesRegex(NotImplementedError, "not 7.5"),
         ):
             jax.export.export(je.sign, platforms=["cuda"])(jax.ShapeDtypeStruct((19,), "bfloat16"))

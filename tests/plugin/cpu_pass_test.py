@@ -42,6 +42,27 @@ class AutoTest(CpuTest):
         function, x = lambda a, b: (op(*[a] * (1 + (op is je.betaln))), b + 1), X.ravel()[:size]
         self.assertNotIn('partitions":["', jax.jit(function).lower(x, x).compile().as_text())
 
+    @parameterized.parameters("fmod", "floor_divide")
+    def test_a_small_op_that_xla_splits_and_hands_over_is_one_kernel(self, name):
+        x = jnp.arange(1, 101)
+        function = lambda a, b: getattr(je, name)(a, b)
+        self.assertEqual(statuses(function, x, x), ["swapped"])
+        np.testing.assert_array_equal(
+            jax.jit(function)(-x, x[::-1]), getattr(np, name)(-x, x[::-1])
+        )
+
+    @parameterized.parameters((100, False), (1000, True))
+    def test_plain_arithmetic_is_a_kernel_where_xla_would_hand_it_over(self, size, kernel):
+        x = X.ravel()[:size]
+        self.assertEqual(has_kernel(lambda a: je.add(a, a), x), kernel)
+        self.assertEqual("custom-call" in je.relu.lower(x).compile().as_text(), kernel)
+
+    @parameterized.parameters(6, 8, -3)
+    def test_xla_shares_a_power_among_threads_no_sooner_than_jaxs(self, n):
+        with je.backend("xla"):
+            compiled = jax.jit(lambda x: je.power(x, n)).lower(jnp.ones(10**4)).compile()
+        self.assertNotIn('partitions":["', compiled.as_text())
+
     def test_the_xla_backend_has_no_kernels_even_when_installed(self):
         with swapping.installed(), je.backend("xla"):
             self.assertFalse(has_kernel(lambda x: je.mish(jnp.sin(x)), X))

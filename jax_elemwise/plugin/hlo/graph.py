@@ -186,11 +186,11 @@ class Graph:
         return bytes(payload.value or instruction.backend_config)
 
     @functools.cached_property
-    def launch_count(self) -> int:
-        """How many of the entry's instructions run code. A loop counts as several."""
+    def is_brief(self) -> bool:
+        """Whether it launches only one fusion or two, as one op does that XLA has split."""
         idle = (*VIEWS, "constant", "parameter", "tuple")
-        launched = (x.opcode for x in self.entry.instructions if x.opcode not in idle)
-        return sum(1 + (opcode in CONTROL_FLOW) for opcode in launched)
+        launched = [x.opcode for x in self.entry.instructions if x.opcode not in idle]
+        return launched in (["fusion"], ["fusion", "fusion"])
 
     @functools.cached_property
     def outlined(self) -> dict[int, list[tuple[Message, int]]]:

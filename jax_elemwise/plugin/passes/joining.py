@@ -58,19 +58,18 @@ class Change:
 
 
 def candidates(graph: hlo.Graph, criteria: Criteria) -> list[hlo.Fusion]:
-    """The large, ordinary fusions that update nothing and whose results are taken one by one."""
+    """The ordinary fusions that update nothing and whose results are taken one by one.
+
+    Small ones are left out, unless they are the whole program.
+    """
 
     def is_plain(fusion: hlo.Fusion) -> bool:
         opcodes = {x.opcode for x in fusion.body.instructions}
         whole = graph.readers(fusion.computation)[fusion.instruction.id, hlo.WHOLE]
         return opcodes.isdisjoint(("dynamic-update-slice", "get-tuple-element")) and not whole
 
-    ordinary = (
-        x
-        for x in graph.fusions()
-        if not (screening.special_reason(x) or criteria.too_small(x.nbytes))
-    )
-    return list(filter(is_plain, ordinary))
+    large = (x for x in graph.fusions() if graph.is_brief or not criteria.too_small(x.nbytes))
+    return [x for x in large if not screening.special_reason(x) and is_plain(x)]
 
 
 def join(

@@ -49,7 +49,7 @@ def site(fusion: hlo.Fusion) -> Site:
         "fusion",
         fusion.ops,
         reduces=any(x.opcode in ("reduce", "reduce-window") for x in body),
-        sole_launch=fusion.graph.launch_count == 1,
+        whole_program=fusion.graph.is_brief,
         demanded=any(tag.target == tags.RECORDED for tag in fusion.tags),
         outline=outline,
     )
