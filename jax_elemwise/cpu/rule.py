@@ -58,7 +58,7 @@ def screen(nbytes: int, site: Site) -> str | None:
         return None
     if site.kind == "op":
         return "inside jit, XLA fuses it with its neighbours"
-    handed_over = site.whole_program or (site.outline and site.outline.threaded)
+    handed_over = site.is_one_op or (site.outline and site.outline.threaded)
     if nbytes < MIN_BYTES and not (handed_over and site.ops):
         return f"it moves under {MIN_BYTES >> 10} KiB, so the call would dominate"
     if site.reduces:
@@ -91,7 +91,7 @@ def verdict(kernel: spec.Kernel, site: Site) -> Verdict:
         return Verdict(True, "XLA would wake threads for too little work")
     if spec.traffic(kernel) >= _LARGE_BYTES:
         return Verdict(True, "our kernel writes a large result faster")
-    if site.whole_program and site.outline.length * points >= _XLA_INLINE_OPERATIONS:
+    if site.is_one_op and site.outline.length * points >= _XLA_INLINE_OPERATIONS:
         return Verdict(True, "XLA would hand the program to another thread")
     return _NO_GAIN
 

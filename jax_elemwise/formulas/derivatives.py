@@ -28,6 +28,21 @@ def with_derivatives(*partials: Formula | None) -> Callable[[Formula], Formula]:
     return with_tangents(*(partial and scaling_by(partial) for partial in partials))
 
 
+def levelling_off(formula: Formula) -> Formula:
+    """For a formula of one operand whose slope falls at least as fast as 1 / x².
+
+    The automatic derivative would multiply 0 by infinity far out, where it underflows anyway.
+    """
+
+    def slope(x: Array, **static: Any) -> Array:
+        far = x > 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 2)
+        near = jnp.where(far, 1, x)
+        _, tangent = jax.jvp(functools.partial(formula, **static), (near,), (jnp.ones_like(x),))
+        return jnp.where(far, 0, tangent)
+
+    return with_derivatives(slope)(formula)
+
+
 def with_tangents(*rules: Formula | None) -> Callable[[Formula], Formula]:
     """As `with_derivatives`, for rules `f(tangent, *arguments)` that are linear in the tangent.
 

@@ -32,7 +32,12 @@ def log2_near_one(d: Array, elsewhere: Array) -> Array:
 
 
 def low_precision_log2(x: Array, dtype: np.dtype) -> Array:
-    """log2(x) within 2^-17, which leaves room for `power` to magnify the error."""
+    """log2(x) within 2^-17, which leaves room for `power` to magnify the error.
+
+    For float8 the hardware's absolute error will do, so the result at 1 need not be 0.
+    """
+    if dtype.itemsize == 1:
+        return approx_log2(x)
     d = x - 1
     return jnp.where(abs(d) < 1 / 32, d * horner(d, fits.LOG2_CLOSE), _hardware_log2(x, dtype))
 
@@ -92,16 +97,25 @@ def log(x: Array, dtype: np.dtype) -> Array:
     return _log(x, dtype, 1) if is_low_precision(dtype) else lax.log(x)
 
 
+def _nearest_exponent(a: Array) -> Array:
+    """The k for which a / 2^k lies between √½ and √2."""
+    exponent = (bits_of(a) - bits_of(jnp.full_like(a, math.sqrt(0.5)))) >> jnp.finfo(a.dtype).nmant
+    return exponent.astype(np.int32)
+
+
 def _long_log10(x: Array) -> Array:
     """From x = 2^k m. The error in log(m) is too small to move a power of ten off its integer.
 
     m is what the logarithm must see of a zero, an infinity, or a negative or subnormal number.
     """
-    info = jnp.finfo(x.dtype)
-    exponent = (bits_of(abs(x)) - bits_of(jnp.full_like(x, math.sqrt(0.5)))) >> info.nmant
-    k = jnp.clip(exponent.astype(np.int32), info.minexp, -info.minexp)
-    rest, whole = lax.log(x * power_of_two(-k, x.dtype)), k.astype(x.dtype)
-    high, low = split_constant(EXACT_LN2 / EXACT_LN10, digits(x) // 2)
+    lowest = jnp.finfo(x.dtype).minexp
+    k = jnp.clip(_nearest_exponent(abs(x)), lowest, -lowest)
+    return _log10_of_parts(k, x * power_of_two(-k, x.dtype))
+
+
+def _log10_of_parts(k: Array, m: Array) -> Array:
+    rest, whole = lax.log(m), k.astype(m.dtype)
+    high, low = split_constant(EXACT_LN2 / EXACT_LN10, digits(m) // 2)
     return mad(whole, high, mad(rest, _LOG10E, whole * low))
 
 
@@ -123,6 +137,13 @@ def log2(x: Array, dtype: np.dtype) -> Array:
 @on_vector_unit(vector.log10)
 def log10(x: Array, dtype: np.dtype) -> Array:
     return _log(x, dtype, _LOG10E) if is_low_precision(dtype) else _long_log10(x)
+
+
+@on_vector_unit(vector.log10)
+def log10_of_integer(x: Array, dtype: np.dtype) -> Array:
+    """An integer's exponent needs no limit. The k of a zero or a negative one does not matter."""
+    k = _nearest_exponent(jnp.maximum(x, 1))
+    return _log10_of_parts(k, x * power_of_two(-k, x.dtype))
 
 
 @with_derivatives(lambda x, dtype: 1 / (1 + x))
@@ -150,6 +171,11 @@ def logit(x: Array, dtype: np.dtype) -> Array:
     difference = (_hardware_log2(x, dtype) - approx_log2(1 - x)) * LN2
     far = variant(Feature.VECTOR_MATH, lambda v: lax.log(v / (1 - v)), x, otherwise=difference)
     return jnp.where(abs(centred) < 2.0**-7, 2 * centred, far)
+
+
+def logit_of_integer(x: Array, dtype: np.dtype) -> Array:
+    """Only the two ends of its domain are integers."""
+    return jnp.where((x == 0) | (x == 1), (x - 0.5) * np.inf, np.nan)
 
 
 @with_derivatives(lambda x, y, dtype: log(y, dtype=dtype), lambda x, y, dtype: x / y)

@@ -15,11 +15,11 @@ from jax_elemwise.formulas import activation_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.logarithms import log1p_below_one
 from jax_elemwise.formulas.pairs import (
+    leading,
     product_minus,
     quotient,
     reciprocal,
     sum_pair,
-    upper_half,
 )
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, is_low_precision
@@ -204,16 +204,17 @@ def log_sigmoid(x: Array, dtype: np.dtype) -> Array:
 def _product_pair(x: Array, beta: Array, dtype: np.dtype) -> tuple[Array, Array | None]:
     if is_low_precision(dtype):
         return x * beta, None
-    high = upper_half(x * beta)
-    return high, jnp.where(jnp.isfinite(high), product_minus(x, beta, high), 0)
+    high = leading(x * beta)
+    return high, product_minus(x, beta, high)  # which its readers ignore past the cutoff
 
 
 def _scaled_decay(x: Array, beta: Array, dtype: np.dtype) -> tuple[Array, Array]:
     """exp(-|beta x|), as the two factors that `far_exponential` returns."""
-    z, low = _product_pair(x, beta, dtype)
-    if low is not None:
-        low = jnp.where(abs(z) < cutoff(z), jnp.where(z < 0, low, -low), 0)
-    return far_exponential(-abs(z), low, dtype)
+    if is_low_precision(dtype):
+        return far_exponential(-abs(x * beta), None, dtype, decays=True)
+    a = leading(abs(x * beta))
+    low = jnp.where(a < cutoff(a), product_minus(-abs(x), abs(beta), -a), 0)
+    return far_exponential(-a, low, dtype, decays=True)
 
 
 @with_derivatives(

@@ -16,6 +16,7 @@ from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import (
     approx_exp2,
+    approx_log2,
     approx_sqrt,
     full_range_exp2,
     full_range_log2,
@@ -93,8 +94,7 @@ def _signed(size: Array, x: Array, n: Array) -> Array:
 
 def _low_precision_exponent(base: Array, y: Array, dtype: np.dtype) -> Array:
     """log2(base^y). It stays under 128, so the logarithm's relative error is what matters."""
-    size = low_precision_log2(base, dtype)
-    return jnp.where((size == 0) | (y == 0), 0, y * size)
+    return jnp.where((base == 1) | (y == 0), 0, y * low_precision_log2(base, dtype))
 
 
 def _lowered(x: Array, y: Array) -> tuple[Array, Array]:
@@ -188,30 +188,35 @@ def scaled_power(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
     ordinary = (base > 0) & (base < np.inf) & jnp.isfinite(beta)
     decided = ((alpha == 0) | jnp.isinf(alpha)) & ordinary
     if is_low_precision(dtype):
-        size, offset = low_precision_log2(base, dtype), full_range_log2(abs(alpha))
-        # Only an unfused product can overflow, and so cancel an infinite offset.
-        unit = if_feature(Feature.FMA, then=size == 0, otherwise=(size == 0) | decided) | (
-            beta == 0
+        # float8 has no value that is subnormal in float32.
+        eight_bits = dtype.itemsize == 1
+        log2, exp2 = (
+            (approx_log2, approx_exp2) if eight_bits else (full_range_log2, full_range_exp2)
         )
+        size, offset = low_precision_log2(base, dtype), log2(abs(alpha))
+        # Only an unfused product can overflow, and so cancel an infinite offset.
+        unit = (base == 1) | (beta == 0)
+        unit = if_feature(Feature.FMA, then=unit, otherwise=unit | decided)
         exponent = jnp.where(unit, offset, mad(beta, size, offset))
-        return _signed(full_range_exp2(exponent), x, whole) * copysign(1.0, alpha)
+        return _signed(exp2(exponent), x, whole) * copysign(1.0, alpha)
     extreme = abs(beta * lax.log(base)) > 0.68 * jnp.finfo(x.dtype).maxexp
     halved = extreme & ordinary
     part = jnp.where(decided, 1, lax.pow(base, jnp.where(halved, beta * 0.5, beta)))
     return alpha * _signed(part, x, whole) * jnp.where(halved, part, 1)
 
 
-def scaled_power_of_bytes(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
-    """For 8-bit integers. alpha can bring back only a power that is too small, and by 8 bits.
+def scaled_power_of_integers(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:
+    """alpha x^beta for integers of up to 16 bits.
 
-    Such a power is taken of x / 2, and then scaled by 2^beta in two exact steps.
+    No integer alpha can undo an overflow, but it can bring back a power that underflows. That takes
+    a beta below -8. There the power is (x / 2)^beta 2^beta, whose second factor comes last.
     """
     beyond_one = abs(x) > 1
     small = beyond_one & (beta < -8)
     base = jnp.where(beyond_one & (alpha == 0), copysign(1.0, x), jnp.where(small, x * 0.5, x))
-    scale = power_of_two(jnp.where(small, beta + 8, 0), x.dtype)
+    scale = power_of_two(jnp.where(small, jnp.maximum(beta + 16, -127), 0), x.dtype)
     size = alpha * scale * lax.pow(base, beta)
-    return jnp.where(small, size * 2.0**-8, size)
+    return jnp.where(small, size * 2.0**-16, size)
 
 
 def _integer_exponent_slope(x: Array, n: Array, dtype: np.dtype) -> Array:
@@ -269,7 +274,10 @@ def wrapping_power(x: Array, n: Array) -> Array:
     result = jnp.where(vanishes, 0, result * (1 + rest * (square - 1)))
     if dtype.itemsize < 4:
         return _in_a_word(result).astype(dtype)
-    # Larger exponents overflow for every base but 0 and ±1, so a vector unit stops early.
+    # Larger exponents overflow for every base but 0 and ±1, so a vector unit stops early. So
+    # does a GPU for 64 bits, where all the squarings would not keep up with memory.
     bits = limits.bits.bit_length() - 1
     early = intrinsics.rare(n >> bits != 0, cold=result, hot=partial[bits - 1])
+    if dtype.itemsize == 8:
+        result = if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=early, otherwise=result)
     return if_feature(Feature.VECTOR_MATH, then=early, otherwise=result)

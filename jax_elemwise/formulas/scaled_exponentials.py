@@ -74,13 +74,18 @@ def _nearest_power(a: Array, b: Any, shift: Any) -> tuple[Array, Array]:
     return abs(total) - offset, lax.bitcast_convert_type(exponent, a.dtype)
 
 
-def exponential(x: Array, low: Array | None = None, *, shift: Any = HEADROOM_BITS) -> Exponential:
+def exponential(
+    x: Array, low: Array | None = None, *, shift: Any = HEADROOM_BITS, residual: bool = False
+) -> Exponential:
     """`2^shift exp(x + low)` for |low| < 1, from x + low = n ln(2) + r.
 
     For x = -100, n is -144 and r is -0.187. 2^-144 is subnormal in float32, but with a shift of 80
-    the scale is 2^-64, and the fraction is expm1(r) = -0.170.
+    the scale is 2^-64, and the fraction is expm1(r) = -0.170. `residual` says that `low` is what
+    `product_minus` gives. Where `mad` is fused, that is too small to matter to n.
     """
-    n, scale = _nearest_power(x if low is None else x + low, LOG2E, shift)
+    total = x if low is None else x + low
+    total = if_feature(Feature.FMA, then=x, otherwise=total) if residual else total
+    n, scale = _nearest_power(total, LOG2E, shift)
     ln2_high, ln2_low = split_constant(EXACT_LN2, digits(x) - 1 - int(jnp.finfo(x.dtype).nexp))
     r = mad(n, -ln2_high, x)
     r = mad(n, -ln2_low, r) if low is None else r + mad(n, -ln2_low, low)
@@ -109,19 +114,22 @@ def low_precision_exponential(x: Array, factor: Any = LOG2E) -> Array:
     return approx_exp2(mad(x, factor, _LOW_PRECISION_HEADROOM_BITS))
 
 
-def far_exponential(x: Array, low: Array | None, dtype: np.dtype) -> tuple[Array, Array]:
+def far_exponential(
+    x: Array, low: Array | None, dtype: np.dtype, *, decays: bool = False
+) -> tuple[Array, Array]:
     """`exp(x + low)` as a number near the middle of the range, and a power of two to scale it by.
 
     The caller's parameter multiplies the first, so it can make up for an overflow or underflow.
-    Past the cutoff the second is zero or infinity.
+    Past the cutoff the second is zero or infinity. `decays` promises that x is not positive.
     """
-    far, positive = abs(x) > 56, x > 0
+    far, positive = abs(x) > 56, not decays and x > 0
+    inside = jnp.maximum(x, -cutoff(x)) if decays else limited(x)
     shift = jnp.where(far, jnp.where(positive, -HEADROOM_BITS, HEADROOM_BITS), 0).astype(x.dtype)
     drop = jnp.where(far, jnp.where(positive, HEADROOM, DROP), 1).astype(x.dtype)
     drop = jnp.where(abs(x) < cutoff(x), drop, jnp.where(positive, jnp.inf, 0).astype(x.dtype))
     if is_low_precision(dtype):
-        return approx_exp2(mad(limited(x), LOG2E, shift)), drop
-    return exponential(limited(x), low, shift=shift).value, drop
+        return approx_exp2(mad(inside, LOG2E, shift)), drop
+    return exponential(inside, low, shift=shift, residual=True).value, drop
 
 
 def decay(x: Array, low: Array | None = None) -> tuple[Array, Exponential]:

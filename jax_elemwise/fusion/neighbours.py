@@ -43,6 +43,21 @@ def could_share_a_pass(jaxpr: core.Jaxpr, call: core.JaxprEqn) -> bool:
     return any(_is_fusible(eqn) and _are_independent(jaxpr, eqn, call) for eqn in siblings)
 
 
+def repeats_narrow_work(jaxpr: core.Jaxpr, call: core.JaxprEqn) -> bool:
+    """Whether an earlier call reads one of its narrow operands, as the forward pass does.
+
+    XLA would find what the two both compute, and may store it in float32, at twice `jit`'s size.
+    """
+    links = _links(jaxpr)
+
+    def first_call(x: Any) -> core.JaxprEqn:
+        readers = links.readers(links.source(x))
+        return next((eqn for eqn in readers if eqn.primitive is call.primitive), call)
+
+    narrow = (x for x in variables(call.invars) if precision.is_narrow(x.aval.dtype))
+    return any(first_call(x) is not call for x in narrow)
+
+
 def _sums_narrow_floats(call: core.JaxprEqn) -> bool:
     def sums(eqn: core.JaxprEqn) -> bool:
         bodies = core.jaxprs_in_params(eqn.params)

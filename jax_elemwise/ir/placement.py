@@ -141,6 +141,7 @@ class _Graph:
 
     def _has_no_rewrite(self, inst: Instruction, user: Instruction) -> bool:
         """Whether XLA cannot rewrite this pair. Leaving its barrier out saves compile time."""
+        # `integer_pow` is products by then, and XLA moves no cast into a product.
         if user.name in _COMPARISONS or (user.name in _CASTS and inst.name == "integer_pow"):
             return inst.name not in _CASTS
         other = user.operands[-1] if user.operands[0] == inst.result else user.operands[0]

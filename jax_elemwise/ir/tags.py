@@ -28,6 +28,11 @@ class Tag(NamedTuple):
     name: str
     target: str  # the target's version
 
+    @property
+    def op(self) -> str:
+        """The name by which users know it."""
+        return "gelu_tanh" if self.name.startswith(FOLDABLE) else self.name
+
 
 @functools.cache
 def version() -> str:

@@ -36,14 +36,14 @@ class Site:
     could fuse that function with some too.
 
     A "fusion" is one that XLA has finished. `ops` names the ops of ours that it holds, `reduces`
-    says if it holds a reduction, `whole_program` if the program launches nothing else but at most
-    one more fusion, and `demanded` if a recording asks for a kernel there.
+    says if it holds a reduction, `is_one_op` if the whole program is no more than one op's
+    one or two fusions, and `demanded` if a recording asks for a kernel there.
     """
 
     kind: Literal["eager", "fused", "op", "fusion"]
     ops: tuple[str, ...] = ()
     reduces: bool = False
-    whole_program: bool = False
+    is_one_op: bool = False
     demanded: bool = False
     outline: Outline | None = None
     has_neighbour: bool = False

@@ -374,8 +374,10 @@ def add_relu(a: ArrayLike, b: ArrayLike) -> Array:
 
     @with_tangents(passed, passed)
     def of_floats(a: Array, b: Array) -> Array:
-        # This type has no infinity, so a sum that is too negative would come out as NaN.
-        return jnp.where(a < -b, 0, plain(a, b)) if a.dtype == jnp.float8_e4m3fn else plain(a, b)
+        if a.dtype.itemsize > 1:
+            return plain(a, b)
+        # float8_e4m3fn has no infinity, so a sum that is too negative would be rounded to NaN.
+        return intrinsics.recast(plain(widen(a), widen(b)), a.dtype)
 
     def formula(a: Array, b: Array) -> Array:
         a, b = (compat.convert(x, jnp.result_type(a, b)) for x in (a, b))
@@ -402,11 +404,11 @@ def add_tanh(a: ArrayLike, b: ArrayLike) -> Array:
     Array([0., 1.], dtype=float32)
     """
 
-    def of_bytes(a: Array, b: Array, dtype: np.dtype) -> Array:
+    def exact(a: Array, b: Array, dtype: np.dtype) -> Array:
         return hyperbolic.tanh(a + b, dtype=dtype)
 
     formula = exponential_units.tanh_of_sum
-    return floating("add_tanh", formula, a, b, like=_of_sum(jnp.tanh), of_bytes=of_bytes)
+    return floating("add_tanh", formula, a, b, like=_of_sum(jnp.tanh), of_integers=exact)
 
 
 @op()

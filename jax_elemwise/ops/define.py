@@ -88,20 +88,20 @@ def elementwise(name: str, formula: Formula, *operands: Any, like: Formula | Non
 
 
 def floating(
-    name: str, formula: Formula, *operands: Any, like: Formula, of_bytes: Formula | None = None
+    name: str, formula: Formula, *operands: Any, like: Formula, of_integers: Formula | None = None
 ) -> Array:
     """As `elementwise`, for a formula `f(*operands, dtype)` in float32 or float64.
 
     The operands are promoted to the result's `dtype`, widened, and the result is rounded once.
-    Where `like` yields no float, it is its own formula. `of_bytes` is a shorter formula for 8-bit
-    integers, whose sums are exact.
+    Where `like` yields no float, it is its own formula. `of_integers` is a shorter formula for
+    booleans and integers of up to 16 bits, which are finite and have exact sums.
     """
 
     def for_result(dtype: np.dtype) -> Formula:
         def rounded_once(*scalars: Array) -> Array:
             wide = [intrinsics.recast(compat.convert(x, dtype), working(dtype)) for x in scalars]
-            all_bytes = all(x.dtype in (np.int8, np.uint8) for x in scalars)
-            chosen = of_bytes if of_bytes and all_bytes else formula
+            short = all(x.dtype.kind in "biu" and x.dtype.itemsize <= 2 for x in scalars)
+            chosen = of_integers if of_integers and short else formula
             return intrinsics.recast(chosen(*wide, dtype=dtype), dtype)
 
         return rounded_once if jnp.issubdtype(dtype, jnp.floating) else like

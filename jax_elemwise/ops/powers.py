@@ -113,6 +113,8 @@ def _power(x1: ArrayLike, x2: ArrayLike) -> Array:
         dtype = jax.eval_shape(jnp.power, x, y).dtype
         integer_exponent = is_float(x) and jnp.issubdtype(y.dtype, jnp.integer)
         x = compat.convert(x, dtype)
+        if y.dtype == bool:
+            return jnp.where(y, x, 1)
         if not is_float(x):
             return powers.wrapping_power(x, compat.convert(y, dtype))
         if integer_exponent:
@@ -152,9 +154,9 @@ def scaled_power(x: ArrayLike, alpha: ArrayLike, beta: ArrayLike) -> Array:
       >>> je.scaled_power(jnp.bfloat16(4), 3, 1.5)
       Array(24, dtype=bfloat16)
     """
-    formula, of_bytes = powers.scaled_power, powers.scaled_power_of_bytes
+    formula, short = powers.scaled_power, powers.scaled_power_of_integers
     return floating(
-        "scaled_power", formula, x, alpha, beta, like=_plain_scaled_power, of_bytes=of_bytes
+        "scaled_power", formula, x, alpha, beta, like=_plain_scaled_power, of_integers=short
     )
 
 
@@ -231,7 +233,8 @@ def log10(x: ArrayLike, /) -> Array:
       >>> je.log10(jnp.bfloat16(100))
       Array(2, dtype=bfloat16)
     """
-    return floating("log10", logarithms.log10, x, like=jnp.log10)
+    short = logarithms.log10_of_integer
+    return floating("log10", logarithms.log10, x, like=jnp.log10, of_integers=short)
 
 
 @op()
@@ -269,8 +272,8 @@ def logaddexp2(x1: ArrayLike, x2: ArrayLike, /) -> Array:
 
 def _log_sum(name: str, x1: ArrayLike, x2: ArrayLike, *, base: float, like: Formula) -> Array:
     formula = functools.partial(log_sums.log_sum, base=base)
-    of_bytes = functools.partial(log_sums.of_exact_gap, base=base)
-    return floating(name, formula, x1, x2, like=like, of_bytes=of_bytes)
+    short = functools.partial(log_sums.of_exact_gap, base=base)
+    return floating(name, formula, x1, x2, like=like, of_integers=short)
 
 
 pow = alias("pow", power)

@@ -96,7 +96,8 @@ def logit(x: ArrayLike) -> Array:
       >>> je.logit(jnp.bfloat16(0.75))
       Array(1.10156, dtype=bfloat16)
     """
-    return floating("logit", logarithms.logit, x, like=_scipy("logit"))
+    short = logarithms.logit_of_integer
+    return floating("logit", logarithms.logit, x, like=_scipy("logit"), of_integers=short)
 
 
 @op()

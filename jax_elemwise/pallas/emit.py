@@ -15,7 +15,7 @@ from jax_elemwise.pallas.builder import Value
 from jax_elemwise.pallas.indices import Coordinates, Index, all_of
 from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.pallas.memory import Memory, Point
-from jax_elemwise.pallas.plan import TABLE_ENTRIES, Columns, Part, Runs, plan
+from jax_elemwise.pallas.plan import Columns, Part, Runs, plan
 from jax_elemwise.pallas.scalar import Emitter
 from jax_elemwise.pallas.space import ThreadTile
 from jax_elemwise.pallas.thread_tiling import ThreadTiling
@@ -104,9 +104,11 @@ def _fill_table(
 ) -> None:
     """Only the input at `key` differs from one point to another, so any point gives the rest."""
     emit = Emitter(nest.program.basic_block(DIALECT))
-    for first in range(0, TABLE_ENTRIES, THREADS):
-        byte = arith.trunci(b.integer_type(8), (thread + first).value)
-        memory.set_entry(byte, *emit(inputs | {key: byte}))
+    entries = 2 ** inputs[key].type.width
+    with b.when(thread.below(entries) if entries < THREADS else None):
+        for first in range(0, entries, THREADS):
+            value = arith.trunci(inputs[key].type, (thread + first).value)
+            memory.set_entry(value, *emit(inputs | {key: value}))
     gpu.barrier()
 
 

@@ -15,11 +15,11 @@ THREAD_BYTES = 2 * VECTOR_BYTES
 _MAX_UNROLL = 8
 # With more large views than this a thread has enough loads in flight, and registers run short.
 _MANY_VIEWS = 8
-# Moving a byte takes as long as 7 instructions, about 2 of them for addressing, or as half an
-# approximate instruction. A longer function of one byte becomes a lookup table.
-_INSTRUCTIONS_PER_BYTE = 5
+# Of the instructions that hide behind each byte moved, about this many compute addresses.
+_ADDRESSING = 2
 TABLE_ENTRIES = 256
-# A table pays when a block has many more points than it has entries. A thread takes this many.
+# A table pays when a block has many more points than it has entries. So a thread takes this many,
+# if `_MAX_UNROLL` vectors hold them.
 _TABLE_POINTS = 32
 # A column sum is split among more teams until it has this many threads, within three limits.
 _SUMMING_THREADS = 1 << 16
@@ -197,7 +197,7 @@ def _table(space: Space) -> Table | None:
     if len(varying) != 1 or len(space.writes) != 1 or space.nest.summed:
         return None
     key, entry = code.inputs[varying[0]], code.outputs[0].dtype
-    if key.dtype.itemsize > 1 or bool in (key.dtype, entry):
+    if key.dtype.itemsize > 1 or entry.kind == "b":
         return None
     dependent, instructions, approximations = {key}, 0, 0
     for inst in code.instructions:
@@ -205,7 +205,9 @@ def _table(space: Space) -> Table | None:
             dependent.add(inst.result)
             instructions += cost.instructions(inst)
             approximations += bool(inst.intrinsic and inst.intrinsic.error)
-    long = max(instructions / _INSTRUCTIONS_PER_BYTE, 2 * approximations) > 1 + entry.itemsize
+    # Long arithmetic takes the time of moving more bytes than a key and an entry have.
+    usual = instructions / (cost.INSTRUCTIONS_PER_BYTE - _ADDRESSING)
+    long = max(usual, cost.BYTES_PER_APPROXIMATION * approximations) > 1 + entry.itemsize
     return Table(varying[0], entry.itemsize) if long else None
 
 

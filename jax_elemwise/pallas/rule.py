@@ -19,8 +19,6 @@ from jax_elemwise.pallas.space import Space, Use
 MIN_BYTES = 8 << 20
 # It takes this many threads, each summing its own columns, to keep a GPU's memory busy.
 MIN_SUM_THREADS = 32768
-# What an H200 can execute while it moves one byte.
-_INSTRUCTIONS_PER_BYTE = 7
 XLA_ELEMENTS_PER_THREAD = 4
 # A routine may take this many more in our kernel, which a shorter formula must make up for.
 _ROUTINE_EXCESS = 8
@@ -63,8 +61,7 @@ def verdict(kernel: spec.Kernel, site: Site) -> Verdict:
         return Verdict(False, small)
     if reason := (site.reduces and _why_sums_lose(kernel, site.ops)) or _why_accesses_lose(kernel):
         return Verdict(False, reason)
-    layouts = (part.layout for part in plan.plan(kernel).parts)
-    if any(isinstance(x, plan.Runs) and x.table for x in layouts):
+    if _is_looked_up(kernel):
         return Verdict(True, "our kernel looks its results up in a table")
     paths = [nest.program.hot_path(DIALECT).instructions for nest in kernel.nests]
     routines = max(sum(inst.primitive.name in cost.ROUTINES for inst in path) for path in paths)
@@ -83,6 +80,13 @@ def verdict(kernel: spec.Kernel, site: Site) -> Verdict:
     return Verdict(False, WIDE)
 
 
+def _is_looked_up(kernel: spec.Kernel) -> bool:
+    """Whether tables give nine tenths of its points."""
+    parts = plan.plan(kernel).parts
+    found = sum(x.nest.size for x in parts if isinstance(x.layout, plan.Runs) and x.layout.table)
+    return found >= 0.9 * sum(nest.size for nest in kernel.nests)
+
+
 def _streamed(kernel: spec.Kernel, nests: Sequence[spec.LoopNest]) -> list[Use]:
     """The reads that are not broadcast, and so do not come from the cache."""
     return [use for nest in nests for use in Space(kernel, nest).streamed]
@@ -96,7 +100,7 @@ def _xla_access_bytes(kernel: spec.Kernel) -> int:
 
 def _is_memory_bound(kernel: spec.Kernel) -> bool:
     """Whether its arithmetic hides behind its loads and stores."""
-    return _work(kernel) <= _INSTRUCTIONS_PER_BYTE * traffic(kernel)
+    return _work(kernel) <= cost.INSTRUCTIONS_PER_BYTE * traffic(kernel)
 
 
 def _work(kernel: spec.Kernel) -> int:

@@ -87,11 +87,14 @@ class QuantizedArray:
             raise TypeError("iteration over a 0-d QuantizedArray")
         return (self[i] for i in range(self.shape[0]))
 
-    def reshape(self, *shape: Any) -> Self:
+    def reshape(self, *shape: Any, order: str = "C") -> Self:
         """Reshapes the values as JAX does. A parameter grows only along axes where it varies."""
-        values = self._values.reshape(*shape)
-        given = (self._scale, self._zero_point)
-        parameters = (_reshaped(x, self.shape, values.shape) for x in given)
+        values = self._values.reshape(*shape, order=order)
+        given, old, new = (self._scale, self._zero_point), self.shape, values.shape
+        if order == "F":
+            parameters = [_reshaped(x.T, old[::-1], new[::-1]).T for x in given]
+        else:
+            parameters = [_reshaped(x, old, new) for x in given]
         return self.tree_unflatten(None, (values, *parameters))
 
     def __repr__(self) -> str:

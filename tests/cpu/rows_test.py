@@ -177,6 +177,15 @@ class RowsTest(CpuTest):
         got, _ = in_one_kernel(pick, x, index)
         self.assertEqual(str(got.tolist()), str(pick(x, index)[0].ravel().tolist()))
 
+    @parameterized.parameters(None, "fill", "clip")
+    def test_a_label_out_of_range_has_the_gradient_that_jax_gives_it(self, mode):
+        x, labels = arguments((40, 40), "float32")[0], np.resize(np.int32([3, -100, 40, -1]), 40)
+        pick = lambda x, i: jax.nn.log_softmax(x).at[jnp.arange(40), i].get(mode=mode)
+        gradient = lambda f: jax.vjp(lambda x: f(x, labels), x)[1](x[0])
+        with operands.backend("cpu"):
+            got = gradient(je.fuse(pick))
+        np.testing.assert_allclose(got, gradient(pick), 1e-5, 1e-6)
+
     @parameterized.parameters(
         lambda x, i: x[jnp.arange(40)[::-1], i],
         lambda x, i: jnp.take_along_axis(x, i[None], 0),

@@ -9,6 +9,7 @@ from unittest import mock
 
 import jax
 import jax.scipy.special as jax_special
+import mpmath
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
@@ -134,6 +135,20 @@ class ValuesTest(parameterized.TestCase):
         x = np.float32([-1e2, -1e4, -1e20, -np.inf])
         got = jax.vmap(jax.grad(jax.grad(special.log_ndtr)))(x)
         np.testing.assert_allclose(got, ulps.widen(x) ** -2 - 1, rtol=2e-6)
+
+    @parameterized.product(name=("i0e", "i1e", "erfcx", "digamma"), backend=("cpu", "xla"))
+    def test_a_curvature_vanishes_far_out(self, name, backend):
+        x = np.float32([np.inf, 3e38, 1e30, *[-np.inf] * name.startswith("i")])
+        with operands.backend(backend):
+            got = jax.vmap(jax.grad(jax.grad(getattr(special, name))))(x)
+        np.testing.assert_array_equal(got, 0)
+
+    def test_the_curvature_of_erfcx_does_not_cancel_far_to_the_right(self):
+        x = np.float32([-3, 0, 0.99, 1, 1.01, 3, 10, 300, 1e4, 1e8])
+        with mpmath.workdps(80):
+            erfcx = lambda v: mpmath.exp(v * v) * mpmath.erfc(v)
+            want = [float(mpmath.diff(erfcx, float(v), 2)) for v in x]
+        np.testing.assert_allclose(jax.vmap(jax.grad(jax.grad(special.erfcx)))(x), want, rtol=2e-6)
 
     @parameterized.parameters(
         ("ndtri", 0.0), ("ndtri", 1.0), ("i0e", 0.0), ("rel_entr", 0.0, 0.0), ("rel_entr", 0.0, 0.5)

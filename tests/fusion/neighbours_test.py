@@ -41,6 +41,10 @@ def runge_kutta(slope, y, h=0.01):
     return y + h / 6 * (k1 + 2 * k2 + 2 * k3 + slope(y + h * k3))
 
 
+def summed_with_gradient(function, *args):
+    return jax.value_and_grad(lambda *xs: function(*xs).sum())(*args)
+
+
 def in_a_loop(slope, y):
     return jax.lax.fori_loop(0, 9, lambda _, y: runge_kutta(slope, y), y)
 
@@ -55,6 +59,13 @@ class NeighboursTest(parameterized.TestCase):
         ("shared_operands", with_pullback, price, *[VECTOR] * 4),
         ("runge_kutta", in_a_loop, pendulum, STATE),
         ("reduction", lambda f, x: f(x).max(1), jnp.sin, X),
+        (
+            "narrow_passes",
+            summed_with_gradient,
+            lambda x: x * jnp.tanh(x),
+            X.update(dtype="bfloat16"),
+        ),
+        ("narrow_greeks", with_greeks, price, *[VECTOR.update(dtype="bfloat16")] * 3),
     )
     def test_it_is_no_worse_than_jit(self, program, function, *args):
         plain, fused = (build(program, f, *args) for f in (function, je.fuse(function)))

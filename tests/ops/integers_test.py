@@ -86,6 +86,23 @@ class IntegersTest(parameterized.TestCase):
         worst = exact.worst_on(backend)
         self.assertLessEqual(worst.error, exact.bound, worst.where)
 
+    @parameterized.product(
+        name=("log10", "logit", "add_tanh", "logaddexp2", "scaled_power"),
+        dtype=("int16", "uint16", "bool") if harness.FULL else ("int16",),
+        backend=operands.BACKENDS,
+    )
+    def test_a_float_function_of_short_integers(self, name, dtype, backend):
+        row = next(row for row in TABLE if row.id == name)
+        values = np.int32([*range(-150, 40), 100, 1000, 10000, -(2**15), 2**15 - 1])
+        first, second = ulps.combinations(values.astype(dtype), 2)
+        factors = np.resize(np.int32([1, -3, 0, 2**15 - 1, -(2**15)]), first.size).astype(dtype)
+        every = np.arange(2**16).astype(dtype)
+        args = [[every], [first, second], [first, factors, second]][len(row.operands) - 1]
+        exact = accuracy.Reference(row, np.dtype("f4"), [x.astype("f4") for x in args])
+        exact.args = args
+        worst = exact.worst_on(backend)
+        self.assertLessEqual(worst.error, exact.bound, worst.where)
+
     def test_division_by_zero_equals_jax(self):
         for dtype in operands.INTEGERS:
             x = edges(dtype)

@@ -205,6 +205,18 @@ class TableTest(parameterized.TestCase):
             self.assertEqual(plan(kernel).parts[0].layout.table, (0, dtype.itemsize))
             np.testing.assert_array_equal(run(kernel, x)[0], long(x))
 
+    def test_a_boolean_is_a_key_too(self):
+        def long(flag):
+            value = flag.astype(I32) + 9
+            for _ in range(16):
+                value = value * 5 + (value >> 3)
+            return value
+
+        x = numbers(4096 + 777, I8) % 3 == 0
+        kernel = primitive.describe(traced(long, x.dtype), jax.typeof(x))
+        self.assertEqual(plan(kernel).parts[0].layout.table, (0, 4))
+        np.testing.assert_array_equal(run(kernel, x)[0], long(x))
+
 
 class PlanTest(parameterized.TestCase):
     def part(self, *operands):

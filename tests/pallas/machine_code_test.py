@@ -187,13 +187,16 @@ class UnderJitTest(parameterized.TestCase):
     @swapping.needs_pass
     @parameterized.named_parameters(
         *cases(TABLE, ("float32", *HALVES, "float64", "int32"), ("arctan", "squareplus"), 40),
-        *cases(TABLE, ("int8",), ("sinh",)),
+        *cases(TABLE, ("int8", "bool"), ("sinh",)),
+        *cases(TABLE, ("uint16", "int16"), ("softplus_threshold",)),
+        *cases(TABLE, ("float8_e4m3fn", "float8_e5m2"), ("scaled_power",)),
+        *cases(TABLE, ("int64",), ("power",)),
     )
     def test_an_op_keeps_up_with_memory_or_with_jax(self, row, dtype):
         args = [x.update(shape=(4096, 2048)) for x in abstract(row, dtype)]
 
         def under_jit(function):
-            with jax.enable_x64(dtype == "float64"):
+            with jax.enable_x64(dtype.endswith("64")):
                 quick = {"xla_gpu_autotune_level": 0}
                 return offline.build(lambda *xs: function(*xs), *args, compiler_options=quick)
 

@@ -1,5 +1,8 @@
 """On a GPU, a tanh gelu after a matrix product is either folded into that, or has our formula."""
 
+import os
+import tempfile
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,6 +84,21 @@ class FoldingTest(parameterized.TestCase):
     def test_the_users_own_gelu_is_left_alone(self):
         built = _build(lambda x, w, b: je.gelu(x @ w) + jax.nn.gelu(x), 64, "bfloat16")
         self.assertEqual(built.hlo.count(" tanh("), 1)
+
+    @swapping.needs_pass
+    def test_the_autotuner_prints_no_warning(self):
+        square = jax.ShapeDtypeStruct((2048, 2048), "float32")
+        with tempfile.TemporaryFile() as log:
+            saved = os.dup(2)
+            try:
+                os.dup2(log.fileno(), 2)
+                text = str(je.explain(lambda a, b: je.gelu(a @ b), square, square, target="h100"))
+            finally:
+                os.dup2(saved, 2)
+                os.close(saved)
+            log.seek(0)
+            self.assertNotIn(b"stack_frame_id", log.read())
+        self.assertIn("[gelu_tanh]", text)
 
     def test_without_the_pass_it_has_our_formula(self):
         # Outside an offline build, the pass serves no GPU that is only described.

@@ -193,6 +193,7 @@ class RuleTest(parameterized.TestCase):
         ("small", False, "launch", lambda x: je.mish(x), shaped(64, 1024)),
         ("small_slice", False, "launch", lambda x: je.mish(x[:64]), X),
         ("library_math", False, "arithmetic", lambda x: je.relu(jnp.sin(x) * jnp.tanh(x)), X),
+        ("table", True, "in a table", lambda x: je.sinh(x), shaped(4096, 1024, dtype="i1")),
         ("transpose", False, "transposes", lambda x: je.relu(x.T), X),
         ("strided", False, "line up", lambda x: je.relu(x[:, ::17]), shaped(65536, 1024)),
         ("other_sum", False, "other than a bias gradient", lambda x: je.relu(x).sum(0), X),
@@ -201,6 +202,14 @@ class RuleTest(parameterized.TestCase):
         decision = next(d for d in swapping.compiled(fn, x).decisions if d.ops)
         self.assertIn(reason, decision.reason)
         self.assertEqual(decision.swapped, swapped)
+
+    def test_a_table_for_a_small_part_does_not_decide(self):
+        joined = lambda codes, x: jnp.concatenate([je.sinh(codes), jnp.sin(x) * jnp.tanh(x)])
+        built = swapping.compiled(
+            joined, shaped(64, 1024, dtype="i1"), shaped(4096, 1024, dtype="f4")
+        )
+        decision = next(d for d in built.decisions if d.ops)
+        self.assertNotIn("table", decision.reason)
 
     @parameterized.named_parameters(
         ("wide", 0, lambda x: x * x, WIDE),

@@ -161,6 +161,8 @@ class QuantizeTest(parameterized.TestCase):
             np.testing.assert_array_equal(je.dequantize(q[index]), real[index], strict=True)
         for new in ((-1,), (24, 2), (2, 2, 3, 4), (6, 8)):
             np.testing.assert_array_equal(je.dequantize(q.reshape(*new)), real.reshape(new))
+            got = je.dequantize(q.reshape(new, order="F"))
+            np.testing.assert_array_equal(got, real.reshape(new, order="F"))
         np.testing.assert_array_equal(jax.jit(lambda q, i: je.dequantize(q[i]))(q, 2), real[2])
         self.assertLen(list(q), 4)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas.derivatives import with_derivatives
+from jax_elemwise.formulas.derivatives import levelling_off, with_derivatives
 from jax_elemwise.formulas.polynomials import horner, ratio, rough_quotient
 from jax_elemwise.formulas.significands import copysign
 from jax_elemwise.formulas.special import fits
@@ -45,9 +45,13 @@ def _in_two_ranges(
     return jnp.where(close, above, series) / below
 
 
+@levelling_off
+def _i0e_fall(a: Array) -> Array:
+    return _in_two_ranges(a, fits.I0E_SLOPE_NEAR, fits.I0E_SLOPE_FAR, (1, 1.5, 1.5), steep=True)
+
+
 def _i0e_slope(x: Array, dtype: np.dtype) -> Array:
-    fit = fits.I0E_SLOPE_NEAR, fits.I0E_SLOPE_FAR
-    slope = -lax.sign(x) * _in_two_ranges(abs(x), *fit, (1, 1.5, 1.5), steep=True)
+    slope = -lax.sign(x) * _i0e_fall(abs(x))
     return jnp.where(x == 0, 0.5 * x, slope)  # at the kink, as JAX's, so that i0's own is right
 
 
@@ -56,11 +60,16 @@ def i0e(x: Array, dtype: np.dtype) -> Array:
     return _in_two_ranges(abs(x), fits.I0E_NEAR, fits.I0E_FAR, (1, 1))
 
 
-def _i1e_slope(x: Array, dtype: np.dtype) -> Array:
-    # The slope has a kink at zero, where JAX's second derivative is 0.
-    a, fit = jnp.where(x == 0, 0, abs(x)), (fits.I1E_SLOPE_NEAR, fits.I1E_SLOPE_FAR)
+@levelling_off
+def _i1e_rise(a: Array) -> Array:
+    fit = fits.I1E_SLOPE_NEAR, fits.I1E_SLOPE_FAR
     factor, offset = 1.5 - jnp.minimum(a, 16), _I1E_PEAK_OFFSET
     return _in_two_ranges(a, *fit, (3, 3.5, 3, 1.25), factor=factor, offset=offset, steep=True)
+
+
+def _i1e_slope(x: Array, dtype: np.dtype) -> Array:
+    # The slope has a kink at zero, where JAX's second derivative is 0.
+    return _i1e_rise(jnp.where(x == 0, 0, abs(x)))
 
 
 @with_derivatives(_i1e_slope)

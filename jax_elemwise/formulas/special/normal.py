@@ -3,11 +3,12 @@
 import math
 from fractions import Fraction
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas.derivatives import with_derivatives
+from jax_elemwise.formulas.derivatives import levelling_off, with_derivatives
 from jax_elemwise.formulas.error_functions import scaled_inverse
 from jax_elemwise.formulas.exponentials import exp_of_square, gaussian_times
 from jax_elemwise.formulas.pairs import split_constant
@@ -43,12 +44,25 @@ def _growth(a: Array, factor: Array | float) -> Array:
     return power.times(jnp.asarray(factor, a.dtype)) * 8
 
 
-@with_derivatives(lambda x, dtype: 2 * mad(x, _erfcx_slope(x, dtype=dtype), erfcx(x, dtype=dtype)))
+@levelling_off
+def _right_erfcx_slope(a: Array) -> Array:
+    """It has its own fit, as 2a erfcx(a) - 2 / √π cancels."""
+    q = ratio(_capped(a), fits.ERFCX_SLOPE[a.dtype.itemsize])
+    return float(-2 / _ROOT_PI) / mad(a, mad(a, 2, q), 1)
+
+
+def _erfcx_curvature(x: Array, dtype: np.dtype) -> Array:
+    """2 (x slope + erfcx). That cancels too for a large x, where the fit is differentiated."""
+    low, high = jnp.where(x > 1, 1, x), jnp.where(x > 1, x, 1)
+    _, right = jax.jvp(_right_erfcx_slope, (high,), (jnp.ones_like(x),))
+    left = 2 * mad(low, _erfcx_slope(low, dtype=dtype), erfcx(low, dtype=dtype))
+    return jnp.where(x > 1, right, left)
+
+
+@with_derivatives(_erfcx_curvature)
 def _erfcx_slope(x: Array, dtype: np.dtype) -> Array:
-    """It has its own fit, as 2x erfcx(x) - 2 / √π cancels."""
     a = abs(x)
-    q = ratio(_capped(a), fits.ERFCX_SLOPE[x.dtype.itemsize])
-    slope = float(-2 / _ROOT_PI) / mad(a, mad(a, 2, q), 1)
+    slope = _right_erfcx_slope(a)
     return jnp.where(x < 0, slope - _growth(a, jnp.minimum(a, 64)), slope)
 
 

@@ -186,7 +186,7 @@ class Graph:
         return bytes(payload.value or instruction.backend_config)
 
     @functools.cached_property
-    def is_brief(self) -> bool:
+    def is_one_op(self) -> bool:
         """Whether it launches only one fusion or two, as one op does that XLA has split."""
         idle = (*VIEWS, "constant", "parameter", "tuple")
         launched = [x.opcode for x in self.entry.instructions if x.opcode not in idle]
@@ -274,7 +274,7 @@ class Fusion:
 
     @property
     def ops(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(tag.name for tag in self.tags))
+        return tuple(dict.fromkeys(tag.op for tag in self.tags))
 
     @functools.cached_property
     def fingerprint(self) -> bytes:

@@ -14,7 +14,7 @@ Message = Any
 _SCHEMA = {
     "Module": "1 name string, 3 computations *Computation, 4 host_program_shape ProgramShape,"
     " 6 entry_computation_id int64, 7 schedule Schedule, 8 input_output_alias Donations,"
-    " 22 payloads *bytes",
+    " 17 stack_frame_index bytes, 22 payloads *bytes",
     "ProgramShape": "1 parameters *Shape, 2 result Shape",
     "Schedule": "1 sequences *ScheduleEntry",
     "ScheduleEntry": "1 key int64, 2 value Sequence",
@@ -35,7 +35,7 @@ _SCHEMA = {
     " 72 comparison_type string, 74 output_operand_aliasing *Aliasing,"
     " 77 custom_call_api_version int32, 91 result_accuracy bytes,"
     " 99 backend_config_payload Payload, 102 comparison_order string",
-    "Metadata": "2 op_name string, 12 deduplicated_name string",
+    "Metadata": "2 op_name string, 12 deduplicated_name string, 15 stack_frame_id int32",
     "Payload": "1 value bytes, 2 id int64",
     "Attributes": "1 map *Attribute",
     "Attribute": "1 key string, 2 value string",

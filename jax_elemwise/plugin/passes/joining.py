@@ -68,8 +68,8 @@ def candidates(graph: hlo.Graph, criteria: Criteria) -> list[hlo.Fusion]:
         whole = graph.readers(fusion.computation)[fusion.instruction.id, hlo.WHOLE]
         return opcodes.isdisjoint(("dynamic-update-slice", "get-tuple-element")) and not whole
 
-    large = (x for x in graph.fusions() if graph.is_brief or not criteria.too_small(x.nbytes))
-    return [x for x in large if not screening.special_reason(x) and is_plain(x)]
+    sized = (x for x in graph.fusions() if graph.is_one_op or not criteria.too_small(x.nbytes))
+    return [x for x in sized if not screening.special_reason(x) and is_plain(x)]
 
 
 def join(

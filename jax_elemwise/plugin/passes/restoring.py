@@ -40,6 +40,11 @@ def run(serialized: bytes) -> bytes | None:
     edits = [_restore(fusion) for fusion in graph.fusions() if fusion.tags]
     if not any(edits):
         return None
+    if not graph.module.stack_frame_index:
+        # The autotuner's excerpts cite frames that they lack, and XLA warns of each as it parses.
+        for computation in graph.module.computations:
+            for instruction in computation.instructions:
+                instruction.metadata.ClearField("stack_frame_id")
     edited = bytes(graph.module.SerializeToString())
     compat.parse_hlo_module(edited)
     return edited

@@ -49,7 +49,7 @@ def site(fusion: hlo.Fusion) -> Site:
         "fusion",
         fusion.ops,
         reduces=any(x.opcode in ("reduce", "reduce-window") for x in body),
-        whole_program=fusion.graph.is_brief,
+        is_one_op=fusion.graph.is_one_op,
         demanded=any(tag.target == tags.RECORDED for tag in fusion.tags),
         outline=outline,
     )

@@ -179,7 +179,10 @@ class _Module:
     def _call(
         self, fusion: hlo.Fusion, kernel: spec.Kernel, target: Target
     ) -> tuple[spec.Kernel, _Pending]:
-        """Writes results over dead operands wherever that is safe, as the fusion would have."""
+        """Writes results over dead operands wherever that is safe, as the fusion would have.
+
+        It does not where that would cost XLA one more buffer, of `target.spare_bytes` or more.
+        """
         analysis = buffers.of(self._graph)
         operands = analysis.oldest_first(fusion)
         for j, i in itertools.product(range(len(kernel.results)), operands):

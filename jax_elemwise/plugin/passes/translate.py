@@ -33,7 +33,7 @@ def kernel(fusion: hlo.Fusion, aliases: Sequence[tuple[int, int]] = ()) -> spec.
     buffers = [jax.ShapeDtypeStruct(x.stored_shape, x.dtype) for x in operands]
     with jax.enable_x64(True):
         closed = jax.make_jaxpr(lambda *xs: _Translation(fusion, xs).results())(*buffers)
-        name = "_".join(dict.fromkeys(tag.name for tag in fusion.tags[:3])) or "fusion"
+        name = "_".join(dict.fromkeys(tag.op for tag in fusion.tags[:3])) or "fusion"
         described = loop_nests.describe(name, closed, aliases=aliases)
     # A sum is taken in float32 and rounded when it is stored.
     stored = tuple(spec.Buffer(math.prod(x.shape), x.dtype) for x in results)
