@@ -8,7 +8,7 @@ from jax.scipy.special import erf
 
 import jax_elemwise as je
 from jax_elemwise import offline
-from tests.support import swapping
+from tests.support import harness, swapping
 from tests.support.swapping import shaped
 
 VECTOR, STATE = shaped(1 << 22, dtype=jnp.float32), shaped(2, 1 << 22, dtype=jnp.float32)
@@ -30,6 +30,19 @@ def with_pullback(function, cotangent, *args):
     return value, backward(cotangent)
 
 
+def dropped_tanh(x, scale):
+    return jnp.where(jax.random.bernoulli(jax.random.key(1), 0.9, x.shape), jnp.tanh(x) * scale, 0)
+
+
+NARROW = {
+    "price": lambda x, _: price(x, 2.0, 0.3),
+    "silu": lambda x, _: jax.nn.silu(x),
+    "dropout": dropped_tanh,
+    "gelu": lambda x, bias: je.gelu(x + bias),
+    "mish": lambda x, _: je.mish(x) * jnp.sin(x),
+}
+
+
 def pendulum(y):
     return jnp.stack([y[1], -jnp.sin(y[0])])
 
@@ -43,6 +56,23 @@ def runge_kutta(slope, y, h=0.01):
 
 def summed_with_gradient(function, *args):
     return jax.value_and_grad(lambda *xs: function(*xs).sum())(*args)
+
+
+def squared_with_gradient(function, *args):
+    return summed_with_gradient(lambda *xs: function(*xs) ** 2, *args)
+
+
+def descent(function, x, bias):
+    def step(x, _):
+        loss, gradient = squared_with_gradient(function, x, bias)
+        return x - gradient, loss
+
+    return jax.lax.scan(step, x, length=3)
+
+
+def with_row_maxima(function, x, bias):
+    y = function(x, bias)
+    return y.max(1), y * 3 + x
 
 
 def in_a_loop(slope, y):
@@ -72,6 +102,31 @@ class NeighboursTest(parameterized.TestCase):
         self.assertLessEqual(fused.pallas_kernels + fused.xla_kernels, plain.xla_kernels)
         sizes = (x.compiled.memory_analysis().temp_size_in_bytes for x in (fused, plain))
         self.assertLessEqual(*sizes)
+
+    @swapping.needs_pass
+    @parameterized.product(
+        program=(squared_with_gradient, descent, with_row_maxima),
+        function=list(NARROW) if harness.FULL else ["price"],
+    )
+    def test_a_narrow_function_moves_no_more_bytes(self, program, function):
+        def run(f):
+            return swapping.compiled(lambda *xs: program(f, *xs), shaped(2048, 2048), shaped(2048))
+
+        plain, fused = run(NARROW[function]), run(je.fuse(NARROW[function]))
+        moved = [sum(d.nbytes for d in x.decisions) >> 20 for x in (fused, plain)]
+        self.assertLessEqual(*moved)
+        fused.check_structure()
+        fused.check_memory()
+
+    @swapping.needs_pass
+    @parameterized.parameters(((), 1), ((1,), 2))
+    def test_an_operand_that_a_result_overwrites_is_read_before_it(self, donated, kernels):
+        program = lambda x, bias: with_row_maxima(je.fuse(NARROW["gelu"]), x, bias)
+        result = swapping.compiled(
+            program, shaped(2048, 2048), shaped(2048), donate_argnums=donated
+        )
+        self.assertLen([d for d in result.decisions if d.nbytes >> 20], kernels)
+        result.check_memory()
 
     def test_in_a_loop_it_overwrites_the_state(self):
         def loop(step, *state):

@@ -254,6 +254,11 @@ class Fusion:
         return [self.graph.uncast(self.computation, x) for x in self.operands]
 
     @property
+    def sources(self) -> set[Origin]:
+        """The origins of its operands."""
+        return set(map(origin, self.arrays))
+
+    @property
     def origins(self) -> list[Origin]:
         return [(self.instruction.id, k) for k in range(len(self.results))]
 

@@ -57,17 +57,15 @@ class Change:
     after: Sequence[Message] = ()
 
 
+def is_plain(fusion: hlo.Fusion) -> bool:
+    """Whether it updates nothing, and its results are taken one by one."""
+    opcodes = {x.opcode for x in fusion.body.instructions}
+    whole = fusion.graph.readers(fusion.computation)[fusion.instruction.id, hlo.WHOLE]
+    return opcodes.isdisjoint(("dynamic-update-slice", "get-tuple-element")) and not whole
+
+
 def candidates(graph: hlo.Graph, criteria: Criteria) -> list[hlo.Fusion]:
-    """The ordinary fusions that update nothing and whose results are taken one by one.
-
-    Small ones are left out, unless they are the whole program.
-    """
-
-    def is_plain(fusion: hlo.Fusion) -> bool:
-        opcodes = {x.opcode for x in fusion.body.instructions}
-        whole = graph.readers(fusion.computation)[fusion.instruction.id, hlo.WHOLE]
-        return opcodes.isdisjoint(("dynamic-update-slice", "get-tuple-element")) and not whole
-
+    """The ordinary, plain fusions. Small ones are left out, unless they are the whole program."""
     sized = (x for x in graph.fusions() if graph.is_one_op or not criteria.too_small(x.nbytes))
     return [x for x in sized if not screening.special_reason(x) and is_plain(x)]
 
@@ -81,7 +79,7 @@ def join(
     """
     graph, where = fusions[0].graph, fusions[0].computation
     body = _Body(graph, where)
-    read = {hlo.origin(x) for fusion in fusions for x in fusion.arrays}
+    read = {x for fusion in fusions for x in fusion.sources}
     for fusion in fusions:
         body.inline(fusion, {*results, *read})
     outputs = [body.arrays[x] for x in results]
@@ -178,6 +176,8 @@ def _commit(joined: Joined, before: Sequence[Message], after: Sequence[Message])
             x.control_predecessor_ids[:] = dict.fromkeys(waits)
         if x.opcode == "get-tuple-element" and x.operand_ids[0] in old:
             _point_at(x, joined, hlo.origin(x))
+    if any(x.id == where.root_id and x.shape.tuple_shapes for x in parts):
+        where.root_id = union.id  # which has the same results
     stand_ins = [x for x in parts if not x.shape.tuple_shapes]
     for x in stand_ins:
         x.CopyFrom(proto.Instruction(name=f"{x.name}.result", id=x.id, shape=x.shape))

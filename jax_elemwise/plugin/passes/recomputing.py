@@ -22,14 +22,10 @@ def changes(graph: hlo.Graph, criteria: joining.Criteria) -> Iterator[joining.Ch
             if others or not reader or (where, own) not in free:
                 continue
             later = joining.join([maker, reader], reader.origins)
-            if not _arrays(later.fusion) <= _arrays(reader):
+            if not later.fusion.sources <= reader.sources:
                 continue
             earlier = joining.join([maker], [x for x in maker.origins if x != saved])
             if criteria.gains([earlier.fusion, later.fusion], [maker, reader]):
                 del free[where, own], free[where, reader.instruction.id]
                 yield joining.Change(earlier, f"leaves one result to {reader.instruction.name}")
                 yield joining.Change(later, f"recomputes a result of {maker.instruction.name}")
-
-
-def _arrays(fusion: hlo.Fusion) -> set[hlo.Origin]:
-    return set(map(hlo.origin, fusion.arrays))

@@ -9,7 +9,7 @@ from jax_elemwise.plugin import hlo
 
 # A custom call makes XLA launch a loop's fusions one by one. Each costs about this much traffic.
 _BYTES_A_LAUNCH = 2 << 10
-_IDLE = ("bitcast", "broadcast", "constant", "parameter", "tuple")
+IDLE = ("bitcast", "broadcast", "constant", "parameter", "tuple")
 _PARTITIONED = re.compile(rb'"outer_dimension_partitions":\[[^\]]')
 
 
@@ -34,11 +34,16 @@ def screen_reason(fusion: hlo.Fusion, target: Target) -> str | None:
     return target.screen(fusion.nbytes, site(fusion))
 
 
+def length(fusion: hlo.Fusion) -> int:
+    """How many of its instructions compute."""
+    return sum(x.opcode not in IDLE for x in fusion.body.instructions)
+
+
 def site(fusion: hlo.Fusion) -> Site:
     body = fusion.body.instructions
     outline = Outline(
         frozenset((x.opcode, hlo.element_dtype(x.shape)) for x in body),
-        length=sum(x.opcode not in _IDLE for x in body),
+        length=length(fusion),
         results=tuple(
             spec.Buffer(math.prod(x.dimensions), hlo.element_dtype(x)) for _, x in fusion.results
         ),

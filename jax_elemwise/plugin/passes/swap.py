@@ -18,7 +18,15 @@ from jax_elemwise.ir.target import Target, Verdict
 from jax_elemwise.plugin import hlo, hook
 from jax_elemwise.plugin.hlo import buffers, editing
 from jax_elemwise.plugin.hook import log
-from jax_elemwise.plugin.passes import calls, joining, memo, regrouping, screening, translate
+from jax_elemwise.plugin.passes import (
+    absorbing,
+    calls,
+    joining,
+    memo,
+    regrouping,
+    screening,
+    translate,
+)
 
 _Pending = Callable[[], editing.Call]
 
@@ -78,6 +86,8 @@ def run(serialized: bytes, installed: Target | None) -> bytes | None:
     if any(decision.name in notes and not call for decision, call in outcomes.values()):
         graph = hlo.Graph(serialized)
         outcomes = _Module(graph, {}, installed, explained=record is not None).decide_all()
+    if absorbed := absorbing.run(serialized, [x for x, (_, call) in outcomes.items() if not call]):
+        return run(absorbed, installed) or absorbed
     for fusion, (_, call) in outcomes.items():
         if call:
             editing.replace(fusion, call)

@@ -103,7 +103,7 @@ class _Translation:
         opcode = instruction.opcode
         if opcode == "reduce":
             return self._unrolled_sum(instruction)
-        if opcode not in (*_ELEMENTWISE, *_WITH_ATTRIBUTES, "parameter", "bitcast", "convert"):
+        if opcode not in (*ELEMENTWISE, *_WITH_ATTRIBUTES, "parameter", "bitcast", "convert"):
             raise UnsupportedError(f"it holds a {opcode}")
         if instruction.result_accuracy:
             raise UnsupportedError(f"its {opcode} asks for a particular accuracy")
@@ -195,7 +195,7 @@ def _elementwise(opcode: str, dtype: np.dtype) -> Callable[..., Array]:
         return _ON_BOOLEANS[opcode]
     if opcode == "power" and dtype.kind in "iu":
         raise UnsupportedError("it holds a power of integers")
-    return _ELEMENTWISE[opcode]
+    return ELEMENTWISE[opcode]
 
 
 def _compare(instruction: Message, _: hlo.ArrayType, x: Array, y: Array) -> Array:
@@ -228,7 +228,7 @@ def _constant(instruction: Message, result: hlo.ArrayType) -> Array:
 
 _SAME_NAME = "abs acos acosh add asin asinh atan2 atanh cbrt ceil clamp cosh erf floor log logistic"
 _SAME_NAME += " rsqrt select sign sinh sqrt tan tanh"
-_ELEMENTWISE: dict[str, Callable[..., Array]] = {
+ELEMENTWISE: dict[str, Callable[..., Array]] = {
     **{name: getattr(lax, name) for name in _SAME_NAME.split()},
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     "copy": lambda x: x,
