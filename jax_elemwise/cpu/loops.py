@@ -40,7 +40,7 @@ class Loop:
 
     `hot` is `code` without its cold paths. `per_row` says of each of `inputs` whether it is one
     value a row. The results are stored as the dtypes `stored`, and those in `summed` are added up
-    over the rows.
+    over the rows. `most_unroll` is lowered for rows that a longer block would not fit.
     """
 
     code: BasicBlock
@@ -49,6 +49,7 @@ class Loop:
     summed: frozenset[int]
     isa: InstructionSet
     per_row: tuple[bool, ...] = ()
+    most_unroll: int = 4
 
     @classmethod
     def of(
@@ -83,9 +84,8 @@ class Loop:
     def unroll(self) -> int:
         """Independent vectors hide the latency of a chain, but take registers and compile time."""
         insts = len(self.hot.instructions)
-        if self._selects_halves:
-            return 2
-        return 4 if insts <= 100 else 2 if insts <= 1000 else 1
+        wanted = 1 if insts > 1000 else 2 if insts > 100 or self._selects_halves else 4
+        return min(wanted, self.most_unroll)
 
     @property
     def block(self) -> int:

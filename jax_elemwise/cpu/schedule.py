@@ -26,6 +26,8 @@ _REDUCED_POINTS = 4 * _TILE_POINTS
 _STAGED_BYTES = 32 << 10
 # From this length on, a ragged row's tail costs less than joining rows and staging.
 _LONG_ROW = 512
+# The processor overlaps the iterations of a program of up to so many instructions by itself.
+_SHORT_PROGRAM = 16
 # How much of a transposed operand is read in one run, in elements.
 _TRANSPOSED_RUN = 64
 
@@ -99,6 +101,8 @@ def _tiled(kernel: spec.Kernel, nest: spec.LoopNest, isa: InstructionSet) -> Til
         return _reducing_nest(nest, loop, uses)
 
     order: Order = [*axes.merged(nest)[::-1]] or [(1, None)]
+    if len(order) > 1:
+        loop = _fitted(loop, order[0][0])
     width = _row_width([n for n, _ in order], loop.block)
     transposed = _transposed_axis(order, width, [view for view, _, _ in uses])
     if nest.summed:
@@ -159,6 +163,16 @@ def _access(view: spec.View, dtype: np.dtype, written: bool, order: Order, width
     in_line = all(strides[i] == math.prod(extents[:i]) or extents[i] == 1 for i in range(width))
     staged = view.buffer is None or not (per_row or in_line)
     return Access(view, dtype, written, strides, per_row, staged)
+
+
+def _fitted(loop: loops.Loop, length: int) -> loops.Loop:
+    """Unrolls a short program less, if short rows then need no staging."""
+    vectors, left = divmod(length, loop.lanes)
+    whole_vector = length * max(x.itemsize for x in loop.stored) >= loop.isa.vector_bytes
+    short = whole_vector and length < _LONG_ROW and len(loop.hot.instructions) <= _SHORT_PROGRAM
+    if left or not short or loop.summed or vectors % loop.unroll == 0:
+        return loop
+    return dataclasses.replace(loop, most_unroll=math.gcd(vectors, loop.unroll))
 
 
 def _row_width(extents: Sequence[int], block: int) -> int:

@@ -12,12 +12,14 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from jax_elemwise.cpu.builder import Function, Module, Value
+from jax_elemwise.cpu.builder import CACHE_LINE, I64, Function, Module, Value
 from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.isa import InstructionSet
 
 # Within this many bytes, every instruction set interleaves two vectors in one instruction.
 TRANSPOSED_BYTES = 16
+# Beyond this many bytes a row, a call of `memcpy` costs little.
+_LONGEST_WITHOUT_CALL = 1024
 
 
 class Pattern(enum.Enum):
@@ -62,7 +64,7 @@ class _Tile:
 
 
 def _contiguous(tile: _Tile) -> None:
-    """A short row is two words that overlap, which spares a call."""
+    """A short row is two words that overlap, and the last word of a longer one overlaps too."""
     function, nbytes = tile.function, tile.length * tile.dtype.itemsize
     for size in (2, 4, 8, 16, 32):
         word = np.dtype(f"i{min(size, 8)}"), size // 8
@@ -71,6 +73,11 @@ def _contiguous(tile: _Tile) -> None:
                 for offset in (0, nbytes - size):
                     (target + offset).store((source + offset).load(*word))
             function.leave()
+    with function.when((nbytes >= CACHE_LINE) & (nbytes <= _LONGEST_WITHOUT_CALL)):
+        with tile.rows() as (target, source), function.loop(0, nbytes, CACHE_LINE) as start:
+            start = start.at_most(nbytes - CACHE_LINE)
+            (target + start).store((source + start).load(I64, CACHE_LINE // 8))
+        function.leave()
     with tile.rows() as (target, source):
         function.call("memcpy", target, source, nbytes)
 

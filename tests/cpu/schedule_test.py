@@ -98,6 +98,20 @@ class ScheduleTest(parameterized.TestCase):
             kernel = kernel_of([x], [(size, dtype)], LoopNest((size,), negate, line, line))
             self.assert_gives(kernel, [x], -x)
 
+    @parameterized.parameters(I8, BF16, F32)
+    def test_a_row_that_repeats_is_read_in_place_if_it_fills_vectors(self, dtype):
+        add = traced(jnp.add, dtype, dtype)
+        for nbytes in (64, 68, 124, 128, 192, 200, 384, 1020, 1024, 1028):
+            n = nbytes // dtype.itemsize
+            x, y = numbers(15 * n, dtype), numbers(3 * n, dtype)
+            whole, repeated = View(0, (5 * n, n, 1)), View(1, (n, 0, 1))
+            nest = LoopNest((3, 5, n), add, (whole, repeated), (whole,))
+            kernel = kernel_of([x, y], [(x.size, dtype)], nest)
+            self.assert_gives(kernel, [x, y], x.reshape(3, 5, n) + y.reshape(3, 1, n))
+            if nbytes % 64 == 0:
+                (tiled,) = schedule.nests(kernel, cpu_kernels.WIDE)
+                self.assertFalse(any(access.staged for access in tiled.accesses), nbytes)
+
     @parameterized.parameters((-3, 0), (3, 2), (99, 4))
     def test_a_run_time_offset_is_clamped_and_updates_in_place(self, given, used):
         table, row, index = numbers((5, 300), F32), numbers(300, F32, 1), np.int32([given])
