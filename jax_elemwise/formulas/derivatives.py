@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jax_elemwise.formulas.precision import is_float, widen
+from jax_elemwise.formulas.precision import digits, is_float, widen
 from jax_elemwise.ir import intrinsics
 
 Formula = Callable[..., Any]
@@ -28,19 +28,23 @@ def with_derivatives(*partials: Formula | None) -> Callable[[Formula], Formula]:
     return with_tangents(*(partial and scaling_by(partial) for partial in partials))
 
 
-def levelling_off(formula: Formula) -> Formula:
-    """For a formula of one operand whose slope falls at least as fast as 1 / x².
+def decaying(order: float) -> Callable[[Formula], Formula]:
+    """For a formula of one operand that falls as `x ** -order` for a large x.
 
-    The automatic derivative would multiply 0 by infinity far out, where it underflows anyway.
+    Its automatic derivative would underflow too early there, and be NaN at infinity.
     """
 
-    def slope(x: Array, **static: Any) -> Array:
-        far = x > 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - 2)
-        near = jnp.where(far, 1, x)
-        _, tangent = jax.jvp(functools.partial(formula, **static), (near,), (jnp.ones_like(x),))
-        return jnp.where(far, 0, tangent)
+    def decorate(formula: Formula) -> Formula:
+        def slope(x: Array) -> Array:
+            far = x > 2.0 ** (digits(x) + 4)
+            _, tangent = jax.jvp(formula, (jnp.where(far, 1, x),), (jnp.ones_like(x),))
+            large = jnp.where(far, x, 1)
+            return jnp.where(far, -order * decorated(large) / large, tangent)
 
-    return with_derivatives(slope)(formula)
+        decorated = with_derivatives(slope)(formula)
+        return decorated
+
+    return decorate
 
 
 def with_tangents(*rules: Formula | None) -> Callable[[Formula], Formula]:

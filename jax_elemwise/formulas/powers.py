@@ -214,6 +214,7 @@ def scaled_power_of_integers(x: Array, alpha: Array, beta: Array, dtype: np.dtyp
     beyond_one = abs(x) > 1
     small = beyond_one & (beta < -8)
     base = jnp.where(beyond_one & (alpha == 0), copysign(1.0, x), jnp.where(small, x * 0.5, x))
+    # The bits of 2^-127 are those of zero, which suits every beta from there down.
     scale = power_of_two(jnp.where(small, jnp.maximum(beta + 16, -127), 0), x.dtype)
     size = alpha * scale * lax.pow(base, beta)
     return jnp.where(small, size * 2.0**-16, size)

@@ -80,7 +80,7 @@ def _picked(eqn: core.JaxprEqn, x: Array, indices: Array) -> Array:
     if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         found = jnp.where(inside == index, found, jnp.asarray(eqn.params["fill_value"], x.dtype))
     elif eqn.params["mode"] != lax.GatherScatterMode.CLIP:
-        # JAX reads the nearest element for an index out of range, but gives it no gradient.
+        # JAX reads the nearest element for an index out of range, but its reverse mode drops it.
         found = jnp.where(inside == index, found, lax.stop_gradient(found))
     wanted: Any = eqn.outvars[0].aval
     return compat.convert(found.reshape(wanted.shape), wanted.dtype, wanted.weak_type)

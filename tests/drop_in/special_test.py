@@ -144,11 +144,19 @@ class ValuesTest(parameterized.TestCase):
         np.testing.assert_array_equal(got, 0)
 
     def test_the_curvature_of_erfcx_does_not_cancel_far_to_the_right(self):
-        x = np.float32([-3, 0, 0.99, 1, 1.01, 3, 10, 300, 1e4, 1e8])
-        with mpmath.workdps(80):
+        x = np.float32([-3, 0, 0.99, 1, 1.01, 3, 10, 300, 1e4, 1e8, 3e9, 1e12])
+        with mpmath.workdps(120):
             erfcx = lambda v: mpmath.exp(v * v) * mpmath.erfc(v)
             want = [float(mpmath.diff(erfcx, float(v), 2)) for v in x]
         np.testing.assert_allclose(jax.vmap(jax.grad(jax.grad(special.erfcx)))(x), want, rtol=2e-6)
+
+    @parameterized.parameters("i0e", "i1e")
+    def test_the_curvature_of_a_bessel_function_does_not_underflow_early(self, name):
+        x = np.float32([1e8, 1e9, 1e13, 1e14])
+        got = jax.vmap(jax.grad(jax.grad(getattr(special, name))))(x)
+        np.testing.assert_allclose(
+            got, 0.75 * ulps.widen(x) ** -2.5 / (2 * np.pi) ** 0.5, rtol=2e-6
+        )
 
     @parameterized.parameters(
         ("ndtri", 0.0), ("ndtri", 1.0), ("i0e", 0.0), ("rel_entr", 0.0, 0.0), ("rel_entr", 0.0, 0.5)

@@ -128,6 +128,26 @@ class NeighboursTest(parameterized.TestCase):
         self.assertLen([d for d in result.decisions if d.nbytes >> 20], kernels)
         result.check_memory()
 
+    @swapping.needs_pass
+    def test_a_broadcast_operand_is_not_read_while_it_is_overwritten(self):
+        def program(x, bias):
+            y = je.gelu(x + bias).reshape(-1, 3)
+            return bias + y.sum(1), y.max(1)
+
+        args = shaped(3, 4096, dtype="f4"), shaped(4096, dtype="f4")
+        self.assertLen(swapping.compiled(program, *args).decisions, 1)
+        self.assertLen(swapping.compiled(program, *args, donate_argnums=1).decisions, 2)
+
+    @swapping.needs_pass
+    @parameterized.parameters(je.relu, je.sigmoid)
+    def test_an_argmax_may_read_our_result(self, op):
+        program = lambda x, w: op((x * w).sum(-1)).argmax(1)
+        with self.assertNoLogs("jax_elemwise.plugin", "WARNING"):
+            result = swapping.compiled(
+                program, shaped(512, 512, 24, dtype="f4"), shaped(24, dtype="f4")
+            )
+        self.assertNotEmpty(result.decisions)
+
     def test_in_a_loop_it_overwrites_the_state(self):
         def loop(step, *state):
             return jax.lax.fori_loop(0, 9, lambda _, state: step(*state), state)

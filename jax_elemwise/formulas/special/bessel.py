@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas.derivatives import levelling_off, with_derivatives
+from jax_elemwise.formulas.derivatives import decaying, with_derivatives
 from jax_elemwise.formulas.polynomials import horner, ratio, rough_quotient
 from jax_elemwise.formulas.significands import copysign
 from jax_elemwise.formulas.special import fits
@@ -45,7 +45,7 @@ def _in_two_ranges(
     return jnp.where(close, above, series) / below
 
 
-@levelling_off
+@decaying(1.5)
 def _i0e_fall(a: Array) -> Array:
     return _in_two_ranges(a, fits.I0E_SLOPE_NEAR, fits.I0E_SLOPE_FAR, (1, 1.5, 1.5), steep=True)
 
@@ -60,7 +60,7 @@ def i0e(x: Array, dtype: np.dtype) -> Array:
     return _in_two_ranges(abs(x), fits.I0E_NEAR, fits.I0E_FAR, (1, 1))
 
 
-@levelling_off
+@decaying(1.5)
 def _i1e_rise(a: Array) -> Array:
     fit = fits.I1E_SLOPE_NEAR, fits.I1E_SLOPE_FAR
     factor, offset = 1.5 - jnp.minimum(a, 16), _I1E_PEAK_OFFSET

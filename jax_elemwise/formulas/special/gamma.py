@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas.derivatives import levelling_off, with_derivatives
+from jax_elemwise.formulas.derivatives import decaying, with_derivatives
 from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner, ratio
 from jax_elemwise.formulas.precision import digits
@@ -97,7 +97,7 @@ def digamma(x: Array, dtype: np.dtype) -> Array:
     return _if_negative(x, precise, value)
 
 
-@levelling_off
+@decaying(1)
 def trigamma(x: Array) -> Array:
     """1 / x² and the value at x + 1, which is a series in t = 1 / (x + 1/2)."""
     size = x.dtype.itemsize

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas.derivatives import levelling_off, with_derivatives
+from jax_elemwise.formulas.derivatives import decaying, with_derivatives
 from jax_elemwise.formulas.error_functions import scaled_inverse
 from jax_elemwise.formulas.exponentials import exp_of_square, gaussian_times
 from jax_elemwise.formulas.pairs import split_constant
@@ -44,7 +44,7 @@ def _growth(a: Array, factor: Array | float) -> Array:
     return power.times(jnp.asarray(factor, a.dtype)) * 8
 
 
-@levelling_off
+@decaying(2)
 def _right_erfcx_slope(a: Array) -> Array:
     """It has its own fit, as 2a erfcx(a) - 2 / √π cancels."""
     q = ratio(_capped(a), fits.ERFCX_SLOPE[a.dtype.itemsize])

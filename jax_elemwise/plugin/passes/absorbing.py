@@ -9,16 +9,14 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jax_elemwise._jax import compat
-from jax_elemwise.ir.errors import UnsupportedError
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo import buffers
 from jax_elemwise.plugin.hlo.proto import Message
 from jax_elemwise.plugin.passes import joining, screening, translate
 
-# With only these, an array as large as a result is read at the index written. So a result that
-# may overwrite an operand still may.
-_SAME_INDEX = {*translate.ELEMENTWISE, *screening.IDLE, "iota", "reduce"} - {"copy"}
-_SAME_INDEX |= {"bitcast-convert", "compare", "convert", "reduce-precision"}
+# These move no element to another position in memory, unless they broadcast or reduce.
+_OPCODES = {*translate.ELEMENTWISE, *screening.IDLE, "iota", "reduce"} - {"copy"}
+_OPCODES |= {"bitcast-convert", "compare", "convert", "reduce-precision"}
 
 # A longer formula is bound by arithmetic, so it gains more as a kernel of ours than by the move.
 _LONGEST_SWAPPED = 128
@@ -29,11 +27,7 @@ def run(serialized: bytes, kept: Sequence[hlo.Fusion]) -> bytes | None:
     if all(len(x.results) == 1 for x in kept):
         return None
     graph = hlo.Graph(serialized)
-    try:
-        changes = list(_changes(graph, {x.instruction.name for x in kept}))
-    except UnsupportedError:  # the program's buffers cannot be analysed
-        return None
-    if not changes:
+    if not (changes := list(_changes(graph, {x.instruction.name for x in kept}))):
         return None
     edited = bytes(joining.applied(graph, changes).module.SerializeToString())
     compat.parse_hlo_module(edited)
@@ -60,7 +54,10 @@ def _changes(graph: hlo.Graph, kept: set[str]) -> Iterator[joining.Change]:
         if taken.isdisjoint(span) and _may_wait(producer, consumer, between):
             taken |= span
             joined = joining.join([producer, consumer], consumer.origins, replaces_all=True)
-            joined.fusion.instruction.backend_config = graph.backend_config(consumer.instruction)
+            union = joined.fusion.instruction
+            union.name = consumer.instruction.name
+            union.metadata.CopyFrom(consumer.instruction.metadata)
+            union.backend_config = graph.backend_config(consumer.instruction)
             yield joining.Change(joined, "", before=between)
 
 
@@ -69,17 +66,19 @@ def _size(shape: Message) -> int:
 
 
 def _is_ordinary(fusion: hlo.Fusion) -> bool:
+    """Whether it slices and broadcasts only small arrays, and no reduction feeds a broadcast."""
     if fusion.instruction.fusion_kind == "kCustom" or screening.special_reason(fusion):
         return False
-    inside, written = fusion.graph.instructions(fusion.body), {_size(x) for _, x in fusion.results}
-
-    def reads_in_step(x: Message) -> bool:
-        if x.opcode == "slice":  # as of a PRNG key
-            return _size(inside[x.operand_ids[0]].shape) < min(written)
-        return x.opcode in _SAME_INDEX
-
+    inside = fusion.graph.instructions(fusion.body)
+    spreading = [x for x in inside.values() if x.opcode in ("broadcast", "slice")]
+    spread = (x.operand_ids[0] for x in spreading)
+    behind = [inside[i] for i in hlo.live_ids(list(inside.values()), spread)]
+    largest = max(_size(shape) for _, shape in fusion.results)
+    if any(x.opcode == "reduce" or _size(x.shape) >= largest for x in behind):
+        return False
+    known = all(x.opcode in (*_OPCODES, "slice") for x in inside.values())
     is_root = fusion.instruction.id == fusion.computation.root_id
-    return (is_root or joining.is_plain(fusion)) and all(map(reads_in_step, inside.values()))
+    return known and (joining.has_own_results(fusion) if is_root else joining.is_plain(fusion))
 
 
 def _is_computed_once(producer: hlo.Fusion, consumer: hlo.Fusion) -> bool:
@@ -93,9 +92,19 @@ def _may_wait(producer: hlo.Fusion, consumer: hlo.Fusion, between: Sequence[Mess
     """Whether the producer's operands are intact while the consumer runs, and no order is lost."""
     if any(producer.instruction.id in x.control_predecessor_ids for x in between):
         return False
-    extra = {hlo.nbytes(x.shape) for x in producer.arrays if hlo.origin(x) not in consumer.sources}
-    if extra and any(x.opcode not in joining.FREE for x in between):
-        return False  # they would take memory for longer
-    # Only a result of its own size could be given an operand's buffer.
-    distinct = extra.isdisjoint(hlo.nbytes(shape) for _, shape in consumer.results)
-    return distinct or buffers.of(producer.graph).may_read_at(producer, consumer)
+    runs_next = all(x.opcode in joining.FREE for x in between)
+    if not (runs_next or producer.sources <= consumer.sources):
+        return False  # an operand would take memory for longer
+    if buffers.of(producer.graph).may_read_at(producer, consumer):
+        return True
+    # A result may take the buffer of an operand with its size. That is safe only for one that
+    # the consumer reads already, and that the producer too reads only at the index written.
+    written = {hlo.nbytes(shape) for _, shape in consumer.results}
+    maps = all(x.opcode != "reduce" for x in producer.body.instructions)
+    return all(
+        maps
+        and _size(x.shape) == _size(producer.results[0][1])
+        and hlo.origin(x) in consumer.sources
+        for x in producer.arrays
+        if hlo.nbytes(x.shape) in written
+    )

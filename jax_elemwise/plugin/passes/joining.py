@@ -57,11 +57,18 @@ class Change:
     after: Sequence[Message] = ()
 
 
+def has_own_results(fusion: hlo.Fusion) -> bool:
+    """Whether each result is an instruction of its own. Those of an `argmax` are not."""
+    root = fusion.graph.instructions(fusion.body)[fusion.body.root_id]
+    return bool(root.opcode == "tuple" or not root.shape.tuple_shapes)
+
+
 def is_plain(fusion: hlo.Fusion) -> bool:
     """Whether it updates nothing, and its results are taken one by one."""
     opcodes = {x.opcode for x in fusion.body.instructions}
     whole = fusion.graph.readers(fusion.computation)[fusion.instruction.id, hlo.WHOLE]
-    return opcodes.isdisjoint(("dynamic-update-slice", "get-tuple-element")) and not whole
+    simple = opcodes.isdisjoint(("dynamic-update-slice", "get-tuple-element"))
+    return simple and not whole and has_own_results(fusion)
 
 
 def candidates(graph: hlo.Graph, criteria: Criteria) -> list[hlo.Fusion]:

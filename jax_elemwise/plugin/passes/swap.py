@@ -86,7 +86,10 @@ def run(serialized: bytes, installed: Target | None) -> bytes | None:
     if any(decision.name in notes and not call for decision, call in outcomes.values()):
         graph = hlo.Graph(serialized)
         outcomes = _Module(graph, {}, installed, explained=record is not None).decide_all()
-    if absorbed := absorbing.run(serialized, [x for x, (_, call) in outcomes.items() if not call]):
+    absorbed = None
+    with _optional():
+        absorbed = absorbing.run(serialized, [x for x, (_, call) in outcomes.items() if not call])
+    if absorbed:
         return run(absorbed, installed) or absorbed
     for fusion, (_, call) in outcomes.items():
         if call:
@@ -121,13 +124,20 @@ def _regrouped(
         verdicts = (_verdict(*pair, target) for pair in zip(new, kernels, strict=True))
         return target.regrouping_pays(kernels, before) and all(x.pays for x in verdicts)
 
-    try:
+    with _optional():
         return regrouping.regrouped(graph, joining.Criteria(target, bool(installed), gains))
+    return hlo.Graph(serialized), {}
+
+
+@contextlib.contextmanager
+def _optional() -> Iterator[None]:
+    """Logs a failure to redraw the fusions, after which the pass goes on with XLA's."""
+    try:
+        yield
     except UnsupportedError as reason:
         log.debug("Keeping XLA's fusions as they are: %s", reason)
     except Exception:
         log.warning("Keeping XLA's fusions as they are.", exc_info=True)
-    return hlo.Graph(serialized), {}
 
 
 class _Module:
