@@ -71,6 +71,12 @@ class IntegersTest(parameterized.TestCase):
         x = ulps.every(dtype)[::7] if harness.FULL else x.astype(dtype)
         self.assert_exact(DIVISIONS, x, edges(dtype)[:, None], [{"rcp": 1}, {"rcp": -1}])
 
+    def assert_accurate_in_float32(self, row, args, backend):
+        exact = accuracy.Reference(row, np.dtype("f4"), [x.astype("f4") for x in args])
+        exact.args = args
+        worst = exact.worst_on(backend)
+        self.assertLessEqual(worst.error, exact.bound, worst.where)
+
     @parameterized.product(
         name=("sinh", "add_tanh", "logaddexp", "logaddexp2", "scaled_power"),
         dtype=("int8", "uint8") if harness.FULL else ("int8",),
@@ -81,10 +87,7 @@ class IntegersTest(parameterized.TestCase):
         first, second = ulps.combinations(np.arange(256).astype(dtype), 2)
         factors = np.random.default_rng(0).permutation(first)
         args = [[first], [first, second], [first, factors, second]][len(row.operands) - 1]
-        exact = accuracy.Reference(row, np.dtype("f4"), [x.astype("f4") for x in args])
-        exact.args = args
-        worst = exact.worst_on(backend)
-        self.assertLessEqual(worst.error, exact.bound, worst.where)
+        self.assert_accurate_in_float32(row, args, backend)
 
     @parameterized.product(
         name=("log10", "logit", "add_tanh", "logaddexp2", "scaled_power"),
@@ -98,10 +101,7 @@ class IntegersTest(parameterized.TestCase):
         factors = np.resize(np.int32([1, -3, 0, 2**15 - 1, -(2**15)]), first.size).astype(dtype)
         every = np.arange(2**16).astype(dtype)
         args = [[every], [first, second], [first, factors, second]][len(row.operands) - 1]
-        exact = accuracy.Reference(row, np.dtype("f4"), [x.astype("f4") for x in args])
-        exact.args = args
-        worst = exact.worst_on(backend)
-        self.assertLessEqual(worst.error, exact.bound, worst.where)
+        self.assert_accurate_in_float32(row, args, backend)
 
     def test_division_by_zero_equals_jax(self):
         for dtype in operands.INTEGERS:
