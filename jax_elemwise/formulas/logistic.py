@@ -212,6 +212,7 @@ def _scaled_decay(x: Array, beta: Array, dtype: np.dtype) -> tuple[Array, Array]
     """exp(-|beta x|), as the two factors that `far_exponential` returns."""
     if is_low_precision(dtype):
         return far_exponential(-abs(x * beta), None, dtype, decays=True)
+    # `_product_pair` of the magnitudes takes a GPU two more instructions, and so more than JAX.
     a = leading(abs(x * beta))
     low = jnp.where(a < cutoff(a), product_minus(-abs(x), abs(beta), -a), 0)
     return far_exponential(-a, low, dtype, decays=True)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import jax.numpy as jnp
 import numpy as np
 
+from jax_elemwise._jax import compat
 from jax_elemwise.ir import tags
 from jax_elemwise.ir.errors import UnsupportedError
 from jax_elemwise.plugin.hlo import proto
@@ -140,6 +141,12 @@ class Graph:
         self._instructions: dict[int, dict[int, Message]] = {}
         self._readers: dict[int, dict[Origin, set[int | None]]] = {}
 
+    def verified(self) -> bytes:
+        """The serialized module. It raises here if XLA cannot parse it, and not in the compile."""
+        serialized = bytes(self.module.SerializeToString())
+        compat.parse_hlo_module(serialized)
+        return serialized
+
     def instructions(self, computation: Message) -> dict[int, Message]:
         """By id, with operands before their users."""
         if computation.id not in self._instructions:
@@ -238,6 +245,11 @@ class Fusion:
     computation: Message
     instruction: Message
     in_order: bool
+
+    @property
+    def key(self) -> tuple[int, int]:
+        """The ids of its computation and its instruction."""
+        return self.computation.id, self.instruction.id
 
     @property
     def body(self) -> Message:

@@ -8,7 +8,6 @@ would now make, so its own emitters take the result.
 import math
 from collections.abc import Iterator, Sequence
 
-from jax_elemwise._jax import compat
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo import buffers
 from jax_elemwise.plugin.hlo.proto import Message
@@ -27,32 +26,22 @@ def run(serialized: bytes, kept: Sequence[hlo.Fusion]) -> bytes | None:
     if all(len(x.results) == 1 for x in kept):
         return None
     graph = hlo.Graph(serialized)
-    if not (changes := list(_changes(graph, {x.instruction.name for x in kept}))):
-        return None
-    edited = bytes(joining.applied(graph, changes).module.SerializeToString())
-    compat.parse_hlo_module(edited)
-    return edited
+    changes = list(_changes(graph, {x.instruction.name for x in kept}))
+    return joining.applied(graph, changes).verified() if changes else None
 
 
 def _changes(graph: hlo.Graph, kept: set[str]) -> Iterator[joining.Change]:
-    """None overlap in the schedule."""
-    free = {(x.computation.id, x.instruction.id): x for x in graph.fusions() if _is_ordinary(x)}
-    taken: set[tuple[int, int]] = set()
-    for (where, own), producer in free.items():
-        readers = graph.readers(producer.computation)
-        reader, *others = {i for x in producer.origins for i in readers[x]} or [None]
-        consumer = None if others or reader is None else free.get((where, reader))
+    free, spans = {x.key: x for x in graph.fusions() if _is_ordinary(x)}, joining.Spans(graph)
+    for producer in free.values():
+        consumer = joining.sole_reader(producer, producer.origins, free)
         if not (consumer and producer.tags and _is_computed_once(producer, consumer)):
             continue
         gains = producer.instruction.name in kept or screening.length(producer) <= _LONGEST_SWAPPED
         if not gains or consumer.instruction.name not in kept:
             continue
-        order = list(graph.schedules[where])
-        first, last = order.index(own), order.index(consumer.instruction.id)
-        between = graph.scheduled(producer.computation)[first + 1 : last]
-        span = {(where, n) for n in range(first, last + 1)}
-        if taken.isdisjoint(span) and _may_wait(producer, consumer, between):
-            taken |= span
+        between = spans.between(producer, consumer)
+        if between is not None and _may_wait(producer, consumer, between):
+            spans.take(producer, consumer)
             joined = joining.join([producer, consumer], consumer.origins, replaces_all=True)
             union = joined.fusion.instruction
             union.name = consumer.instruction.name

@@ -53,11 +53,11 @@ class _Run:
 class _Finder:
     def __init__(self, graph: hlo.Graph, criteria: joining.Criteria) -> None:
         self._graph, self._criteria = graph, criteria
-        self._fusions = {(x.computation.id, x.instruction.id): x for x in graph.fusions()}
+        self._fusions = {x.key: x for x in graph.fusions()}
 
     def runs(self) -> Iterator[_Run]:
         candidates = joining.candidates(self._graph, self._criteria)
-        parts = {(x.computation.id, x.instruction.id): x for x in candidates if _is_elementwise(x)}
+        parts = {x.key: x for x in candidates if _is_elementwise(x)}
         for where in {x.computation.id: x.computation for x in parts.values()}.values():
             run = None
             for x in self._graph.scheduled(where):

@@ -1,7 +1,8 @@
 """Builds one fusion from the bodies of several of XLA's, and puts it in their place."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from jax_elemwise.ir.target import Site, Target
 from jax_elemwise.plugin import hlo
@@ -75,6 +76,40 @@ def candidates(graph: hlo.Graph, criteria: Criteria) -> list[hlo.Fusion]:
     """The ordinary, plain fusions. Small ones are left out, unless they are the whole program."""
     sized = (x for x in graph.fusions() if graph.is_one_op or not criteria.too_small(x.nbytes))
     return [x for x in sized if not screening.special_reason(x) and is_plain(x)]
+
+
+def sole_reader(
+    producer: hlo.Fusion, results: Iterable[hlo.Origin], among: Mapping[tuple[int, int], hlo.Fusion]
+) -> hlo.Fusion | None:
+    """The fusion that reads these results, if nothing else does. `among` is by `Fusion.key`."""
+    readers = producer.graph.readers(producer.computation)
+    reader, *others = {i for x in results for i in readers[x]} or [None]
+    return None if others or reader is None else among.get((producer.computation.id, reader))
+
+
+class Spans:
+    """The stretches of the schedule that changes have taken, as a move outdates the analysis."""
+
+    def __init__(self, graph: hlo.Graph) -> None:
+        self._graph, self._taken = graph, set[tuple[int, int]]()
+
+    @functools.cached_property
+    def _places(self) -> dict[tuple[int, int], int]:
+        return {(c, i): n for c, ids in self._graph.schedules.items() for n, i in enumerate(ids)}
+
+    def span(self, first: hlo.Fusion, last: hlo.Fusion) -> range:
+        return range(self._places[first.key], self._places[last.key] + 1)
+
+    def between(self, first: hlo.Fusion, last: hlo.Fusion) -> list[Message] | None:
+        """What runs between two fusions of a computation, unless a part of their span is taken."""
+        where, span = first.computation, self.span(first, last)
+        if any((where.id, n) in self._taken for n in span):
+            return None
+        inside, schedule = self._graph.instructions(where), self._graph.schedules[where.id]
+        return [inside[schedule[n]] for n in span[1:-1]]
+
+    def take(self, first: hlo.Fusion, last: hlo.Fusion) -> None:
+        self._taken.update((first.computation.id, n) for n in self.span(first, last))
 
 
 def join(

@@ -25,26 +25,15 @@ Order = tuple[list[Message], list[Message]]
 
 
 def changes(graph: hlo.Graph, criteria: joining.Criteria) -> Iterator[joining.Change]:
-    """The merges that gain, nearest first. None overlap, as a move outdates the analysis."""
-    by_computation = collections.defaultdict(list)
-    for fusion in joining.candidates(graph, criteria):
-        by_computation[fusion.computation.id].append(fusion)
-    for fusions in by_computation.values():
-        scheduled = graph.scheduled(fusions[0].computation)
-        place = {x.id: n for n, x in enumerate(scheduled)}
-        spans = [
-            (range(place[a.instruction.id], place[b.instruction.id] + 1), a, b)
-            for a, b in _neighbours(fusions, criteria)
-        ]
-        taken: set[int] = set()
-        for span, first, second in sorted(spans, key=lambda x: len(x[0])):
-            between = scheduled[span.start + 1 : span.stop - 1]
-            if taken.isdisjoint(span) and (order := _order(first, second, between, criteria)):
-                joined = _union(first, second)
-                if criteria.gains([joined.fusion], joined.parts):
-                    taken.update(span)
-                    note = f"does the work of {second.instruction.name}"
-                    yield joining.Change(joined, note, *order)
+    """The merges that gain, nearest first."""
+    spans, pairs = joining.Spans(graph), _neighbours(joining.candidates(graph, criteria), criteria)
+    for first, second in sorted(pairs, key=lambda x: len(spans.span(*x))):
+        between = spans.between(first, second)
+        if between is not None and (order := _order(first, second, between, criteria)):
+            joined = _union(first, second)
+            if criteria.gains([joined.fusion], joined.parts):
+                spans.take(first, second)
+                yield joining.Change(joined, f"does the work of {second.instruction.name}", *order)
 
 
 def _union(first: hlo.Fusion, second: hlo.Fusion) -> joining.Joined:
@@ -101,14 +90,14 @@ def _neighbours(
     fusions: Sequence[hlo.Fusion], criteria: joining.Criteria
 ) -> list[tuple[hlo.Fusion, hlo.Fusion]]:
     """The pairs, each in order, that both read a large array, or of which the first writes it."""
-    touching: dict[hlo.Origin, dict[hlo.Fusion, None]] = collections.defaultdict(dict)
+    touching: dict[tuple[int, hlo.Origin], dict[hlo.Fusion, None]] = collections.defaultdict(dict)
     for fusion in fusions:
         sizes = {hlo.origin(x): hlo.nbytes(x.shape) for x in fusion.arrays}
         for origin, (_, shape) in zip(fusion.origins, fusion.results, strict=True):
             sizes[origin] = hlo.nbytes(shape)
         for origin, nbytes in sizes.items():
             if not criteria.too_small(2 * nbytes):
-                touching[origin][fusion] = None
+                touching[fusion.computation.id, origin][fusion] = None
     groups = map(list, touching.values())
     pairs = ((a, b) for x in groups for n, a in enumerate(x) for b in x[n + 1 : n + 1 + _REACH])
     return list(dict.fromkeys((a, b) for a, b in pairs if a.tags or b.tags))

@@ -13,19 +13,17 @@ from jax_elemwise.plugin.passes import joining
 
 def changes(graph: hlo.Graph, criteria: joining.Criteria) -> Iterator[joining.Change]:
     """The rematerialisations that gain. No fusion takes part in two."""
-    free = {(x.computation.id, x.instruction.id): x for x in joining.candidates(graph, criteria)}
+    free = {x.key: x for x in joining.candidates(graph, criteria)}
     for maker in [x for x in free.values() if x.tags and len(x.results) > 1]:
-        where, own = maker.computation.id, maker.instruction.id
         for saved in maker.origins:
-            reader_id, *others = graph.readers(maker.computation)[saved] or [None]
-            reader = None if reader_id is None else free.get((where, reader_id))
-            if others or not reader or (where, own) not in free:
+            reader = joining.sole_reader(maker, [saved], free)
+            if not reader or maker.key not in free:
                 continue
             later = joining.join([maker, reader], reader.origins)
             if not later.fusion.sources <= reader.sources:
                 continue
             earlier = joining.join([maker], [x for x in maker.origins if x != saved])
             if criteria.gains([earlier.fusion, later.fusion], [maker, reader]):
-                del free[where, own], free[where, reader.instruction.id]
+                del free[maker.key], free[reader.key]
                 yield joining.Change(earlier, f"leaves one result to {reader.instruction.name}")
                 yield joining.Change(later, f"recomputes a result of {maker.instruction.name}")

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_elemwise._jax import compat
 from jax_elemwise.core import backends, targets
 from jax_elemwise.formulas import gelu
 from jax_elemwise.ir import markers, tags
@@ -45,9 +44,7 @@ def run(serialized: bytes) -> bytes | None:
         for computation in graph.module.computations:
             for instruction in computation.instructions:
                 instruction.metadata.ClearField("stack_frame_id")
-    edited = bytes(graph.module.SerializeToString())
-    compat.parse_hlo_module(edited)
-    return edited
+    return graph.verified()
 
 
 def _restore(fusion: hlo.Fusion) -> bool:

@@ -94,10 +94,7 @@ def run(serialized: bytes, installed: Target | None) -> bytes | None:
     for fusion, (_, call) in outcomes.items():
         if call:
             editing.replace(fusion, call)
-    edited = None
-    if any(call for _, call in outcomes.values()):
-        edited = graph.module.SerializeToString()
-        compat.parse_hlo_module(edited)
+    edited = graph.verified() if any(call for _, call in outcomes.values()) else None
     for decision, _ in outcomes.values():
         log.debug(
             "%s %s: %s", "swapped" if decision.swapped else "kept", decision.name, decision.reason
