@@ -102,6 +102,12 @@ def intrinsic(name: str, result: Any, *operands: Value) -> Value:
     return llvm.call_intrinsic(result, f"llvm.{name}", list(operands), [], [])
 
 
+def comment(text: str, *pointers: Value) -> None:
+    """A line of PTX that costs no instruction, but that LLVM must keep, with its `$0` operands."""
+    void, constraints = ir.Type.parse("!llvm.void"), ",".join("l" * len(pointers))
+    llvm.inline_asm(void, pointers, f"// {text}", constraints, has_side_effects=True)
+
+
 def libdevice(name: str, result: Any, *operands: Value) -> Value:
     """Calls a function of CUDA's math library, which Mosaic links in, declaring it if need be."""
     module: Any = ir.InsertionPoint.current.block.owner.operation

@@ -42,7 +42,11 @@ def body(
                 lambda: dispatch(late, middle),
             )
             return
-        (part,), number = parts, block + -first_block
+        run(parts[0], block + -first_block)
+        # LLVM would merge the ends of like parts, and then select among all their pointers.
+        b.comment(f"blocks from {first_block}")
+
+    def run(part: Part, number: Index) -> None:
         if isinstance(layout := part.layout, Runs):
             _map_runs(part, layout, memory(part.nest), number, thread)
             return

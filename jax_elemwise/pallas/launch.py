@@ -19,7 +19,7 @@ from jaxlib.mlir.dialects import llvm
 from jax_elemwise._jax import compat
 from jax_elemwise.ir.spec import Kernel
 from jax_elemwise.pallas import emit
-from jax_elemwise.pallas.builder import Value
+from jax_elemwise.pallas.builder import Value, comment
 from jax_elemwise.pallas.plan import plan
 
 
@@ -95,7 +95,7 @@ def lower_standalone(
 
 def _global_pointer(buffer: Value) -> Value:
     pointer = llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), mosaic_utils.memref_ptr(buffer))
-    # Mosaic orders the kernel's parameters by first use and drops unused ones. This empty use,
-    # which costs no instruction, fixes the order that the simulator relies on.
-    llvm.inline_asm(ir.Type.parse("!llvm.void"), [pointer], "// $0", "l", has_side_effects=True)
+    # Mosaic orders the kernel's parameters by first use and drops unused ones. This empty use
+    # fixes the order that the simulator relies on.
+    comment("$0", pointer)
     return pointer

@@ -99,6 +99,18 @@ class FusedCountsTest(parameterized.TestCase):
         self.assertEqual((ours.pallas_kernels, theirs.pallas_kernels), (1, 0))
         self.assertBetween(executed(ours), math.prod(SHAPE), executed(theirs))
 
+    @parameterized.parameters([3, 37] if harness.FULL else [3])
+    def test_a_step_over_many_arrays_takes_no_more_than_xla(self, count):
+        def step(weights, moments, gradients):
+            moments = jax.tree.map(lambda m, g: 0.9 * m + g, moments, gradients)
+            return jax.tree.map(lambda w, m: w - 0.1 * m, weights, moments), moments
+
+        arrays = [jax.ShapeDtypeStruct((1024 * (1 + i % 5), 1024), "f4") for i in range(count)]
+        ours, alone = build(je.fuse(step), *[arrays] * 3), build(step, *arrays[:1] * 3)
+        self.assertEqual((ours.pallas_kernels, ours.xla_kernels, alone.xla_kernels), (1, 0, 1))
+        each, theirs = (x.hot.count() / x.hot.stored_bytes for x in (ours, alone))
+        self.assertLessEqual(each, theirs)
+
 
 if __name__ == "__main__":
     absltest.main()
