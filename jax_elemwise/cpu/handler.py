@@ -121,8 +121,7 @@ def _release(job: Value) -> None:
         job.function.call("free", job)
 
 
-def _define_work(module: Module, isa: InstructionSet) -> Function:
-    run = runtime.define_run(module, isa)
+def _define_work(module: Module, run: Function) -> Function:
     function = module.function("work", 1)
     (job,) = function.arguments
     threads = job[_Job.threads]
@@ -141,7 +140,8 @@ def _define_work(module: Module, isa: InstructionSet) -> Function:
 
 
 def _define_execute(module: Module, isa: InstructionSet, type_id: int, executions: int) -> None:
-    work, locate = _define_work(module, isa), runtime.define_locate(module)
+    run, locate = runtime.define_run(module, isa), runtime.define_locate(module)
+    work = _define_work(module, run)
     task = module.function("task", 1)
     task.call(work, *task.arguments)
     _release(*task.arguments)
@@ -163,6 +163,14 @@ def _define_execute(module: Module, isa: InstructionSet, type_id: int, execution
     with function.when(table[Header.threads] > 1):
         _attempt(api, ffi.ThreadPool_NumThreads_Args, ctx=context, num_threads=threads)
     threads = threads.load().at_most(table[Header.threads]).at_least(1)
+    buffers = _buffers(frame, table)
+    with function.when(threads.eq(1)):  # with nothing to share, it needs no job
+        origins = function.allocate(table[Header.access_count] * 8)
+        function.call(locate, kernel, buffers, origins)
+        with function.when(table[Header.tiles] > 0):
+            function.call(run, kernel, origins, 0, table[Header.tiles])
+        function.leave()
+
     words = threads + table[Header.access_count]
     job = function.call("malloc", words * 8 + ctypes.sizeof(_Job), result=I64)
     job[_Job.started], job[_Job.unfinished] = 0, table[Header.tiles] + 1
@@ -170,7 +178,7 @@ def _define_execute(module: Module, isa: InstructionSet, type_id: int, execution
     job[_Job.kernel], job[_Job.api] = kernel, api
     with function.loop(0, threads) as part:
         _cursor(job, part).store(_first_tile(job, part))
-    function.call(locate, kernel, _buffers(frame, table), _origins(job))
+    function.call(locate, kernel, buffers, _origins(job))
 
     with function.loop(1, threads):
         start = function.address_of(task)

@@ -136,6 +136,8 @@ def threads(kernel: spec.Kernel) -> int:
 
 def streams(kernel: spec.Kernel) -> float:
     """The share of the results to store past the caches, which cannot keep it for its reader."""
+    if schedule.is_cache_bound(kernel):
+        return 0
     return min(max(spec.traffic(kernel) - _CACHED_BYTES, 0) / (_UNCACHED_BYTES - _CACHED_BYTES), 1)
 
 

@@ -15,13 +15,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_elemwise.cpu import lookup, loops, rows
+from jax_elemwise.cpu.dialect import DIALECT
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir import axes, spec
 
 # Enough points to hide the cost of finding a tile, and few enough to share among threads.
 _TILE_POINTS = 8192
-# A tile of rows to reduce also allocates its scratch memory.
-_REDUCED_POINTS = 4 * _TILE_POINTS
+# It takes more where a point costs next to nothing, or a tile of rows allocates scratch memory.
+_LARGE_TILE_POINTS = 4 * _TILE_POINTS
+_LAST_LEVEL_CACHE_BYTES = 32 << 20
 # The staged copies of a tile should stay in the first-level cache.
 _STAGED_BYTES = 32 << 10
 # From this length on, a ragged row's tail costs less than joining rows and staging.
@@ -88,10 +90,20 @@ class TiledNest:
 
 
 def nests(kernel: spec.Kernel, isa: InstructionSet) -> list[TiledNest]:
-    return [_tiled(kernel, nest, isa) for nest in kernel.nests if nest.size]
+    points = _LARGE_TILE_POINTS if is_cache_bound(kernel) else _TILE_POINTS
+    return [_tiled(kernel, nest, isa, points) for nest in kernel.nests if nest.size]
 
 
-def _tiled(kernel: spec.Kernel, nest: spec.LoopNest, isa: InstructionSet) -> TiledNest:
+def is_cache_bound(kernel: spec.Kernel) -> bool:
+    """Whether it does little but copy arrays that the last-level cache can hold."""
+    short = (loops.is_memory_bound(x.program.hot_path(DIALECT)) for x in kernel.nests)
+    sums = any(x.summed or x.reductions for x in kernel.nests)
+    return not sums and all(short) and spec.traffic(kernel) <= _LAST_LEVEL_CACHE_BYTES
+
+
+def _tiled(
+    kernel: spec.Kernel, nest: spec.LoopNest, isa: InstructionSet, unstaged_points: int
+) -> TiledNest:
     stored = tuple(kernel.results[view.buffer or 0].dtype for view in nest.writes)
     loop = loops.Loop.of(nest.program, stored, nest.summed, isa)
     used = (var for var in loop.inputs if var.index < len(nest.reads))
@@ -115,7 +127,7 @@ def _tiled(kernel: spec.Kernel, nest: spec.LoopNest, isa: InstructionSet) -> Til
 
     accesses = tuple(_access(*use, order, width) for use in uses)
     staged_bytes = sum(x.dtype.itemsize for x in accesses if x.staged and not x.per_row)
-    points = min(_TILE_POINTS, _STAGED_BYTES // max(staged_bytes, 1))
+    points = min(_TILE_POINTS, _STAGED_BYTES // staged_bytes) if staged_bytes else unstaged_points
     if nest.summed:
         height = extents[width]
         points = max(points, height * _LONG_ROW * (not staged_bytes))
@@ -151,7 +163,7 @@ def _reducing_nest(
     extents = tuple(n for n, _ in order)
     staged_bytes = sum(x.dtype.itemsize for x in accesses if x.staged and x.strides[1])
     fitting = _STAGED_BYTES // ((length + reducing.block) * staged_bytes or 1)
-    height = max(1, min(extents[1], _REDUCED_POINTS // length, fitting))
+    height = max(1, min(extents[1], _LARGE_TILE_POINTS // length, fitting))
     tile = (length, extents[1] if nest.summed else height, *[1] * (len(extents) - 2))
     return TiledNest(loop, extents, tile, 1, tuple(accesses), reducing)
 

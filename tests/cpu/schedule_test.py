@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from jax_elemwise.cpu import plan, schedule
+from jax_elemwise.cpu import plan, rule, schedule
 from jax_elemwise.cpu.staging import Pattern
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.spec import Buffer, DynamicOffset, Kernel, LoopNest, View
@@ -97,6 +97,23 @@ class ScheduleTest(parameterized.TestCase):
             x = numbers(size, dtype)
             kernel = kernel_of([x], [(size, dtype)], LoopNest((size,), negate, line, line))
             self.assert_gives(kernel, [x], -x)
+
+    def test_a_short_program_takes_large_tiles_and_plain_stores_while_it_fits_the_cache(self):
+        def mapping(function, size):
+            line, buffers = (View(0, (1,)),), (Buffer(size, F32),)
+            nest = LoopNest((size,), traced(function, F32), line, line)
+            return Kernel("mapping", buffers, buffers, (nest,))
+
+        def choices(kernel):
+            (nest,) = schedule.nests(kernel, cpu_kernels.HOST)
+            prefetches = "llvm.prefetch" in str(nest.loop.generate())
+            return nest.tile[0], rule.streams(kernel) > 0, prefetches
+
+        self.assertEqual(choices(mapping(jnp.negative, 2**22)), (32768, False, False))
+        self.assertEqual(choices(mapping(jnp.negative, 2**23)), (8192, True, False))
+        self.assertEqual(choices(mapping(jnp.tanh, 2**22)), (8192, True, True))
+        x = numbers(100_003, F32)
+        self.assert_gives(mapping(jnp.negative, x.size), [x], -x)
 
     @parameterized.parameters(I8, BF16, F32)
     def test_a_row_that_repeats_is_read_in_place_if_it_fills_vectors(self, dtype):
