@@ -6,6 +6,7 @@ import warnings
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import export, lax
@@ -15,7 +16,7 @@ import jax_elemwise as je
 from jax_elemwise.core import lowering
 from tests.fusion import fusion_test
 from tests.fusion.fusion_test import normal
-from tests.support import harness
+from tests.support import harness, ulps
 
 KERNELS = [harness.KERNEL] if harness.ON_GPU else ["cpu", harness.KERNEL]
 # A GPU kernel takes far longer to build.
@@ -126,13 +127,23 @@ class InsideTest(fusion_test.FusedTestCase):
         both = je.fuse(lambda given: draws(given) + draws(ps))
         np.testing.assert_array_equal(self.run_on(backend, both, ps), draws(ps) * 2)
 
-    @parameterized.product(backend=QUICK, dtype=(jnp.bfloat16, jnp.float32))
-    def test_normal_draws_are_those_of_jax(self, backend, dtype):
-        draw = lambda key: jax.random.normal(key, (999,), dtype)
+    @parameterized.parameters(*QUICK)
+    def test_bfloat16_normal_draws_are_those_of_jax(self, backend):
+        draw = lambda key: jax.random.normal(key, (9999,), jnp.bfloat16)
         key = jax.random.PRNGKey(1)
-        # In the tails, XLA's own inverse error function is that far from the exact one.
-        tolerance = 1e-5 if dtype == jnp.float32 else 0
-        self.assert_close(self.run_on(backend, je.fuse(draw), key), draw(key), tolerance)
+        np.testing.assert_array_equal(self.run_on(backend, je.fuse(draw), key), draw(key))
+
+    @parameterized.product(backend=QUICK, dtype=(np.float16, np.float32, np.float64))
+    def test_other_normal_draws_are_the_quantiles_of_jax_s_uniform_ones(self, backend, dtype):
+        """JAX's own last digits depend on its release and on the platform."""
+        draw = lambda key: jax.random.normal(key, (999,), dtype)
+        key, lowest = jax.random.PRNGKey(1), np.nextafter(dtype(-1), dtype(0))
+        with jax.enable_x64():
+            got, theirs = self.run_on(backend, je.fuse(draw), key), draw(key)
+            uniform = np.asarray(jax.random.uniform(key, (999,), dtype, lowest, 1), np.float64)
+        exact = lambda u: float(dtype(np.sqrt(2))) * mpmath.erfinv(u)
+        want, residue = ulps.precisely(exact, np.asarray(theirs, np.float64), uniform)
+        self.assertLessEqual(ulps.errors(np.asarray(got), want, residue=residue).max(), 4)
 
     @parameterized.parameters(3, 7)
     def test_a_stencil_reads_the_old_values(self, end):
