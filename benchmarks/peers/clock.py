@@ -13,10 +13,10 @@ _TURN_SECONDS = 0.015
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
-def turn(run: Callable[[], Any]) -> float:
+def turn(run: Callable[[], Any], seconds: float = _TURN_SECONDS) -> float:
     """The median seconds of a few calls of `run`, which waits for its result."""
     times: list[float] = []
-    deadline = time.perf_counter() + _TURN_SECONDS
+    deadline = time.perf_counter() + seconds
     while len(times) < 3 or time.perf_counter() < deadline:
         start = time.perf_counter()
         run()

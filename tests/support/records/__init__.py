@@ -3,6 +3,6 @@
 from tests.support import harness
 from tests.support.records import activations, exact, special, transcendental
 
-# These have long formulas and slow references.
-_SPECIAL = [row for row in special.ROWS if harness.FULL or row.id == "gammaln"]
-TABLE = (*exact.ROWS, *transcendental.ROWS, *_SPECIAL, *activations.ROWS)
+EVERY_ROW = (*exact.ROWS, *transcendental.ROWS, *special.ROWS, *activations.ROWS)
+# The special functions have long formulas and slow references.
+TABLE = tuple(x for x in EVERY_ROW if harness.FULL or x not in special.ROWS or x.id == "gammaln")
