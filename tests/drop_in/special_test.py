@@ -96,6 +96,10 @@ class ValuesTest(parameterized.TestCase):
         for name, zeros in (("gammaln", [[1], [2]]), ("digamma", 1.4616321449683622)):
             self.assert_accurate(name, (zeros + around).ravel().astype(dtype), backends=backends)
 
+    def test_digamma_where_the_cotangent_is_larger_than_the_result(self):
+        x = np.linspace(-100.93, -100.9, 4000, dtype=FLOAT32)
+        self.assert_accurate("digamma", x, backends=["cpu", "xla"])
+
     @parameterized.parameters(sample([FLOAT32], [FLOAT64]))
     def test_nearly_equal_operands_do_not_cancel(self, dtype):
         rng = np.random.default_rng(0)

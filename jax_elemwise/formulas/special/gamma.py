@@ -82,9 +82,9 @@ def _positive_digamma(x: Array) -> Array:
 
 def _digamma(x: Array) -> Array:
     value, r = _positive_digamma(_if_negative(x, 1 - x, x)), from_integer(x)
-    factor = mad(r * r, horner(r * r, fits.COTANGENT[x.dtype.itemsize]), 4)
-    cotangent = (0.5 - r) * (0.5 + r) * factor / r
-    return _if_negative(x, jnp.where(r == 0, np.nan, value - cotangent), value)
+    # π cot(πr) = 1 / r + r rest, of which the pole comes last and so is rounded only once.
+    rest = mad(mad(-r, r, 0.25), horner(r * r, fits.COTANGENT[x.dtype.itemsize]), -4)
+    return _if_negative(x, jnp.where(r == 0, np.nan, mad(-r, rest, value) - 1 / r), value)
 
 
 @with_derivatives(lambda x, dtype: trigamma(x))
