@@ -90,8 +90,8 @@ class TiledNest:
 
 
 def nests(kernel: spec.Kernel, isa: InstructionSet) -> list[TiledNest]:
-    points = _LARGE_TILE_POINTS if is_cache_bound(kernel) else _TILE_POINTS
-    return [_tiled(kernel, nest, isa, points) for nest in kernel.nests if nest.size]
+    cache_bound = is_cache_bound(kernel)
+    return [_tiled(kernel, nest, isa, cache_bound) for nest in kernel.nests if nest.size]
 
 
 def is_cache_bound(kernel: spec.Kernel) -> bool:
@@ -102,7 +102,7 @@ def is_cache_bound(kernel: spec.Kernel) -> bool:
 
 
 def _tiled(
-    kernel: spec.Kernel, nest: spec.LoopNest, isa: InstructionSet, unstaged_points: int
+    kernel: spec.Kernel, nest: spec.LoopNest, isa: InstructionSet, cache_bound: bool
 ) -> TiledNest:
     stored = tuple(kernel.results[view.buffer or 0].dtype for view in nest.writes)
     loop = loops.Loop.of(nest.program, stored, nest.summed, isa)
@@ -127,7 +127,11 @@ def _tiled(
 
     accesses = tuple(_access(*use, order, width) for use in uses)
     staged_bytes = sum(x.dtype.itemsize for x in accesses if x.staged and not x.per_row)
-    points = min(_TILE_POINTS, _STAGED_BYTES // staged_bytes) if staged_bytes else unstaged_points
+    points = min(_TILE_POINTS, _STAGED_BYTES // max(staged_bytes, 1))
+    # A staged access takes scratch memory for each row of a tile, and so does a row's tail.
+    whole_blocks = math.prod(extents[:width]) % loop.block == 0 or extents[width] == 1
+    if cache_bound and whole_blocks and not any(x.staged for x in accesses):
+        points = _LARGE_TILE_POINTS
     if nest.summed:
         height = extents[width]
         points = max(points, height * _LONG_ROW * (not staged_bytes))

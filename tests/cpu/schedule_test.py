@@ -115,6 +115,17 @@ class ScheduleTest(parameterized.TestCase):
         x = numbers(100_003, F32)
         self.assert_gives(mapping(jnp.negative, x.size), [x], -x)
 
+    @parameterized.parameters((20_000, 16, None), (200, 513, 1))
+    def test_rows_that_take_scratch_memory_keep_to_small_tiles(self, rows, length, buffer):
+        """An index of the row is staged, and a ragged row has a tail."""
+        whole, column = View(0, (length, 1)), View(buffer, (1, 0))
+        nest = LoopNest((rows, length), traced(jnp.add, I32, I32), (whole, column), (whole,))
+        x, y = numbers(rows * length, I32), np.arange(rows, dtype=I32)
+        kernel = kernel_of([x, y], [(x.size, I32)], nest)
+        for chosen in (cpu_kernels.HOST, cpu_kernels.WIDE):
+            self.assertLessEqual(math.prod(schedule.nests(kernel, chosen)[0].tile), 8192)
+        self.assert_gives(kernel, [x, y], x.reshape(rows, length) + y[:, None])
+
     @parameterized.parameters(I8, BF16, F32)
     def test_a_row_that_repeats_is_read_in_place_if_it_fills_vectors(self, dtype):
         add = traced(jnp.add, dtype, dtype)
