@@ -70,14 +70,15 @@ def _worst_error(
     pairs = zip(
         jax.tree.leaves(results), jax.tree.leaves(reference(*widened(operands))), strict=True
     )
-    return jnp.stack([jnp.max(_errors(got, want, floor), initial=0) for got, want in pairs]).max()
+    return jnp.stack([jnp.max(errors(got, want, floor), initial=0) for got, want in pairs]).max()
 
 
 def widened(arrays: Sequence[Array]) -> list[Array]:
     return [x.astype(jnp.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arrays]
 
 
-def _errors(got: Array, want: Array, floor: float) -> Array:
+def errors(got: Array, want: Array, floor: Array | float) -> Array:
+    """The error of each element, in the units of `worst_error`."""
     if got.shape != want.shape:
         raise ValueError(f"The result has shape {got.shape}, and its reference {want.shape}.")
     wide = got.astype(jnp.float64)
@@ -86,15 +87,15 @@ def _errors(got: Array, want: Array, floor: float) -> Array:
         # Neighbouring 64-bit integers can be equal as floats.
         return jnp.where(got == want, 0.0, jnp.maximum(distance, 1.0))
     info = jnp.finfo(got.dtype)
-    magnitude = jnp.clip(jnp.abs(want), max(floor, float(info.tiny)), float(info.max))
+    magnitude = jnp.clip(jnp.abs(want), jnp.maximum(floor, float(info.tiny)), float(info.max))
     exponent = lax.bitcast_convert_type(magnitude, jnp.int64) & _FLOAT64_EXPONENT
-    errors = distance / (lax.bitcast_convert_type(exponent, jnp.float64) * float(info.eps))
+    found = distance / (lax.bitcast_convert_type(exponent, jnp.float64) * float(info.eps))
     agree = (
         (jnp.isnan(wide) & jnp.isnan(want))
         | (jnp.isinf(wide) & (want * jnp.sign(wide) > float(info.max)))
         | (jnp.maximum(jnp.abs(wide), jnp.abs(want)) < _NEGLIGIBLE)
     )
-    return jnp.where(agree, 0.0, jnp.where(jnp.isnan(errors), jnp.inf, errors))
+    return jnp.where(agree, 0.0, jnp.where(jnp.isnan(found), jnp.inf, found))
 
 
 def seconds_per_call(
