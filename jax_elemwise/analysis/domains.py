@@ -17,7 +17,8 @@ from collections.abc import Iterator, Sequence
 
 from jax_elemwise.analysis import graph
 from jax_elemwise.analysis.graph import Node
-from jax_elemwise.analysis.indexing import Index, Shape, SplitAxis, SplitRange, row_major
+from jax_elemwise.analysis.indexing import Index, Shape, SplitAxis, SplitRange
+from jax_elemwise.ir.axes import row_major
 from jax_elemwise.ir.errors import UnsupportedError
 
 MAX_DOMAINS = 256

@@ -11,8 +11,9 @@ import numpy as np
 from jax.extend import core
 
 from jax_elemwise.analysis import indexing, sums
-from jax_elemwise.analysis.indexing import Index, Shape, Start, row_major
+from jax_elemwise.analysis.indexing import Index, Shape, Start
 from jax_elemwise.ir import jaxprs
+from jax_elemwise.ir.axes import Axis, broadcast_strides, coalesced, row_major
 from jax_elemwise.ir.jaxprs import dtype_of, shape_of
 
 # Nodes compare by identity, and their default `repr` would recurse through the whole graph.
@@ -258,21 +259,15 @@ def _strided(
     dynamic_offsets: Sequence[tuple[Start, int]] = (),
 ) -> Strided:
     """Merges neighbouring `(extent, stride)` axes: each one left may force a finer space."""
-    extents: list[int] = []
-    strides: list[int] = []
-    for extent, stride in ((int(n), int(s)) for n, s in axes if n != 1):
-        if strides and strides[-1] == extent * stride:
-            extents[-1], strides[-1] = extents[-1] * extent, stride
-        else:
-            extents.append(extent)
-            strides.append(stride)
-    return Strided((source,), tuple(extents), tuple(strides), int(offset), tuple(dynamic_offsets))
+    merged = coalesced(Axis(int(n), int(s)) for n, s in axes if n != 1)
+    extents, strides = tuple(x.extent for x in merged), tuple(x.stride for x in merged)
+    return Strided((source,), extents, strides, int(offset), tuple(dynamic_offsets))
 
 
 def _broadcast(source: Node, own: Shape, shape: Shape, axes: Iterable[int]) -> Node:
     if math.prod(own) == math.prod(shape) or isinstance(source, Constant):
         return source
-    strides = {axis: s for axis, s, n in zip(axes, row_major(own), own, strict=True) if n != 1}
+    strides = dict(zip(axes, broadcast_strides(own), strict=True))
     return _strided(source, [(n, strides.get(i, 0)) for i, n in enumerate(shape)])
 
 

@@ -84,10 +84,6 @@ def zero(shape: Shape) -> Index:
     return Index(0, (0,) * len(shape))
 
 
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
-
-
 def divide(index: Index, divisor: int, shape: Shape) -> tuple[Index, Index]:
     """The quotient and remainder."""
     first, rest = divmod(index.offset, divisor)

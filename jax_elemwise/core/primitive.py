@@ -17,6 +17,7 @@ from jax_elemwise._jax import compat, interop
 from jax_elemwise.core import autodiff, backends, caching, lowering, products, sharding
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.ir import spec
+from jax_elemwise.ir.axes import broadcast_strides
 from jax_elemwise.ir.portable import evaluate, interpret
 from jax_elemwise.ir.program import Program
 from jax_elemwise.ir.target import Site
@@ -163,12 +164,12 @@ def describe(program: Program, *operands: Any, orders: Orders = ()) -> spec.Kern
     shape = np.broadcast_shapes(*shapes)
 
     def read(i: int) -> spec.View:
-        stored = spec.broadcast_view(i, operands[i].shape, operands[i].shape).strides
+        stored = broadcast_strides(operands[i].shape)
         padding = (0,) * (len(shape) - len(stored))
         return spec.View(i, padding + tuple(stored[axis] for axis in orders[i]))
 
     reads = tuple(map(read, range(len(operands))))
-    writes = tuple(spec.broadcast_view(i, shape, shape) for i in range(len(program.outputs)))
+    writes = tuple(spec.View(i, broadcast_strides(shape)) for i in range(len(program.outputs)))
     return spec.Kernel(
         program.name,
         operands=tuple(spec.Buffer(math.prod(x.shape), x.dtype) for x in operands),

@@ -116,8 +116,7 @@ def _divide(x: Value, y: Value) -> Value:
 
 
 def _power(exponent: int, x: Value) -> Value:
-    power = by_squaring(x, abs(exponent), operator.mul, x.like(1))
-    return x.like(1) / power if exponent < 0 else power
+    return by_squaring(x, exponent, x.like(1))
 
 
 def _round(method: lax.RoundingMethod, x: Value) -> Value:

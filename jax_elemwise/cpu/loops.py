@@ -36,6 +36,10 @@ class Cursor(ctypes.Structure):
     _fields_ = (("address", ctypes.c_int64), ("row_stride", ctypes.c_int64))
 
 
+def cursors(first: Value, count: int) -> list[Value]:
+    return [first + i * ctypes.sizeof(Cursor) for i in range(count)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Loop:
     """All that decides the code of a compute loop.
@@ -96,8 +100,7 @@ class Loop:
 
     def cursors(self, first: Value) -> list[Value]:
         """The address of each access's `Cursor`: the inputs', then the results'."""
-        count = len(self.inputs) + len(self.stored)
-        return [first + i * ctypes.sizeof(Cursor) for i in range(count)]
+        return cursors(first, len(self.inputs) + len(self.stored))
 
     def generate(self) -> Module:
         module = Module()
@@ -128,6 +131,34 @@ def read(function: Function, values: Values, x: Operand, lanes: int) -> Value:
     if isinstance(x, Constant) and x not in values:
         values[x] = conversions.constant(function, x.value, lanes)
     return values[x]
+
+
+def hoist(
+    function: Function, hot: BasicBlock, scalars: Values, isa: InstructionSet, lanes: int
+) -> tuple[Values, list[Instruction]]:
+    """Computes what depends only on a row's scalars, and gives the instructions that are left."""
+    changing = hot.downstream(x for x in hot.inputs if x not in scalars)
+    fixed, invariant = dict(scalars), [x for x in hot.instructions if x.result not in changing]
+    evaluate(function, invariant, [fixed], isa, lanes)
+    return fixed, [x for x in hot.instructions if x.result in changing]
+
+
+def hot_results(
+    function: Function, hot: BasicBlock, parts: Sequence[Values], lanes: int
+) -> tuple[list[list[Value]], Value | None]:
+    """Each output's vectors, and whether any lane needs a cold path, if the program has one."""
+    *results, flags = ([read(function, v, y, lanes) for v in parts] for y in hot.outputs)
+    never = isinstance(flag := hot.outputs[-1], Constant) and not flag.value
+    return results, None if never else functools.reduce(operator.or_, flags).any()
+
+
+def store(blocks: Sequence[tuple[Value, Value]], streams: Value) -> None:
+    """Stores each block at its address, and past the caches if `streams` holds."""
+    sides = streams.function.branches(streams) if blocks else ()
+    for side, streaming in zip(sides, (True, False), strict=False):
+        with side:
+            for address, block in blocks:
+                address.store(block, streaming=streaming)
 
 
 def load(address: Value, dtype: np.dtype, lanes: int, index: Value | int = 0) -> Value:
@@ -187,26 +218,18 @@ class _Generator:
             for x, address in self._sources.items()
             if x not in self._streamed
         }
-        fixed, varying = dict(scalars), []
-        for inst in loop.hot.instructions:
-            if all(x in fixed or isinstance(x, Constant) for x in inst.operands):
-                evaluate(function, [inst], [fixed], loop.isa, lanes)
-            else:
-                varying.append(inst)
-
+        fixed, varying = hoist(function, loop.hot, scalars, loop.isa, lanes)
         with function.loop(0, length, loop.block) as column:
             parts = [dict(fixed) for _ in range(loop.unroll)]
             for x in self._streamed:
                 for values, vector in zip(parts, self._load_block(x, column), strict=True):
                     values[x] = vector
             evaluate(function, varying, parts, loop.isa, lanes)
-            *results, flags = (
-                [read(function, v, y, lanes) for v in parts] for y in loop.hot.outputs
-            )
-            if isinstance(flag := loop.hot.outputs[-1], Constant) and not flag.value:
+            results, is_cold = hot_results(function, loop.hot, parts, lanes)
+            if is_cold is None:
                 self._store_block(results, column, streams)
                 return
-            cold, hot = function.branches(functools.reduce(operator.or_, flags).any(), rare=True)
+            cold, hot = function.branches(is_cold, rare=True)
             with cold, function.loop(column, column + loop.block, lanes) as index:
                 self._cold_path(scalars, index)
             with hot:
@@ -247,10 +270,7 @@ class _Generator:
             else:
                 block = conversions.to_memory(joined(parts), dtype)
             stores.append((self._targets[j] + column * dtype.itemsize, block))
-        for side, streaming in zip(self._function.branches(streams), (True, False), strict=True):
-            with side:
-                for address, block in stores:
-                    address.store(block, streaming=streaming)
+        store(stores, streams)
 
     def _pair(self, j: int, even: Value, odd: Value) -> Value:
         intrinsic, hot = self._loop.isa.bfloat16_rounding, self._loop.hot

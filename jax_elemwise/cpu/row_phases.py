@@ -40,11 +40,12 @@ def divide(
     last outputs. The `row_results` come last, in a phase of their own."""
     first_terms = len(code.outputs) - len(totals)
     known, awaited = [*per_row, *totals], dict(enumerate(totals, first_terms))
-    varying = _downstream(code, (x for x, fixed in per_row.items() if not fixed))
+    varying = code.downstream(x for x, fixed in per_row.items() if not fixed)
     pending = [j for j in range(len(code.outputs)) if j not in row_results]
 
     def work(outputs: Iterable[Operand], have: Collection[Operand]) -> list[Instruction]:
-        return [x for x in _hot_instructions(code, outputs, have) if x.result in varying]
+        found = basic_block.needed(code.instructions, outputs, have, hot=True)
+        return [x for x in found if x.result in varying]
 
     def phase(outputs: Sequence[int], given: Sequence[Var], kept: Sequence[Var]) -> Phase:
         part, inputs = basic_block.part(code, given, [*(code.outputs[j] for j in outputs), *kept])
@@ -52,7 +53,7 @@ def divide(
 
     phases = []
     while pending:
-        blocked = _downstream(code, (awaited[j] for j in pending if j in awaited))
+        blocked = code.downstream(awaited[j] for j in pending if j in awaited)
         ready = [j for j in pending if code.outputs[j] not in blocked]
         pending = [j for j in pending if j not in ready]
         given, later = tuple(known), [code.outputs[j] for j in pending]
@@ -63,22 +64,3 @@ def divide(
                 known.append(x)
         phases.append(phase(ready, given, known[len(given) :]))
     return phases + [phase(sorted(row_results), known, ())] * bool(row_results)
-
-
-def _downstream(code: BasicBlock, sources: Iterable[Var]) -> set[Operand]:
-    found: set[Operand] = set(sources)
-    for inst in code.instructions:
-        if not found.isdisjoint(inst.operands):
-            found.add(inst.result)
-    return found
-
-
-def _hot_instructions(
-    code: BasicBlock, outputs: Iterable[Operand], known: Collection[Operand]
-) -> list[Instruction]:
-    missing, found = set(outputs), []
-    for inst in reversed(code.instructions):
-        if inst.result in missing and inst.result not in known:
-            missing.update(inst.operands[::2] if inst.name == "rare" else inst.operands)
-            found.append(inst)
-    return found[::-1]

@@ -5,7 +5,6 @@ overlaps the block before it. A few rows at a time go through all of the program
 is read from memory once, and meanwhile the next few are fetched.
 """
 
-import ctypes
 import dataclasses
 import functools
 import itertools
@@ -20,7 +19,7 @@ from jax_elemwise.cpu.loops import Cursor, Loop, Values
 from jax_elemwise.cpu.row_blocks import Block
 from jax_elemwise.cpu.row_phases import Phase
 from jax_elemwise.ir import spec
-from jax_elemwise.ir.basic_block import Constant, Instruction, Var
+from jax_elemwise.ir.basic_block import Instruction, Var
 from jax_elemwise.ir.dtypes import BF16
 
 # A block of a sum's terms. It is the same for every instruction set, and so is their order.
@@ -96,8 +95,7 @@ class _Generator:
         flags = [*whole.per_row, *(j in rows.row_results for j in range(len(whole.stored)))]
         self._given = [
             _Array(cursor[Cursor.address], cursor[Cursor.row_stride], flag)
-            for i, flag in enumerate(flags)
-            for cursor in [first + i * ctypes.sizeof(Cursor)]
+            for flag, cursor in zip(flags, loops.cursors(first, len(flags)), strict=True)
         ]
         dtypes = [*(x.dtype for x in rows.operands), *whole.stored]
         moved = [dtype for dtype, flag in zip(dtypes, flags, strict=True) if not flag]
@@ -214,12 +212,9 @@ class _Row:
         if self._rows.row_results.issuperset(self._phase.outputs):
             self._row_results()
             return
-        fixed, varying = dict(self._scalars), []
-        for inst in self._phase.hot.instructions:
-            if all(x in fixed or isinstance(x, Constant) for x in inst.operands):
-                self._evaluate([inst], [fixed])
-            else:
-                varying.append(inst)
+        fixed, varying = loops.hoist(
+            self._function, self._phase.hot, self._scalars, self._rows.isa, self._block.lanes
+        )
         initial = [total.start(self._identities(j)) for j, total in self._totals.items()]
         step = functools.partial(self._step, fixed, varying)
         states = self._function.fold(self._outer.length, self._block.size, initial, step)
@@ -252,12 +247,8 @@ class _Row:
             for values, vector in zip(parts, self._load(x, array, column, start), strict=True):
                 values[x] = vector
         self._evaluate(varying, parts)
-        *results, flags = (
-            [loops.read(function, values, y, block.lanes) for values in parts]
-            for y in phase.hot.outputs
-        )
-        if not isinstance(flag := phase.hot.outputs[-1], Constant) or flag.value:
-            is_cold = functools.reduce(operator.or_, flags).any()
+        results, is_cold = loops.hot_results(function, phase.hot, parts, block.lanes)
+        if is_cold is not None:
             results = function.amend(is_cold, results, lambda: self._cold(column, start))
         outputs = dict(zip(phase.outputs, results, strict=False))
         for x, vectors in zip(phase.kept, results[len(outputs) :], strict=True):
@@ -314,11 +305,7 @@ class _Row:
                 continue
             for i, x in zip(self._block.starts, vectors, strict=True):
                 address.store(address.load(x.dtype, x.lanes, column + i) + x, column + i)
-        sides = self._function.branches(self._outer.streams) if stores else ()
-        for side, streaming in zip(sides, (True, False), strict=False):
-            with side:
-                for address, packed in stores:
-                    address.store(packed, streaming=streaming)
+        loops.store(stores, self._outer.streams)
 
     def _masked(self, terms: dict[int, Vectors], column: Value, start: Value) -> list[Vectors]:
         """Without the elements that the block before had, or that lie past a short row's end."""

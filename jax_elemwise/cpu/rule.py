@@ -11,7 +11,7 @@ from jax_elemwise.cpu.dialect import DIALECT
 from jax_elemwise.cpu.isa import AVX2
 from jax_elemwise.cpu.staging import Pattern
 from jax_elemwise.ir import dtypes, spec
-from jax_elemwise.ir.target import Outline, Site, Verdict
+from jax_elemwise.ir.target import FUSED_BY_XLA, Outline, Site, Verdict
 
 _PER_CALL = 500
 _PER_BYTE = 0.05
@@ -57,7 +57,7 @@ def screen(nbytes: int, site: Site) -> str | None:
     if site.kind == "eager" or site.demanded:
         return None
     if site.kind == "op":
-        return "inside jit, XLA fuses it with its neighbours"
+        return FUSED_BY_XLA
     handed_over = site.is_one_op or (site.outline and site.outline.threaded)
     if nbytes < MIN_BYTES and not (handed_over and site.ops):
         return f"it moves under {MIN_BYTES >> 10} KiB, so the call would dominate"

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas import narrowing, significands
+from jax_elemwise.formulas import narrowing
+from jax_elemwise.formulas.pairs import halves
 from jax_elemwise.formulas.precision import ROUNDER
-from jax_elemwise.formulas.significands import bits_of, copysign
+from jax_elemwise.formulas.significands import as_float, bits_of, copysign
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.features import Feature, if_feature, in_float64
 
@@ -30,7 +31,7 @@ def nearly_real(q: Array, scale: Array, zero_point: Array) -> Array:
     `ROUNDER * scale` is then exact, so `(q + ROUNDER) * scale - ROUNDER * scale` is one fused
     multiply-add. Zero is still zero, and equal scales still cancel.
     """
-    short = narrowing.as_float((bits_of(scale) + 2) & ~3)
+    short = as_float((bits_of(scale) + 2) & ~3)
     fast = intrinsics.mad(narrowing.biased(q, zero_point), short, -ROUNDER * short)
     plain = real(q, scale, zero_point)
     return if_feature(
@@ -80,9 +81,9 @@ def _nearest_quotient(x: Array, scale: Array) -> Array:
     size, step = _within_range(lax.abs(x), scale)
     below = lax.floor(jnp.minimum(size / step, _BEYOND))
     tie = _shielded(below + 0.5)
-    high, low = significands.halves(step)
+    high, low = halves(step)
     residual = (size - tie * high) - tie * low
-    half_ulp = narrowing.as_float(bits_of(tie) & 0x7F800000) * 2.0**-24
+    half_ulp = as_float(bits_of(tie) & 0x7F800000) * 2.0**-24
     odd = below.astype(np.int32) & 1 == 1
     up = jnp.where(lax.abs(residual) <= half_ulp * step, odd, residual > 0)
     return copysign(jnp.where(up, below + 1, below), x)
@@ -133,7 +134,7 @@ def _reciprocal(x: Array) -> Array:
     Negating the bits nearly negates the logarithm, which is right to 5%. Each of Newton's steps
     squares that error.
     """
-    r = narrowing.as_float(0x7EF311C7 - bits_of(x))
+    r = as_float(0x7EF311C7 - bits_of(x))
     for _ in range(3):
         r = intrinsics.mad(r, intrinsics.mad(-x, r, 1.0), r)
     return r

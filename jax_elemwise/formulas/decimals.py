@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas import significands
-from jax_elemwise.formulas.pairs import upper_half
+from jax_elemwise.formulas.pairs import halves, upper_half
 from jax_elemwise.formulas.precision import bits, digits, is_low_precision
 from jax_elemwise.formulas.significands import copysign
 from jax_elemwise.ir.features import Feature, if_feature, in_float64
@@ -130,7 +130,7 @@ class _Constant:
 
     def excess(self, x: Array, target: Array, target_plus: float, x_plus: float = 0) -> Array:
         """`(x + x_plus) * self - (target + target_plus)`, with the right sign even near zero."""
-        x_high, x_low = significands.halves(x)
+        x_high, x_low = halves(x)
         # The selection keeps XLA from folding the constants into other sums.
         x_low = x_low + jnp.where(jnp.isnan(x), x, x_plus) if x_plus else x_low
         leading = x_high * self.high - target - jnp.where(jnp.isnan(x), x, target_plus)

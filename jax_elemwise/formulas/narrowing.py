@@ -5,16 +5,12 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas.precision import ROUNDER
-from jax_elemwise.formulas.significands import bits_of
+from jax_elemwise.formulas.significands import as_float, bits_of
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.features import Feature, if_feature
 
 # The bits of `ROUNDER`. Only kernels use it, as XLA would cancel the constant.
 _ROUNDER_BITS = 0x4B400000
-
-
-def as_float(bits: Array) -> Array:
-    return lax.bitcast_convert_type(bits, np.float32)
 
 
 def biased(q: Array, origin: Array | int) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas.precision import bits, digits
+from jax_elemwise.formulas.significands import as_float, bits_of, integer_type
 from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import approx_reciprocal, mad
 
@@ -25,9 +26,14 @@ def split_constant(value: Fraction, significant_bits: int) -> tuple[float, float
 
 def upper_half(x: Array) -> Array:
     """x cut to half its significand, so that the product of two such numbers is exact."""
-    word = np.dtype(f"i{x.dtype.itemsize}")
-    mask = word.type(-1 << (digits(x) + 1) // 2)
-    return lax.bitcast_convert_type(lax.bitcast_convert_type(x, word) & mask, x.dtype)
+    return as_float(bits_of(x) & integer_type(x.dtype).type(-1 << (digits(x) + 1) // 2))
+
+
+def halves(x: Array) -> tuple[Array, Array]:
+    """Two floats that add up to x, each so short that a product of two halves is exact."""
+    # Rounding frees the bit that float64's odd width needs. Truncating float32 cannot overflow.
+    high = upper_half(as_float(bits_of(x) + (1 << 26)) if bits(x) == 64 else x)
+    return high, x - high
 
 
 def product_minus(a: Array, b: Array, c: Array) -> Array:
@@ -70,6 +76,12 @@ def square_plus(x: Array, constant: Fraction) -> Pair:
     high, low = split_constant(constant, digits(x) // 2)
     rounded = mad(x, x, float(constant))
     return Pair(rounded, leading(rounded), product_minus(x, x, leading(rounded) - high) + low)
+
+
+def two_sum(larger: Array, smaller: Array) -> tuple[Array, Array]:
+    """The rounded sum and its exact error. `larger` may also be zero."""
+    total = larger + smaller
+    return total, (larger - total) + smaller
 
 
 def sum_pair(a: Array, b: Array) -> tuple[Array, Array]:

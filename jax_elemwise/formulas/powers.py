@@ -9,7 +9,13 @@ from jax import Array, lax
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.logarithms import log, low_precision_log2
 from jax_elemwise.formulas.precision import bits, digits, is_low_precision
-from jax_elemwise.formulas.significands import bits_of, copysign, integer_type, power_of_two
+from jax_elemwise.formulas.significands import (
+    bits_of,
+    copysign,
+    flipped,
+    integer_type,
+    power_of_two,
+)
 from jax_elemwise.formulas.vector import on_vector_unit
 from jax_elemwise.formulas.vector import powers as vector
 from jax_elemwise.ir import intrinsics
@@ -88,8 +94,7 @@ def _base_and_parity(x: Array, y: Array) -> tuple[Array, Array]:
 
 def _signed(size: Array, x: Array, n: Array) -> Array:
     """`size`, with the sign of x if the integer n is odd."""
-    sign = bits_of(x) & (n.astype(integer_type(x.dtype)) << bits(x) - 1)
-    return lax.bitcast_convert_type(bits_of(size) ^ sign, x.dtype)
+    return flipped(size, bits_of(x) & (n.astype(integer_type(x.dtype)) << bits(x) - 1))
 
 
 def _low_precision_exponent(base: Array, y: Array, dtype: np.dtype) -> Array:

@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas import significands
+from jax_elemwise.formulas.pairs import halves
 from jax_elemwise.formulas.precision import digits, is_low_precision
 from jax_elemwise.formulas.significands import bits_of, copysign
-from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir import casts, intrinsics
 from jax_elemwise.ir.features import Feature, if_feature, in_float64
 from jax_elemwise.ir.intrinsics import mad, rare
 
@@ -44,7 +45,7 @@ def _two_product(a: Array, b: Array) -> tuple[Array, Array]:
 
 def _product_error(a: Array, b: Array, product: Array) -> Array:
     """Dekker's sum of partial products, each of them exact."""
-    (a_high, a_low), (b_high, b_low) = significands.halves(a), significands.halves(b)
+    (a_high, a_low), (b_high, b_low) = halves(a), halves(b)
     return a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
 
 
@@ -83,9 +84,7 @@ def fused(a: Array, b: Array, c: Array, *, dtype: np.dtype) -> Array:
 def _float64_fma(a: Array, b: Array, c: Array, *, to_odd: bool) -> Array:
     """For float32 operands. `to_odd` makes the result a float32 that is rounded to odd."""
     total = jnp.where(jnp.isfinite(plain := a * b + c), _odd_sum(a * b, c), plain)
-    bits, spare = bits_of(total), 2**29 - 1
-    odd = lax.bitcast_convert_type((bits | ((bits & spare) + spare)) & ~spare, total.dtype)
-    return odd if to_odd else total
+    return significands.as_float(casts.round_to_odd(bits_of(total), 29)) if to_odd else total
 
 
 def _emulated_fma(a: Array, b: Array, c: Array, *, to_odd: bool) -> Array:

@@ -109,8 +109,7 @@ def _by_reciprocal(x: Array, y: Array, direction: Direction) -> tuple[Array, Arr
 
 
 def _times_sign(x: Array, source: Array) -> Array:
-    sign = bits_of(source) & jnp.iinfo(significands.integer_type(x.dtype)).min
-    return lax.bitcast_convert_type(bits_of(x) ^ sign, x.dtype)
+    return significands.flipped(x, significands.sign_bit(source))
 
 
 def float_floor(x: Array, y: Array) -> Array:

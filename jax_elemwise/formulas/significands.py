@@ -19,6 +19,19 @@ def bits_of(x: Array) -> Array:
     return lax.bitcast_convert_type(x, integer_type(x.dtype))
 
 
+def as_float(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, np.dtype(f"f{bits.dtype.itemsize}"))
+
+
+def sign_bit(x: Array) -> Array:
+    return bits_of(x) & jnp.iinfo(integer_type(x.dtype)).min
+
+
+def flipped(x: Array, sign: Array) -> Array:
+    """x, negated if the word `sign` is the sign bit and unchanged if it is 0."""
+    return as_float(bits_of(x) ^ sign)
+
+
 def copysign(x: Array | float, source: Array) -> Array:
     """One logic instruction. It has no derivative."""
     return with_sign_of(source, x)
@@ -55,12 +68,3 @@ def scale(x: Array, exponent: Array) -> Array:
     for part in (left - last - middle, middle, last):
         x = x * power_of_two(part, x.dtype)
     return x
-
-
-def halves(x: Array) -> tuple[Array, Array]:
-    """Two floats that add up to x, each so short that a product of two halves is exact."""
-    dropped = (jnp.finfo(x.dtype).nmant + 2) // 2
-    # Rounding frees the bit that float64's odd width needs. Truncating float32 cannot overflow.
-    nudge = 1 << (dropped - 1) if x.dtype == np.float64 else 0
-    high = lax.bitcast_convert_type((bits_of(x) + nudge) & -(1 << dropped), x.dtype)
-    return high, x - high

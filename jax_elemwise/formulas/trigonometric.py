@@ -12,7 +12,7 @@ from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.polynomials import horner, odd_series
 from jax_elemwise.formulas.powers import scaled_squares
 from jax_elemwise.formulas.precision import ROUNDER, is_low_precision
-from jax_elemwise.formulas.significands import bits_of, copysign
+from jax_elemwise.formulas.significands import bits_of, copysign, flipped
 from jax_elemwise.ir.features import Feature, if_feature, in_float64
 from jax_elemwise.ir.intrinsics import approx_reciprocal, approx_sqrt, mad, rare
 
@@ -31,7 +31,7 @@ def _minus_multiple_of_pi(x: Array, count: Array, unit: float = 1) -> Array:
 def _low_precision_sine(r: Array, shifted: Array) -> Array:
     """sin(r + nπ) for |r| < 1.6, given n + `ROUNDER`. The fit may not overshoot 1."""
     sine = jnp.clip(r * horner(r * r, fits.SIN), -1, 1)
-    return lax.bitcast_convert_type(bits_of(sine) ^ (bits_of(shifted) << 31), np.float32)
+    return flipped(sine, bits_of(shifted) << 31)
 
 
 def _within_reach(x: Array, rough: Array, general: Callable[[Array], Array]) -> Array:

@@ -152,8 +152,7 @@ class _Inliner:
 def _constant(value: Any, aval: Any) -> Operand:
     if isinstance(value, Operand):
         return value
-    hidden = isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True)
-    return Operand(value, None if hidden else lambda: value)
+    return Operand(value, (lambda: value) if jaxprs.is_known(value) else None)
 
 
 def _is_transparent(eqn: core.JaxprEqn) -> bool:

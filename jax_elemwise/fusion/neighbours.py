@@ -4,7 +4,6 @@ A kernel is opaque to XLA. In `y + h * f(y)`, a kernel for `f` would store its r
 read, where `jit` of a plain `f` makes one pass.
 """
 
-import collections
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -71,10 +70,7 @@ class _Links:
 
     def __init__(self, jaxpr: core.Jaxpr) -> None:
         self.makers = {y: eqn for eqn in jaxpr.eqns for y in eqn.outvars}
-        self._readers = collections.defaultdict(list)
-        for eqn in jaxprs.needed(jaxpr, (), jaxpr.outvars):
-            for x in variables(eqn.invars):
-                self._readers[x].append(eqn)
+        self._readers = jaxprs.readers(jaxprs.needed(jaxpr, (), jaxpr.outvars))
 
     def source(self, x: Any) -> Any:
         while x in self.makers and jaxprs.is_reshape(maker := self.makers[x]):

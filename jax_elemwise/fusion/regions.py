@@ -96,11 +96,7 @@ def divide(jaxpr: core.Jaxpr, with_rows: bool) -> Iterator[Region | core.JaxprEq
     """Regions and bare equations in an order that computes the jaxpr."""
     others, known = outsiders(jaxpr, with_rows), {*jaxpr.invars, *jaxpr.constvars}
     makers = {y: eqn for eqn in others for y in eqn.outvars}
-    readers = collections.defaultdict(list)
-    for eqn in jaxpr.eqns:
-        for x in variables(eqn.invars):
-            readers[x].append(eqn)
-    outputs = set(variables(jaxpr.outvars))
+    readers, outputs = jaxprs.readers(jaxpr.eqns), set(variables(jaxpr.outvars))
 
     for consumer in (*others, None):
         wanted = variables(consumer.invars if consumer else jaxpr.outvars)

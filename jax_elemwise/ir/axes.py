@@ -1,6 +1,35 @@
-"""Merges the axes of a loop nest, so that a schedule sees as few and as long ones as it can."""
+"""Merges axes, so that a schedule sees as few and as long ones as it can."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from jax_elemwise.ir.spec import LoopNest
+
+
+class Axis(NamedTuple):
+    extent: int
+    stride: int
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+
+
+def broadcast_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Those of a row-major array, with 0 along an axis of one element."""
+    return tuple(stride * (n != 1) for stride, n in zip(row_major(shape), shape, strict=True))
+
+
+def coalesced(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    """The axes of one view, outermost first, with each merged into the one that it continues."""
+    result: list[Axis] = []
+    for axis in axes:
+        if result and result[-1].stride == axis.extent * axis.stride:
+            result[-1] = Axis(result[-1].extent * axis.extent, axis.stride)
+        else:
+            result.append(axis)
+    return tuple(result)
 
 
 def merged(nest: LoopNest) -> list[tuple[int, int]]:

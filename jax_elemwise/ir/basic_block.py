@@ -6,7 +6,8 @@ exp(x))` becomes `v1 = exp v0; v2 = add 1, v1; v3 = div v1, v2`.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterable, Reversible, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -94,6 +95,14 @@ class BasicBlock:
         used = {*self.outputs, *(x for inst in self.instructions for x in inst.operands)}
         return [var in used for var in self.inputs]
 
+    def downstream(self, sources: Iterable[Var]) -> set[Operand]:
+        """The sources, and all that depends on them."""
+        found: set[Operand] = set(sources)
+        for inst in self.instructions:
+            if not found.isdisjoint(inst.operands):
+                found.add(inst.result)
+        return found
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dialect:
@@ -136,9 +145,9 @@ def expand(code: BasicBlock, dialect: Dialect) -> BasicBlock:
             return builder.copy(inst, operands)
         given = operands[first:]
         inner = _traced_formula(formula, tuple(x.dtype for x in given), inst.result.dtype, dialect)
-        return _replay(inner, given, builder.copy)[0]
+        return replay(inner, given, builder.copy)[0]
 
-    return builder.finish(code.inputs, _replay(code, code.inputs, replace))
+    return builder.finish(code.inputs, replay(code, code.inputs, replace))
 
 
 @functools.lru_cache(maxsize=512)
@@ -166,28 +175,49 @@ def hot_path(code: BasicBlock) -> BasicBlock:
         conditions.append((operands[0], operands[2]))
         return operands[2]
 
-    outputs = _replay(code, code.inputs, keep_hot)
+    outputs: list[Operand] = replay(code, code.inputs, keep_hot)
     return builder.finish(code.inputs, [*outputs, builder.any_condition(outputs, conditions)])
+
+
+def needed(
+    instructions: Reversible[Instruction],
+    outputs: Iterable[Operand],
+    known: Collection[Operand] = (),
+    *,
+    hot: bool = False,
+) -> tuple[Instruction, ...]:
+    """Those that compute `outputs` from `known` values. If `hot`, the cold paths are left out."""
+    missing, found = set(outputs), []
+    for inst in reversed(instructions):
+        if inst.result in missing and inst.result not in known:
+            missing.update(inst.operands[::2] if hot and inst.name == "rare" else inst.operands)
+            found.append(inst)
+    return tuple(reversed(found))
 
 
 def part(
     code: BasicBlock, known: Sequence[Var], outputs: Sequence[Operand]
 ) -> tuple[BasicBlock, tuple[Var, ...]]:
     """The sub-block that computes `outputs` from `known` values, and which of those it takes."""
-    have, missing, insts = set(known), set(outputs), []
-    for inst in reversed(code.instructions):
-        if inst.result in missing and inst.result not in have:
-            missing.update(inst.operands)
-            insts.append(inst)
+    insts = needed(code.instructions, outputs, set(known))
+    missing = {*outputs, *(x for inst in insts for x in inst.operands)}
     read = tuple(x for x in known if x in missing)
     inputs = tuple(Var(x.dtype, i) for i, x in enumerate(read))
     builder = _Builder(len(inputs))
-    cut = BasicBlock(read, tuple(reversed(insts)), tuple(outputs))
-    return builder.finish(inputs, _replay(cut, inputs, builder.copy)), read
+    cut = BasicBlock(read, insts, tuple(outputs))
+    return builder.finish(inputs, replay(cut, inputs, builder.copy)), read
 
 
-def by_squaring(x: T, exponent: int, multiply: Callable[[T, T], T], one: T) -> T:
-    """A power by the same products as `lax.integer_pow`, for a code generator."""
+def by_squaring(
+    x: T,
+    exponent: int,
+    one: T,
+    multiply: Callable[[T, T], T] = operator.mul,
+    divide: Callable[[T, T], T] = operator.truediv,
+) -> T:
+    """A power by the same operations as `lax.integer_pow`, for a code generator."""
+    if exponent < 0:
+        return divide(one, by_squaring(x, -exponent, one, multiply, divide))
     result = None
     while exponent:
         if exponent & 1:
@@ -197,16 +227,21 @@ def by_squaring(x: T, exponent: int, multiply: Callable[[T, T], T], one: T) -> T
     return one if result is None else result
 
 
-def _replay(
+def replay(
     code: BasicBlock,
-    arguments: Sequence[Operand],
-    apply: Callable[[Instruction, tuple[Operand, ...]], Operand],
-) -> list[Operand]:
+    arguments: Sequence[T],
+    apply: Callable[[Instruction, tuple[T, ...]], T],
+    constant: Callable[[Constant], Any] = lambda x: x,
+) -> list[T]:
     """Calls `apply` on each instruction with its new operands, and returns the new outputs."""
-    values: dict[Operand, Operand] = dict(zip(code.inputs, arguments, strict=True))
+    values: dict[Operand, T] = dict(zip(code.inputs, arguments, strict=True))
+
+    def read(x: Operand) -> T:
+        return constant(x) if isinstance(x, Constant) else values[x]
+
     for inst in code.instructions:
-        values[inst.result] = apply(inst, tuple(values.get(x, x) for x in inst.operands))
-    return [values.get(x, x) for x in code.outputs]
+        values[inst.result] = apply(inst, tuple(map(read, inst.operands)))
+    return list(map(read, code.outputs))
 
 
 class _Builder:
@@ -269,12 +304,7 @@ class _Builder:
         return first
 
     def needed_by(self, outputs: Sequence[Operand]) -> tuple[Instruction, ...]:
-        live, kept = set(outputs), []
-        for inst in reversed(self._instructions.values()):
-            if inst.result in live:
-                live.update(inst.operands)
-                kept.append(inst)
-        return tuple(reversed(kept))
+        return needed(self._instructions.values(), outputs)
 
 
 def _folds(source: np.dtype, target: np.dtype) -> bool:

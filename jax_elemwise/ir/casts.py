@@ -28,7 +28,9 @@ def odd_for(x: Array, dtype: np.dtype) -> Array:
         return x
     if x.dtype == np.float64:
         bits = lax.bitcast_convert_type(x, np.int64)
-        return lax.bitcast_convert_type(_odd(bits, 52 - jnp.finfo(dtype).nmant - 2), x.dtype)
+        return lax.bitcast_convert_type(
+            round_to_odd(bits, 52 - jnp.finfo(dtype).nmant - 2), x.dtype
+        )
     # Float32 holds every integer that any type but bfloat16 does not overflow on.
     if x.dtype.kind not in "iu" or x.dtype.itemsize < 4 or float(jnp.finfo(dtype).max) < 2**24:
         return x
@@ -36,9 +38,11 @@ def odd_for(x: Array, dtype: np.dtype) -> Array:
     digits = jnp.finfo(wide).nmant + 1
     limit = x.dtype.type(1 << digits)
     large = (x > limit) | (x < -limit) if x.dtype.kind == "i" else x > limit
-    return odd_for(jnp.where(large, _odd(x, 8 * wide.itemsize - digits), x).astype(wide), dtype)
+    return odd_for(
+        jnp.where(large, round_to_odd(x, 8 * wide.itemsize - digits), x).astype(wide), dtype
+    )
 
 
-def _odd(bits: Array, dropped: int) -> Array:
+def round_to_odd(bits: Array, dropped: int) -> Array:
     low = bits.dtype.type((1 << dropped) - 1)
     return (bits | ((bits & low) + low)) & ~low

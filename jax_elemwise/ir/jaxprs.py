@@ -1,5 +1,6 @@
 """Which operations an array-level jaxpr may hold, and one way to walk it."""
 
+import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -83,8 +84,22 @@ def dtype_of(atom: Any) -> np.dtype:
     return np.dtype(atom.aval.dtype)
 
 
+def is_known(x: Any) -> bool:
+    """Whether its elements can be read here: it is neither traced nor on another host."""
+    return not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
+
+
 def variables(atoms: Iterable[Any]) -> list[Any]:
     return [x for x in atoms if isinstance(x, core.Var)]
+
+
+def readers(eqns: Iterable[core.JaxprEqn]) -> dict[Any, list[core.JaxprEqn]]:
+    """The equations that read each variable, which is none for any other."""
+    found = collections.defaultdict(list)
+    for eqn in eqns:
+        for x in variables(eqn.invars):
+            found[x].append(eqn)
+    return found
 
 
 def needed(jaxpr: core.Jaxpr, known: Iterable[Any], targets: Iterable[Any]) -> list[core.JaxprEqn]:

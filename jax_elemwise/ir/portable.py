@@ -94,15 +94,10 @@ def _strong(arrays: Sequence[Array]) -> list[Array]:
 def _run(
     code: basic_block.BasicBlock, arrays: Sequence[Array], placed: placement.Placement
 ) -> list[Array]:
-    values: dict[basic_block.Operand, Any] = dict(zip(code.inputs, arrays, strict=True))
-
-    def read(operand: basic_block.Operand) -> Any:
-        return operand.value if isinstance(operand, basic_block.Constant) else values[operand]
-
-    for inst in code.instructions:
+    def run(inst: basic_block.Instruction, given: Sequence[Any]) -> Any:
         operands = [
-            barriers.through_sum(read(x)) if (inst.result, x) in placed.terms else read(x)
-            for x in inst.operands
+            barriers.through_sum(value) if (inst.result, x) in placed.terms else value
+            for x, value in zip(inst.operands, given, strict=True)
         ]
         tied = inst.result in placed.tied
         if tied or inst.primitive in intrinsics.PORTABLE or inst.name in _EQUAL_SHAPES:
@@ -110,5 +105,7 @@ def _run(
         operands = list(compat.match_varying(*operands))
         apply = intrinsics.PORTABLE.get(inst.primitive, inst.primitive.bind)
         result = apply(*(barriers.tied(*operands) if tied else operands), **dict(inst.params))
-        values[inst.result] = _barrier(result) if inst.result in placed.intermediates else result
-    return [jnp.asarray(read(x), np.dtype(x.dtype)) for x in code.outputs]
+        return _barrier(result) if inst.result in placed.intermediates else result
+
+    results = basic_block.replay(code, arrays, run, lambda x: x.value)
+    return [jnp.asarray(y, x.dtype) for x, y in zip(code.outputs, results, strict=True)]

@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend import core
 
 from jax_elemwise._jax import compat, transforms
-from jax_elemwise.ir.basic_block import BasicBlock, Constant, Dialect, Operand, flatten, hot_path
+from jax_elemwise.ir.basic_block import BasicBlock, Dialect, Instruction, flatten, hot_path, replay
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,21 +52,15 @@ class Program:
     def flattened(self, dialect: Dialect) -> "Program":
         """Only its basic block, which is quicker to inline, without derivatives."""
 
-        def replay(*scalars: Any) -> list[Any]:
-            code = self.basic_block(dialect)
-            values: dict[Operand, Any] = dict(zip(code.inputs, scalars, strict=True))
+        def bind(inst: Instruction, operands: Sequence[Any]) -> Any:
+            return inst.primitive.bind(*operands, **dict(inst.params))
 
-            def read(x: Operand) -> Any:
-                return x.value if isinstance(x, Constant) else values[x]
-
-            for inst in code.instructions:
-                operands = map(read, inst.operands)
-                values[inst.result] = inst.primitive.bind(*operands, **dict(inst.params))
-            return list(map(read, code.outputs))
+        def run(*scalars: Any) -> list[Any]:
+            return replay(self.basic_block(dialect), scalars, bind, lambda x: x.value)
 
         def make() -> Program:
             with jax.enable_x64(True):
-                return trace(self.name, replay, [x.update(weak_type=False) for x in self.inputs])
+                return trace(self.name, run, [x.update(weak_type=False) for x in self.inputs])
 
         return self._memo(("flattened", dialect), make)
 

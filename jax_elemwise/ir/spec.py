@@ -115,12 +115,6 @@ class Kernel:
         return {x.dtype for x in values} | {x.dtype for x in (*self.operands, *self.results)}
 
 
-def broadcast_view(buffer: int, own: tuple[int, ...], shape: tuple[int, ...]) -> View:
-    """The view of a row-major array of shape `own`, broadcast to `shape` as in NumPy."""
-    own = (1,) * (len(shape) - len(own)) + own
-    return View(buffer, tuple(math.prod(own[i + 1 :]) * (n != 1) for i, n in enumerate(own)))
-
-
 def traffic(kernel: Kernel) -> int:
     """The bytes that it reads and writes, counting no more of a buffer than there is."""
     total = 0

@@ -10,6 +10,8 @@ from jax import Array
 from jax_elemwise.ir import dtypes, spec
 from jax_elemwise.ir.basic_block import Dialect, Instruction
 
+FUSED_BY_XLA = "inside jit, XLA fuses it with its neighbours"
+
 
 @dataclasses.dataclass(frozen=True)
 class Outline:

@@ -13,20 +13,16 @@ Take bfloat16 arrays of shape [4096, 1024], and a tile of 8 consecutive points.
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jax_elemwise.ir.axes import Axis
 from jax_elemwise.ir.spec import Buffer, DynamicOffset, View
 
 VECTOR_BYTES, SECTOR_BYTES = 16, 32
 WARP = 32
 # On an H200, 128 threads with two 128-bit vectors each was the best shape or within 1% of it.
 THREADS = 128
-
-
-class Axis(NamedTuple):
-    extent: int
-    stride: int
 
 
 class Chunk(NamedTuple):
@@ -77,16 +73,6 @@ class AccessGroup:
     @property
     def width(self) -> int:
         return max((chunk.width for chunk in self.chunks), default=1)
-
-
-def merged(axes: Iterable[Axis]) -> tuple[Axis, ...]:
-    result: list[Axis] = []
-    for axis in axes:
-        if result and result[-1].stride == axis.extent * axis.stride:
-            result[-1] = Axis(result[-1].extent * axis.extent, axis.stride)
-        else:
-            result.append(axis)
-    return tuple(result)
 
 
 def run_counts(axes: Sequence[Axis], lanes: int) -> tuple[int, ...] | None:

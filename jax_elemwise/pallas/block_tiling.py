@@ -19,16 +19,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_elemwise.ir.axes import Axis, coalesced
 from jax_elemwise.pallas import shared_tiles, thread_tiling
-from jax_elemwise.pallas.access import (
-    SECTOR_BYTES,
-    THREADS,
-    VECTOR_BYTES,
-    WARP,
-    AccessPattern,
-    Axis,
-    merged,
-)
+from jax_elemwise.pallas.access import SECTOR_BYTES, THREADS, VECTOR_BYTES, WARP, AccessPattern
 from jax_elemwise.pallas.shared_tiles import Footprint, SharedTile
 from jax_elemwise.pallas.space import Space, Use
 from jax_elemwise.pallas.thread_tiling import ThreadTiling
@@ -104,7 +97,7 @@ def _large_uses(space: Space) -> list[Use]:
 
 def _contiguous_run(pattern: AccessPattern) -> tuple[int, list[int]]:
     """How many elements are adjacent in the order of iteration, and the strides beyond them."""
-    axes = [axis for axis in merged(pattern.axes) if axis.stride]
+    axes = [axis for axis in coalesced(pattern.axes) if axis.stride]
     length = axes.pop().extent if axes and abs(axes[-1].stride) == 1 else 1
     return length, [abs(axis.stride) for axis in axes]
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, scf
 
-from jax_elemwise.ir.dtypes import BF16, BOOL, F16, F32, F64, FLOAT8
+from jax_elemwise.ir.dtypes import BF16, BOOL, F16, F32, F64
 
 Value = Any  # an `ir.Value`; the bindings' stubs differ between JAX versions
 
@@ -38,10 +38,6 @@ def register_type(dtype: np.dtype) -> Any:
 
 def memory_type(dtype: np.dtype) -> Any:
     return integer_type(8) if dtype == BOOL else register_type(dtype)
-
-
-def is_float(dtype: np.dtype) -> bool:
-    return dtype in _FLOAT_TYPES or dtype in FLOAT8
 
 
 def integer(type_: Any, n: int) -> Value:

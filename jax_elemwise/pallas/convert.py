@@ -8,7 +8,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 from jaxlib.mlir.dialects import math as mlir_math
 
-from jax_elemwise.ir.dtypes import BF16, BOOL, F16, F32, F64, FLOAT8
+from jax_elemwise.ir.dtypes import BF16, BOOL, F16, F32, F64, FLOAT8, FLOATS
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas.builder import Value
 
@@ -44,10 +44,10 @@ def convert(x: Value, source: np.dtype, target: np.dtype) -> Value:
     if source == target:
         return x
     result = b.register_type(target)
-    if not b.is_float(source):
+    if source not in FLOATS:
         if target == BOOL:
             return b.compare("ne", x, 0)
-        if not b.is_float(target):
+        if target not in FLOATS:
             return b.resize(result, x, signed=source.kind == "i")
         # Going through float32 is exact wherever float16 or float8 does not overflow.
         direct = target == F64 or (target == BF16 and source.itemsize > 2)
@@ -64,7 +64,7 @@ def convert(x: Value, source: np.dtype, target: np.dtype) -> Value:
         return convert(wide, F32, target)
     if target == BOOL:
         return b.compare_floats("UNE", x, 0.0)
-    if not b.is_float(target):
+    if target not in FLOATS:
         if source == F32 and target.itemsize == 1:
             return _to_byte(x, target)
         return b.intrinsic("fptosi.sat" if target.kind == "i" else "fptoui.sat", result, x)

@@ -8,8 +8,8 @@ from typing import Any
 
 from jaxlib.mlir.dialects import arith
 
+from jax_elemwise.ir.axes import Axis
 from jax_elemwise.pallas import builder as b
-from jax_elemwise.pallas.access import Axis
 from jax_elemwise.pallas.builder import Value
 
 

@@ -71,7 +71,7 @@ def _rules(sign: str) -> dict[str, Rule]:
         "min": smaller,
         "clamp": lambda low, x, high: smaller(larger(low, x), high),
         "square": lambda x: arith.muli(x, x),
-        "integer_pow": lambda exponent, x: by_squaring(x, exponent, arith.muli, _like(x, 1)),
+        "integer_pow": lambda exponent, x: by_squaring(x, exponent, _like(x, 1), arith.muli),
         "and": arith.andi,
         "or": arith.ori,
         "xor": arith.xori,

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
+from jax_elemwise.ir.axes import coalesced
 from jax_elemwise.ir.spec import Kernel, LoopNest
 from jax_elemwise.pallas import access, block_tiling, cost
 from jax_elemwise.pallas.access import THREADS, VECTOR_BYTES, AccessPattern
@@ -199,20 +200,17 @@ def _table(space: Space) -> Table | None:
     key, entry = code.inputs[varying[0]], code.outputs[0].dtype
     if key.dtype.itemsize > 1 or entry.kind == "b":
         return None
-    dependent, instructions, approximations = {key}, 0, 0
-    for inst in code.instructions:
-        if not dependent.isdisjoint(inst.operands):
-            dependent.add(inst.result)
-            instructions += cost.instructions(inst)
-            approximations += bool(inst.intrinsic and inst.intrinsic.error)
+    dependent = code.downstream([key])
+    work = [inst for inst in code.instructions if inst.result in dependent]
+    approximations = sum(bool(inst.intrinsic and inst.intrinsic.error) for inst in work)
     # Long arithmetic takes the time of moving more bytes than a key and an entry have.
-    usual = instructions / (cost.INSTRUCTIONS_PER_BYTE - _ADDRESSING)
+    usual = sum(map(cost.instructions, work)) / (cost.INSTRUCTIONS_PER_BYTE - _ADDRESSING)
     long = max(usual, cost.BYTES_PER_APPROXIMATION * approximations) > 1 + entry.itemsize
     return Table(varying[0], entry.itemsize) if long else None
 
 
 def _merged(pattern: AccessPattern) -> AccessPattern:
-    return dataclasses.replace(pattern, axes=access.merged(pattern.axes))
+    return dataclasses.replace(pattern, axes=coalesced(pattern.axes))
 
 
 def _interleaving(pattern: AccessPattern) -> int:

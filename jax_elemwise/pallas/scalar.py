@@ -10,7 +10,7 @@ from jaxlib.mlir.dialects import arith
 from jaxlib.mlir.dialects import math as mlir_math
 
 from jax_elemwise.ir.basic_block import BasicBlock, Constant, Instruction, Operand, by_squaring
-from jax_elemwise.ir.dtypes import BOOL, F32, F64
+from jax_elemwise.ir.dtypes import BOOL, F32, F64, FLOATS
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas import integers, intrinsics, narrow
 from jax_elemwise.pallas.builder import Value
@@ -55,7 +55,7 @@ class Emitter:
         if name in _ANY_DTYPE:
             return _ANY_DTYPE[name](inst, *operands)
         rule = functools.partial(_rules(dtype)[name], *inst.static_arguments)
-        if not b.is_float(dtype) or (dtype.itemsize == 2 and name in _IN_16_BITS):
+        if dtype not in FLOATS or (dtype.itemsize == 2 and name in _IN_16_BITS):
             return rule(*operands)
         if dtype.itemsize < 4 and name in narrow.ON_BITS:
             return narrow.ON_BITS[name](*operands)
@@ -85,7 +85,7 @@ def covers(inst: Instruction) -> bool:
 
 
 def _rules(dtype: np.dtype) -> dict[str, Rule]:
-    if b.is_float(dtype):
+    if dtype in FLOATS:
         return _FLOAT
     return integers.RULES[{"b": "b", "i": "s"}.get(dtype.kind, "u")]
 
@@ -145,9 +145,7 @@ def _extreme(which: str, x: Value, y: Value) -> Value:
 
 
 def _integer_power(exponent: int, x: Value) -> Value:
-    one = _like(x, 1.0)
-    power = by_squaring(x, abs(exponent), arith.mulf, one)
-    return _divide(one, power) if exponent < 0 else power
+    return by_squaring(x, exponent, _like(x, 1.0), arith.mulf, _divide)
 
 
 def _logistic(x: Value) -> Value:

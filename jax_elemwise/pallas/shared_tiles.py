@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_elemwise.ir.axes import Axis
 from jax_elemwise.ir.spec import DynamicOffset
-from jax_elemwise.pallas.access import SECTOR_BYTES, VECTOR_BYTES, Axis
+from jax_elemwise.pallas.access import SECTOR_BYTES, VECTOR_BYTES
 
 # A row of whole sectors gains nothing by growing past this, and can then be padded.
 _LONG_ROW_BYTES = 64

@@ -6,9 +6,10 @@ import math
 from typing import NamedTuple
 
 from jax_elemwise.ir import axes
+from jax_elemwise.ir.axes import Axis
 from jax_elemwise.ir.spec import Buffer, Kernel, LoopNest
 from jax_elemwise.pallas import access
-from jax_elemwise.pallas.access import AccessGroup, AccessPattern, Axis
+from jax_elemwise.pallas.access import AccessGroup, AccessPattern
 from jax_elemwise.pallas.intrinsics import DIALECT
 
 # A read of under 1/8 as many elements as there are points is a broadcast, served by the cache.

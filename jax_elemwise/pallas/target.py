@@ -8,7 +8,7 @@ from jax import Array
 from jax_elemwise._jax import compat
 from jax_elemwise.ir import dtypes, spec
 from jax_elemwise.ir.basic_block import Dialect
-from jax_elemwise.ir.target import Site, Verdict, uncovered_reason
+from jax_elemwise.ir.target import FUSED_BY_XLA, Site, Verdict, uncovered_reason
 from jax_elemwise.pallas import description, rule
 from jax_elemwise.pallas.intrinsics import DIALECT
 
@@ -46,7 +46,7 @@ class Gpu:
 
     def screen(self, nbytes: int, site: Site) -> str | None:
         if site.kind == "op":
-            return "inside jit, XLA fuses it with its neighbours"
+            return FUSED_BY_XLA
         return (
             (rule.too_small(nbytes) or rule.keep_untranslated(site))
             if site.kind == "fusion"
@@ -57,7 +57,7 @@ class Gpu:
         if site.kind == "fusion":
             return rule.verdict(kernel, site)
         if site.has_neighbour:
-            return Verdict(False, "inside jit, XLA fuses it with its neighbours")
+            return Verdict(False, FUSED_BY_XLA)
         return Verdict(True, "")
 
     def regrouping_pays(self, new: Sequence[spec.Kernel], old: Sequence[spec.Kernel]) -> bool:

@@ -12,6 +12,7 @@ import wrapt
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_elemwise.ir import jaxprs
 from jax_elemwise.ops.define import as_array, operand
 
 _SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
@@ -234,9 +235,7 @@ def real_numbers(name: str, what: str, x: Any) -> Any:
 
 def known_values(x: Any) -> np.ndarray | None:
     """The elements, unless they are traced or on another host."""
-    if isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True):
-        return None
-    return np.asarray(x).reshape(-1)
+    return np.asarray(x).reshape(-1) if jaxprs.is_known(x) else None
 
 
 def aligned(name: str, given: Parameters, shape: tuple[int, ...]) -> Parameters:

@@ -21,7 +21,7 @@ from jax.sharding import PartitionSpec as P
 from jax_elemwise import offline, simulator
 from jax_elemwise._jax import compat
 from jax_elemwise.ir import program, spec
-from jax_elemwise.offline import cache, compiler, kernels, machine_code, mosaic_calls, toolchain
+from jax_elemwise.offline import cache, compiler, machine_code, mosaic_calls, toolchain
 from jax_elemwise.pallas import launch
 from tests.support import harness, stand_ins
 
@@ -193,9 +193,7 @@ class CacheTest(absltest.TestCase):
         self.assertEqual(cache.remembered(["a"], lambda: "first"), "first")
 
     def test_equal_kernels_from_different_lines_compile_once(self):
-        first = kernels.function_ptx(
-            launching(unary(lambda x: x + 1, 8)), [X.update(shape=(8,))], "h100"
-        )
+        first = offline.kernel_ptx(unary(lambda x: x + 1, 8))
         second = offline.kernel_ptx(unary(lambda y: y + 1, 8))
         self.assertEqual(first, second)
         self.assertLen(list(self.folder.iterdir()), 1)

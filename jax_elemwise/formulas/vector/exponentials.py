@@ -12,11 +12,10 @@ from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import rounder
 from jax_elemwise.formulas.scaled_exponentials import EXACT_LN2, LN2, LOG2E
-from jax_elemwise.formulas.significands import bits_of, copysign
+from jax_elemwise.formulas.significands import as_float, bits_of, copysign
 from jax_elemwise.formulas.vector import fits
 from jax_elemwise.formulas.vector.words import (
     Value,
-    as_float,
     at_least,
     at_most,
     bias,

@@ -10,8 +10,9 @@ import math
 import numpy as np
 from jax import Array, lax
 
+from jax_elemwise.formulas.pairs import two_sum
 from jax_elemwise.formulas.vector import fits
-from jax_elemwise.formulas.vector.words import select, shift_left, shift_right, two_sum
+from jax_elemwise.formulas.vector.words import select, shift_left, shift_right
 from jax_elemwise.ir.intrinsics import high_product, mad
 
 _HALF_PI_LOW = 6.123233995736766e-17

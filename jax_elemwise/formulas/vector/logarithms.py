@@ -13,11 +13,10 @@ from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import digits
 from jax_elemwise.formulas.scaled_exponentials import EXACT_LN2, EXACT_LN10, LN2
-from jax_elemwise.formulas.significands import bits_of, copysign
+from jax_elemwise.formulas.significands import as_float, bits_of, copysign
 from jax_elemwise.formulas.vector import fits
 from jax_elemwise.formulas.vector.exponentials import ln2_parts
 from jax_elemwise.formulas.vector.words import (
-    as_float,
     at_least,
     bias,
     fraction_bits,

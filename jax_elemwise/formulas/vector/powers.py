@@ -9,7 +9,7 @@ from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import digits, rounder
 from jax_elemwise.formulas.scaled_exponentials import EXACT_LN2, LN2
-from jax_elemwise.formulas.significands import bits_of, copysign
+from jax_elemwise.formulas.significands import as_float, bits_of, copysign, flipped, sign_bit
 from jax_elemwise.formulas.vector import fits
 from jax_elemwise.formulas.vector.exponentials import (
     exp_parts,
@@ -19,16 +19,13 @@ from jax_elemwise.formulas.vector.exponentials import (
 )
 from jax_elemwise.formulas.vector.logarithms import reduced
 from jax_elemwise.formulas.vector.words import (
-    as_float,
     bias,
     by_width,
-    flipped,
     fraction_bits,
     not_positive_normal,
     select,
     shift_left,
     shift_right,
-    sign_bit,
     small_integer,
 )
 from jax_elemwise.ir.intrinsics import LIBM, mad, rare, truncate

@@ -6,23 +6,19 @@ from fractions import Fraction
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas.pairs import split_constant
+from jax_elemwise.formulas.pairs import split_constant, two_sum
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import digits, rounder
-from jax_elemwise.formulas.significands import bits_of, copysign
+from jax_elemwise.formulas.significands import as_float, bits_of, copysign, flipped, sign_bit
 from jax_elemwise.formulas.vector import fits, huge_angles
 from jax_elemwise.formulas.vector.words import (
-    as_float,
     at_least,
     at_most,
     bias,
-    flipped,
     odd_polynomial,
     select,
     shift_left,
     shift_right,
-    sign_bit,
-    two_sum,
     word,
 )
 from jax_elemwise.ir.intrinsics import LIBM, mad, rare

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas.polynomials import horner
-from jax_elemwise.formulas.significands import bits_of, integer_type
+from jax_elemwise.formulas.significands import as_float, bits_of, integer_type
 from jax_elemwise.ir.intrinsics import mad
 
 Value = Array | float
@@ -34,10 +34,6 @@ def word(value: float, like: Array) -> int:
     return int(np.asarray(value, like.dtype).view(integer_type(like.dtype)))
 
 
-def as_float(bits: Array) -> Array:
-    return lax.bitcast_convert_type(bits, np.dtype(f"f{bits.dtype.itemsize}"))
-
-
 def shift_left(bits: Array, count: int) -> Array:
     return lax.shift_left(bits, bits.dtype.type(count))
 
@@ -53,15 +49,6 @@ def small_integer(bits: Array, offset: int) -> Array:
     return as_float(bits | base) - (unit + offset)
 
 
-def sign_bit(x: Array) -> Array:
-    return bits_of(x) & word(-0.0, x)
-
-
-def flipped(x: Array, sign: Array) -> Array:
-    """x, negated if the word `sign` is the sign bit and unchanged if it is 0."""
-    return as_float(bits_of(x) ^ sign)
-
-
 def select(condition: Array, a: Value, b: Value, like: Array | None = None) -> Array:
     """`where`, but faster to trace. `like` gives the dtype if both values are constants."""
     dtype = next(x.dtype for x in (a, b, like) if isinstance(x, Array))
@@ -75,12 +62,6 @@ def at_most(x: Array, bound: float) -> Array:
 
 def at_least(x: Array, bound: float) -> Array:
     return lax.max(x, x.dtype.type(bound))
-
-
-def two_sum(larger: Array, smaller: Array) -> tuple[Array, Array]:
-    """The rounded sum and its exact error. `larger` may also be zero."""
-    total = larger + smaller
-    return total, (larger - total) + smaller
 
 
 def odd_polynomial(x: Array, tail: Sequence[float]) -> Array:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -121,6 +121,17 @@ def origin(instruction: Message) -> Origin:
     return instruction.id, WHOLE if instruction.shape.element_type == TUPLE else 0
 
 
+def operands(inside: Mapping[int, Message], instruction: Message) -> list[Message]:
+    return [inside[i] for i in instruction.operand_ids]
+
+
+def behind(inside: Mapping[int, Message], instruction: Message, *opcodes: str) -> Message:
+    """The first instruction with another opcode, going back through first operands."""
+    while instruction.opcode in opcodes:
+        instruction = inside[instruction.operand_ids[0]]
+    return instruction
+
+
 def live_ids(instructions: Sequence[Message], roots: Iterable[int]) -> set[int]:
     """The roots and all that they depend on, given instructions with operands before users."""
     live = set(roots)
@@ -163,9 +174,7 @@ class Graph:
 
     def uncast(self, computation: Message, instruction: Message) -> Message:
         """The instruction behind any bitcasts."""
-        while instruction.opcode == "bitcast":
-            instruction = self.instructions(computation)[instruction.operand_ids[0]]
-        return instruction
+        return behind(self.instructions(computation), instruction, "bitcast")
 
     def readers(self, computation: Message) -> dict[Origin, set[int | None]]:
         """The ids of what reads each array, through any views.
@@ -257,8 +266,7 @@ class Fusion:
 
     @property
     def operands(self) -> list[Message]:
-        found = self.graph.instructions(self.computation)
-        return [found[i] for i in self.instruction.operand_ids]
+        return operands(self.graph.instructions(self.computation), self.instruction)
 
     @property
     def arrays(self) -> list[Message]:
@@ -269,6 +277,13 @@ class Fusion:
     def sources(self) -> set[Origin]:
         """The origins of its operands."""
         return set(map(origin, self.arrays))
+
+    @property
+    def sizes(self) -> dict[Origin, int]:
+        """The bytes of each array that it reads or writes."""
+        written = zip(self.origins, (shape for _, shape in self.results), strict=True)
+        read = ((origin(x), x.shape) for x in self.arrays)
+        return {key: nbytes(shape) for key, shape in (*read, *written)}
 
     @property
     def origins(self) -> list[Origin]:

@@ -4,7 +4,6 @@ On a CPU, XLA makes no fusion with several results, and stores whatever is costl
 an option's price with its Greeks is 25 passes over memory, where one would do.
 """
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -77,11 +76,10 @@ class _Finder:
 
     def _extends(self, run: _Run, part: hlo.Fusion) -> bool:
         parts = [*run.parts, part]
-        arrays = {hlo.origin(x) for fusion in parts for x in fusion.arrays}
         return (
             _points(part) == _points(run.parts[0])
             and sum(len(x.body.instructions) for x in parts) <= _MOST_INSTRUCTIONS
-            and len(arrays.union(*(x.origins for x in parts))) <= spec.MAX_BUFFERS
+            and len({x for fusion in parts for x in fusion.sizes}) <= spec.MAX_BUFFERS
             and buffers.of(self._graph).may_write_at(part, run.parts[0])
         )
 
@@ -122,15 +120,7 @@ def _takes_no_memory(joined: joining.Joined) -> bool:
             return end
         return max((end if i is None else place.get(i, end) for i in readers[x]), default=0)
 
-    operands = {hlo.origin(x): hlo.nbytes(x.shape) for x in joined.fusion.arrays}
-    results = {
-        origin: hlo.nbytes(shape)
-        for part in joined.parts
-        for origin, (_, shape) in zip(part.origins, part.results, strict=True)
-    }
-    lives = [
-        (place.get(x[0], 0), last_read(x), nbytes)
-        for x, nbytes in itertools.chain(operands.items(), results.items())
-    ]
+    sizes = {x: nbytes for part in joined.parts for x, nbytes in part.sizes.items()}
+    lives = [(place.get(x[0], 0), last_read(x), nbytes) for x, nbytes in sizes.items()]
     peak = max(sum(n for born, last, n in lives if born <= t <= last) for t in range(end))
-    return sum(operands.values()) + sum(results[x] for x in joined.origins) <= peak
+    return sum(sizes[x] for x in (*joined.fusion.sources, *joined.origins)) <= peak

@@ -92,10 +92,7 @@ def _neighbours(
     """The pairs, each in order, that both read a large array, or of which the first writes it."""
     touching: dict[tuple[int, hlo.Origin], dict[hlo.Fusion, None]] = collections.defaultdict(dict)
     for fusion in fusions:
-        sizes = {hlo.origin(x): hlo.nbytes(x.shape) for x in fusion.arrays}
-        for origin, (_, shape) in zip(fusion.origins, fusion.results, strict=True):
-            sizes[origin] = hlo.nbytes(shape)
-        for origin, nbytes in sizes.items():
+        for origin, nbytes in fusion.sizes.items():
             if not criteria.too_small(2 * nbytes):
                 touching[fusion.computation.id, origin][fusion] = None
     groups = map(list, touching.values())

@@ -4,6 +4,7 @@ See `ir/barriers.py` and `ir/markers.py` for the patterns. Where XLA has changed
 matched, and its instructions are translated one by one to the same effect.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -28,7 +29,8 @@ class Matcher:
     """`inside` holds the instructions of a fusion's body by id."""
 
     def __init__(self, inside: dict[int, Message]) -> None:
-        self._inside = inside
+        self._operands = functools.partial(hlo.operands, inside)
+        self._behind = functools.partial(hlo.behind, inside)
 
     def __call__(self, instruction: Message) -> Match | None:
         if marked := self._marked(instruction):
@@ -69,7 +71,10 @@ class Matcher:
         program = markers.lookup((probe.exponent_bits, probe.mantissa_bits))
         if program is None or len(links) != len(program.inputs):
             return None
-        if self._uncast(self._operands(probe)[0]).id != self._uncast(result).id:
+        if (
+            self._behind(self._operands(probe)[0], "convert").id
+            != self._behind(result, "convert").id
+        ):
             return None
         sources = [self._linked(link, probe) for link in links]
         pairs = zip(sources, program.inputs, strict=True)
@@ -82,26 +87,15 @@ class Matcher:
         if link.opcode != "compare" or link.comparison_direction != "NE":
             return None
         own, operand = self._operands(link)
-        while own.opcode in ("convert", "compare"):  # JAX casts to bool by comparing with zero
-            own = self._operands(own)[0]
+        own = self._behind(own, "convert", "compare")  # JAX casts to bool by comparing with zero
         return operand if own.id == probe.id else None
 
     def _is_never(self, condition: Message) -> bool:
         if condition.opcode != "compare" or condition.comparison_direction != "LT":
             return False
-        bound = self._operands(condition)[1]
-        while bound.opcode == "broadcast":
-            (bound,) = self._operands(bound)
+        bound = self._behind(self._operands(condition)[1], "broadcast")
         partial = not hlo.compares_totally(condition)
         return partial and bound.opcode == "constant" and bool(hlo.literal(bound) == -np.inf)
-
-    def _uncast(self, instruction: Message) -> Message:
-        while instruction.opcode == "convert":
-            (instruction,) = self._operands(instruction)
-        return instruction
-
-    def _operands(self, instruction: Message) -> list[Message]:
-        return [self._inside[i] for i in instruction.operand_ids]
 
 
 def _is_barrier(rounding: Message) -> bool:

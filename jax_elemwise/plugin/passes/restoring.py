@@ -103,13 +103,11 @@ class _Matcher:
         )
 
     def _orders(self, instruction: Message) -> tuple[list[Message], list[Message]]:
-        operands = [self._inside[i] for i in instruction.operand_ids]
+        operands = hlo.operands(self._inside, instruction)
         return operands, operands[::-1]
 
     def _origin(self, instruction: Message) -> Message:
-        while instruction.opcode in ("convert", "bitcast"):
-            instruction = self._inside[instruction.operand_ids[0]]
-        return instruction
+        return hlo.behind(self._inside, instruction, "convert", "bitcast")
 
 
 def _triton_form(x: Array, dtype: np.dtype) -> Array:

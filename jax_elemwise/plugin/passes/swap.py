@@ -205,7 +205,7 @@ class _Module:
         for j, i in itertools.product(range(len(kernel.results)), operands):
             alike = kernel.operands[i] == kernel.results[j]
             safe = alike and analysis.may_overwrite(fusion, (i, j), kernel.aliases)
-            small = kernel.results[j].size * kernel.results[j].dtype.itemsize < target.spare_bytes
+            small = kernel.results[j].nbytes < target.spare_bytes
             if safe and (small or not analysis.crowds_output(fusion, (i, j))):
                 candidate = dataclasses.replace(kernel, aliases=(*kernel.aliases, (i, j)))
                 with contextlib.suppress(aliasing.UnsafeAliasError):

@@ -52,6 +52,7 @@ class _Translation:
     def __init__(self, fusion: hlo.Fusion, buffers: Sequence[Array]) -> None:
         self._fusion, self._buffers = fusion, buffers
         self._inside = fusion.graph.instructions(fusion.body)
+        self._operands = functools.partial(hlo.operands, self._inside)
         self._values: dict[int, Array] = {}
 
     def results(self) -> list[Array]:
@@ -69,9 +70,6 @@ class _Translation:
             else _stored(self._value(x), hlo.array_type(x.shape))
             for x, chain in zip(outputs, reductions, strict=True)
         ]
-
-    def _operands(self, instruction: Message) -> list[Message]:
-        return [self._inside[i] for i in instruction.operand_ids]
 
     def _needed(self, root: Message) -> list[tuple[Message, patterns.Match | None]]:
         """The instructions behind `root`, in order, without the portable formulas of marked ops."""
