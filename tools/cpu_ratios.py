@@ -1,6 +1,6 @@
 """Times every op on the CPU beside plain JAX, and lists the cases that are over 10% slower.
 
-    python tools/cpu_ratios.py                          # every op, size and dtype: about 40 min
+    python tools/cpu_ratios.py                          # every op, size and dtype: some hours
     python tools/cpu_ratios.py sin gelu --sizes 0 3 6   # these rows, on 1, 10^3 and 10^6 elements
 
 As in the benchmark, whose cases cover only the most used ops, each call waits for its result, and

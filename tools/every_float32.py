@@ -1,6 +1,7 @@
 """Finds the worst error of unary ops over all float32 inputs, on the CPU. The tests take samples.
 
-    python tools/every_float32.py sin gelu_tanh   # these rows: about 10 seconds for each backend
+    python tools/every_float32.py sin gelu_tanh     # these rows: about 20 seconds each
+    python tools/every_float32.py sin --gradient    # its derivative
 
 The op in float64 picks the worst of each run of neighbouring inputs, and the row's own reference
 judges those. So it finds float32's rounding errors, but not a fault that both widths share.
@@ -93,7 +94,7 @@ def main() -> int:
     for row in map(rows.__getitem__, args.ops or rows):
         worst = (worst_slopes if args.gradient else worst_values)(row, args.backends)
         for backend, (error, x) in zip(args.backends, worst, strict=True):
-            print(f"{row.id} on {backend}: {error:.2f} of {row.ulp} ULP, at {x:.9g}", flush=True)
+            print(f"{row.id} on {backend}: {error:.3f} of {row.ulp} ULP, at {x:.9g}", flush=True)
             missed |= error > row.ulp
     return int(missed)
 

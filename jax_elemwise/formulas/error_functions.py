@@ -8,11 +8,11 @@ from jax import Array, lax
 
 from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
-from jax_elemwise.formulas.exponentials import gaussian_times
+from jax_elemwise.formulas.exponentials import gaussian_times, scaled_gaussian_times
 from jax_elemwise.formulas.pairs import reciprocal
 from jax_elemwise.formulas.polynomials import horner, ratio
 from jax_elemwise.formulas.precision import is_low_precision
-from jax_elemwise.formulas.scaled_exponentials import LN2, cutoff, limited
+from jax_elemwise.formulas.scaled_exponentials import DROP, LN2, cutoff, limited
 from jax_elemwise.formulas.significands import bits_of, copysign
 from jax_elemwise.formulas.vector import error_functions as vector
 from jax_elemwise.ir.features import Feature, if_feature, variant
@@ -123,8 +123,8 @@ def _inverse_slope(y: Array, tail: Array, dtype: np.dtype) -> Array:
     if is_low_precision(dtype):
         return slope
     # That error moves the two forms in opposite directions, and cancels in their blend.
-    change = mad(-slope, _erf_slope(y, dtype=dtype), 1) * mad(abs(y), -2 * scaled, 1)
-    return jnp.where(tail > 2.0**-100, mad(slope, change, slope), slope)
+    gap = mad(slope * -DROP, scaled_gaussian_times(_SLOPE_AT_ZERO, y), 1)
+    return jnp.where(slope < np.inf, mad(slope, gap * mad(abs(y), -2 * scaled, 1), slope), slope)
 
 
 @with_derivatives(lambda x, dtype: 2 * erfinv(x, dtype=dtype) * _erfinv_slope(x, dtype=dtype) ** 2)

@@ -98,8 +98,13 @@ def gaussian_times(factor: Array | float, x: Array, dtype: np.dtype, rate: float
     """`factor exp(-rate x²)`, for a rate of 1 or 1/2."""
     if is_low_precision(dtype):
         return approx_exp2(x * x * (-rate * LOG2E)) * factor
+    return scaled_gaussian_times(factor, x, rate) * DROP
+
+
+def scaled_gaussian_times(factor: Array | float, x: Array, rate: float = 1) -> Array:
+    """`HEADROOM` times the same, in full precision."""
     gaussian = exp_of_square(jnp.minimum(abs(x), (cutoff(x) / rate) ** 0.5), -rate)
-    return gaussian.times(jnp.asarray(factor, x.dtype)) * DROP
+    return gaussian.times(jnp.asarray(factor, x.dtype))
 
 
 def exp_of_square(a: Array, rate: float, shift: int = HEADROOM_BITS) -> Exponential:

@@ -16,6 +16,8 @@ from jax_elemwise.formulas.significands import as_float, bits_of, integer_type
 from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import approx_reciprocal, mad
 
+PI = Fraction("3.14159265358979323846264338327950288419716939937510582097")
+
 
 def split_constant(value: Fraction, significant_bits: int) -> tuple[float, float]:
     """`value` as a number with so many bits, and the rest."""

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_elemwise.formulas.pairs import PI
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import is_low_precision, working
 from jax_elemwise.ir import intrinsics
@@ -14,7 +15,6 @@ from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import mad, recast
 
 _TURN = 2**32  # phases are counted in these parts of a turn, so that integers wrap as angles do
-_PI = decimal.Decimal("3.14159265358979323846264338327950288419716939937510")
 
 
 def rates(width: int, dtype: np.dtype) -> list[np.ndarray]:
@@ -25,7 +25,7 @@ def rates(width: int, dtype: np.dtype) -> list[np.ndarray]:
     grid = 2**8 if dtype.itemsize == 4 else 2**22
     rows = []
     with decimal.localcontext(decimal.Context(prec=50)):
-        rate = _TURN / (2 * _PI)
+        rate = decimal.Decimal(_TURN * PI.denominator) / (2 * PI.numerator)
         ratio = decimal.Decimal(10000) ** (decimal.Decimal(-2) / max(width, 1))
         for _ in range(-(-width // 2)):
             rest = rate - round(rate)

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas.derivatives import with_derivatives
+from jax_elemwise.formulas.pairs import PI, split_constant
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import digits
 from jax_elemwise.ir.intrinsics import mad
@@ -33,7 +34,9 @@ def _slope(x: Array, dtype: np.dtype) -> Array:
     r, central, signed = _reduced(x)
     series = [2 * k * c for k, c in enumerate(_SERIES)][1 : _TERMS[dtype.itemsize] + 2]
     rest = 0.5 - abs(r)
-    cosine = math.pi * rest * _near_zero(rest, dtype)
+    high, low = split_constant(PI, digits(x))
+    tail = (low, *(math.pi * c for c in _SERIES[1 : _TERMS[dtype.itemsize]]))
+    cosine = mad(rest, high, rest * horner(rest * rest, tail))
     outer = mad(-_near_zero(r, dtype), r / jnp.where(central, 1, x), cosine) / signed
     return jnp.where(central, r * horner(r * r, series), outer)
 

@@ -44,7 +44,8 @@ def body(
             return
         run(parts[0], block + -first_block)
         # LLVM would merge the ends of like parts, and then select among all their pointers.
-        b.comment(f"blocks from {first_block}")
+        if len(chosen.parts) > 1:
+            b.comment(f"blocks from {first_block}")
 
     def run(part: Part, number: Index) -> None:
         if isinstance(layout := part.layout, Runs):

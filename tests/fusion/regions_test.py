@@ -127,7 +127,7 @@ class InsideTest(fusion_test.FusedTestCase):
         both = je.fuse(lambda given: draws(given) + draws(ps))
         np.testing.assert_array_equal(self.run_on(backend, both, ps), draws(ps) * 2)
 
-    @parameterized.parameters(*QUICK)
+    @parameterized.parameters(QUICK)
     def test_bfloat16_normal_draws_are_those_of_jax(self, backend):
         draw = lambda key: jax.random.normal(key, (9999,), jnp.bfloat16)
         key = jax.random.PRNGKey(1)

@@ -25,7 +25,7 @@ from tests.support.derivatives import (
     wide_ranging,
     widened,
 )
-from tests.support.records import TABLE
+from tests.support.records import EVERY_ROW, TABLE
 from tests.support.records.activations import PARAMETRIC
 
 ROWS = [row for row in (*TABLE, *PARAMETRIC) if any(row.partials)]
@@ -85,6 +85,24 @@ class GradientsTest(parameterized.TestCase):
         function = jax.jit(lambda *xs: (reverse(row.ours, row, xs), row.exact and row.ours(*xs)))
         for got, _ in list(at_both_ends_of_error(lambda: function(*args), backend)):
             self.assert_within_bound(row, args, got, expected, backend)
+
+    @parameterized.parameters(
+        ("erfcinv", 1.09247356e-35),
+        ("ndtri", 2.06305044e-33),
+        ("ndtri", 1.4584018e-38),
+        ("sinc", 4.30786848),
+        ("gelu_tanh", -0.513758481),
+        ("gelu_tanh", -0.523173511),
+    )
+    def test_float32_around_a_point_where_roundings_add_up(self, name, point):
+        (row,) = (x for x in EVERY_ROW if x.id == name)
+        bits = np.float32(point).view(np.int32) + np.arange(-2048, 2048, dtype=np.int32)
+        args = [bits.view(np.float32)]
+        expected = list(expectations(row, args))
+        for backend in ("cpu", "xla"):
+            with self.subTest(backend), operands.backend(backend):
+                got = jax.jit(lambda *xs: reverse(row.ours, row, xs))(*args)
+                self.assert_within_bound(row, args, got, expected, backend)
 
     def assert_within_bound(self, row, args, gradients, expected, backend):
         found = errors(row, args, gradients, expected, backend)

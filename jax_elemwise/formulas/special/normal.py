@@ -10,11 +10,11 @@ from jax import Array, lax
 
 from jax_elemwise.formulas.derivatives import decaying, with_derivatives
 from jax_elemwise.formulas.error_functions import scaled_inverse
-from jax_elemwise.formulas.exponentials import exp_of_square, gaussian_times
+from jax_elemwise.formulas.exponentials import exp_of_square, gaussian_times, scaled_gaussian_times
 from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner, ratio, rough_quotient
-from jax_elemwise.formulas.precision import digits
-from jax_elemwise.formulas.scaled_exponentials import limited
+from jax_elemwise.formulas.precision import digits, is_low_precision
+from jax_elemwise.formulas.scaled_exponentials import HEADROOM, limited
 from jax_elemwise.formulas.special import fits
 from jax_elemwise.ir.intrinsics import mad
 
@@ -136,9 +136,13 @@ def _ndtri_slope(p: Array, dtype: np.dtype) -> Array:
     """
     a, tail = abs(ndtri(p, dtype=dtype)), jnp.minimum(p, 1 - p)
     hazard = _inverse_erfcx(a, 1 / _ROOT_TWO, times=_ROOT_TWO / _ROOT_PI)
-    gap = mad(-hazard, tail, _density(a, dtype=dtype))
-    density = mad(hazard, tail, gap * (1 - rough_quotient(a, hazard)))
-    return 1 / jnp.where(tail == 0, np.inf, density)
+    if is_low_precision(dtype):
+        scale, direct = 1.0, _density(a, dtype=dtype)
+    else:  # unscaled, the gap between the forms would underflow in the far tail
+        scale, direct = HEADROOM, scaled_gaussian_times(_DENSITY_AT_ZERO, a, 0.5)
+        tail = tail * scale
+    density = mad(hazard, tail, mad(-hazard, tail, direct) * (1 - rough_quotient(a, hazard)))
+    return scale / jnp.where(tail == 0, np.inf, density)
 
 
 @with_derivatives(_ndtri_slope)

@@ -139,7 +139,9 @@ def single_gelu_tanh_slope(x: Array) -> Array:
     unit, (high, low) = split_constant(exact, 24)[0], split_constant(GELU_LINEAR * exact, 20)
     v = mad(a, a, high)
     v_low = mad(a, a, high - v) + mad(v, float(Fraction(unit) / exact - 1), low)
-    above = mad(significand, mad(-a, v, unit), significand * mad(-a, v_low, e * unit))
-    divisor = mad(mad(e, e, e + e), unit * 2.0**shift, unit * 2.0**shift)
+    rest = mad(significand * e, unit, -a * v_low * significand)
+    above = mad(significand, mad(-a, v, unit), rest)
+    one = unit * 2.0**shift
+    divisor = mad(mad(e, one, 2 * one), e, one)
     slope = above / divisor * scale
     return select(x > 0, 1 - slope, slope)

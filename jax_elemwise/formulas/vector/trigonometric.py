@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas.pairs import split_constant, two_sum
+from jax_elemwise.formulas.pairs import PI, split_constant, two_sum
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import digits, rounder
 from jax_elemwise.formulas.significands import as_float, bits_of, copysign, flipped, sign_bit
@@ -23,7 +23,6 @@ from jax_elemwise.formulas.vector.words import (
 )
 from jax_elemwise.ir.intrinsics import LIBM, mad, rare
 
-_PI = Fraction("3.14159265358979323846264338327950288419716939937510582097")
 Sum = tuple[Array, Array]
 
 
@@ -37,9 +36,9 @@ def _parts(value: Fraction, *widths: int) -> list[float]:
     return parts
 
 
-_SINGLE_PI, _SINGLE_REACH = _parts(_PI, 24, 24, 24), 2.0**17
+_SINGLE_PI, _SINGLE_REACH = _parts(PI, 24, 24, 24), 2.0**17
 # The second part's product with a count under 2^24 is exact.
-_DOUBLE_HALF_PI, _DOUBLE_REACH = _parts(_PI / 2, 53, 29, 53), 2.0**24
+_DOUBLE_HALF_PI, _DOUBLE_REACH = _parts(PI / 2, 53, 29, 53), 2.0**24
 
 
 def _or_libm(name: str, x: Array, reach: float, hot: Array) -> Array:
@@ -115,7 +114,7 @@ def _single_tan(x: Array) -> Array:
     """In float64, which costs less than carrying the rounding errors of float32."""
     r = lax.convert_element_type(x, np.float64)
     total = mad(r, 2 / math.pi, rounder(r.dtype))
-    for part in _parts(_PI / 2, 53, 53):
+    for part in _parts(PI / 2, 53, 53):
         r = mad(total - rounder(r.dtype), -part, r)
     sine, cosine = r * horner(r * r, (1, *fits.SIN[4])), horner(r * r, (1, -0.5, *fits.COS[4]))
     odd = shift_left(bits_of(total), 63) < 0
@@ -124,7 +123,7 @@ def _single_tan(x: Array) -> Array:
 
 def _plus_eighth_turns(count: Array, head: Array, tail: Array) -> Array:
     """count π/4 + head + tail, rounded about once, for a count from 0 to 4."""
-    high, low = split_constant(_PI / 4, digits(head) - 2)
+    high, low = split_constant(PI / 4, digits(head) - 2)
     total = mad(count, high, head)
     return total + ((mad(count, high, -total) + head) + mad(count, low, tail))
 
@@ -160,7 +159,7 @@ def _arctangent(a: Array, b: Array, count: Array) -> Array:
     """|count π/4 + arctan(a / b)| for 0 <= a <= b."""
     if a.dtype.itemsize == 4:
         t = a / b
-        high, low = split_constant(_PI / 4, 24)  # the count is a power of two
+        high, low = split_constant(PI / 4, 24)  # the count is a power of two
         tail = mad(t * (t * t), horner(t * t, fits.ATAN[4]), count * low)
         return abs(mad(count, high, t + tail))
     # Past 1/2 it is π/4 + arctan((a - b) / (a + b)), whose numerator is exact.
