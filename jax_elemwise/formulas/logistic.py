@@ -46,8 +46,8 @@ from jax_elemwise.ir.intrinsics import approx_exp2, approx_reciprocal, mad, rare
 
 
 def positive_part(x: Array) -> Array:
-    """max(x, -0), to which adding a negative term gives a zero the sign of x."""
-    return lax.max(x, np.float32(-0.0)) if bits(x) == 32 else jnp.where(x < 0, -0.0, x)
+    """A GPU's float64 maximum takes more instructions than a selection."""
+    return vector.positive_part(x) if bits(x) == 32 else jnp.where(x < 0, -0.0, x)
 
 
 def _sigmoid(x: Array, low: Array | None, dtype: np.dtype) -> Array:

@@ -21,7 +21,7 @@ GELU_CUBIC = GELU_LINEAR * Fraction("0.044715")
 _SATURATED = 40
 
 
-def _positive_part(x: Array) -> Array:
+def positive_part(x: Array) -> Array:
     """max(x, -0), to which adding a negative term gives a zero the sign of x."""
     return at_least(x, -0.0)
 
@@ -80,7 +80,7 @@ def _plus_log1p(base: Array, e: Array, size: int) -> Array:
 
 def softplus(x: Array, size: int) -> Array:
     significand, scale = exp_parts(at_most(abs(x), bias(x) * LN2), size, rate=-1)
-    return _plus_log1p(_positive_part(x), significand * scale, size)
+    return _plus_log1p(positive_part(x), significand * scale, size)
 
 
 def logaddexp(a: Array, b: Array, size: int) -> Array:
@@ -101,14 +101,14 @@ def gelu(x: Array, size: int) -> Array:
         a = at_most(abs(x), 13.0)  # there 2^n is the first power to be zero
         exponent = horner(a, (-1, *activation_fits.LOG2_NORMAL_TAIL[16]))
         significand, scale = exp_parts(exponent, size, rate=EXACT_LN2)
-        return mad(-(a * significand), scale, _positive_part(x))
+        return mad(-(a * significand), scale, positive_part(x))
     a = at_most(abs(x), math.sqrt(2 * (bias(x) - 1) * LN2))
     r, half_scale = reduced(a, size, rate=Fraction(-1, 2), shift=-1, times=a)
     fraction = r * horner(r, exp_terms(size, rate=Fraction(-1, 2))[1:])
     above, below = (horner(a, terms) for terms in fits.MILLS[size])
     lead = a * below
     tail = mad(lead, fraction, lead) / (below + mad(a, above, lead))
-    return mad(-tail, half_scale, _positive_part(x))
+    return mad(-tail, half_scale, positive_part(x))
 
 
 def gelu_tanh(x: Array, size: int) -> Array:
