@@ -127,14 +127,16 @@ class InsideTest(fusion_test.FusedTestCase):
         both = je.fuse(lambda given: draws(given) + draws(ps))
         np.testing.assert_array_equal(self.run_on(backend, both, ps), draws(ps) * 2)
 
-    @parameterized.parameters(QUICK)
-    def test_bfloat16_normal_draws_are_those_of_jax(self, backend):
-        draw = lambda key: jax.random.normal(key, (9999,), jnp.bfloat16)
+    @parameterized.product(backend=QUICK, dtype=(jnp.bfloat16, jnp.float32))
+    def test_normal_draws_are_those_of_jax(self, backend, dtype):
+        draw = lambda key: jax.random.normal(key, (9999,), dtype)
         key = jax.random.PRNGKey(1)
-        np.testing.assert_array_equal(self.run_on(backend, je.fuse(draw), key), draw(key))
+        # In the tails, XLA's own inverse error function is that far from the exact one.
+        tolerance = 1e-5 if dtype == jnp.float32 else 0
+        self.assert_close(self.run_on(backend, je.fuse(draw), key), draw(key), tolerance)
 
     @parameterized.product(backend=QUICK, dtype=(np.float16, np.float32, np.float64))
-    def test_other_normal_draws_are_the_quantiles_of_jax_s_uniform_ones(self, backend, dtype):
+    def test_normal_draws_are_the_quantiles_of_jax_s_uniform_ones(self, backend, dtype):
         """JAX's own last digits depend on its release and on the platform."""
         draw = lambda key: jax.random.normal(key, (999,), dtype)
         key, lowest = jax.random.PRNGKey(1), np.nextafter(dtype(-1), dtype(0))
