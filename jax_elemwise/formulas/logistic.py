@@ -46,7 +46,7 @@ from jax_elemwise.ir.intrinsics import approx_exp2, approx_reciprocal, mad, rare
 
 
 def positive_part(x: Array) -> Array:
-    """A GPU's float64 maximum takes more instructions than a selection."""
+    """`vector.positive_part`, but as a selection in float64, which takes a GPU less."""
     return vector.positive_part(x) if bits(x) == 32 else jnp.where(x < 0, -0.0, x)
 
 

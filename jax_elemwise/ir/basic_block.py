@@ -200,8 +200,8 @@ def part(
 ) -> tuple[BasicBlock, tuple[Var, ...]]:
     """The sub-block that computes `outputs` from `known` values, and which of those it takes."""
     insts = needed(code.instructions, outputs, set(known))
-    missing = {*outputs, *(x for inst in insts for x in inst.operands)}
-    read = tuple(x for x in known if x in missing)
+    used = {*outputs, *(x for inst in insts for x in inst.operands)}
+    read = tuple(x for x in known if x in used)
     inputs = tuple(Var(x.dtype, i) for i, x in enumerate(read))
     builder = _Builder(len(inputs))
     cut = BasicBlock(read, insts, tuple(outputs))

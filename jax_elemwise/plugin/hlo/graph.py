@@ -278,7 +278,7 @@ class Fusion:
         """The origins of its operands."""
         return set(map(origin, self.arrays))
 
-    @property
+    @functools.cached_property
     def sizes(self) -> dict[Origin, int]:
         """The bytes of each array that it reads or writes."""
         written = zip(self.origins, (shape for _, shape in self.results), strict=True)
