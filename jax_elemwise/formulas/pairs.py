@@ -80,16 +80,20 @@ def square_plus(x: Array, constant: Fraction) -> Pair:
     return Pair(rounded, leading(rounded), product_minus(x, x, leading(rounded) - high) + low)
 
 
-def two_sum(larger: Array, smaller: Array) -> tuple[Array, Array]:
-    """The rounded sum and its exact error. `larger` may also be zero."""
+def _sum_error(total: Array, larger: Array, smaller: Array) -> Array:
+    return (larger - total) + smaller
+
+
+def fast_two_sum(larger: Array, smaller: Array) -> tuple[Array, Array]:
+    """The rounded sum and its exact error (Dekker). `larger` may also be zero."""
     total = larger + smaller
-    return total, (larger - total) + smaller
+    return total, _sum_error(total, larger, smaller)
 
 
 def sum_pair(a: Array, b: Array) -> tuple[Array, Array]:
     """a + b rounded, and the rounding error, which is zero where the sum is not finite."""
     total, ordered = a + b, abs(a) >= abs(b)
-    error = (jnp.where(ordered, a, b) - total) + jnp.where(ordered, b, a)
+    error = _sum_error(total, jnp.where(ordered, a, b), jnp.where(ordered, b, a))
     return total, jnp.where(jnp.isfinite(total), error, 0)
 
 

@@ -10,7 +10,7 @@ import math
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas.pairs import two_sum
+from jax_elemwise.formulas.pairs import fast_two_sum
 from jax_elemwise.formulas.vector import fits
 from jax_elemwise.formulas.vector.words import select, shift_left, shift_right
 from jax_elemwise.ir.intrinsics import high_product, mad
@@ -35,8 +35,8 @@ def reduced(a: Array) -> tuple[Array, Array, Array]:
         signed(lower & (2**41 - 1)),
     )
     f1, f2, f3 = (p.astype(a.dtype) * 2.0**-k for p, k in zip(pieces, (42, 85, 126), strict=True))
-    partial, error = two_sum(f1, f2)
-    f, f_low = two_sum(partial, error + f3)
+    partial, error = fast_two_sum(f1, f2)
+    f, f_low = fast_two_sum(partial, error + f3)
     r = f * (math.pi / 2)
     r_low = mad(f_low, math.pi / 2, mad(f, _HALF_PI_LOW, mad(f, math.pi / 2, -r)))
     return signed(shift_right(upper + 2**61, 62)), mad(a, 0, r), r_low  # infinity gives NaN

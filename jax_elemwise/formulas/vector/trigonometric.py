@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas.pairs import PI, split_constant, two_sum
+from jax_elemwise.formulas.pairs import PI, fast_two_sum, split_constant
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import digits, rounder
 from jax_elemwise.formulas.significands import as_float, bits_of, copysign, flipped, sign_bit
@@ -101,7 +101,7 @@ def tan(x: Array) -> Array:
         return _or_libm("tan", x, _DOUBLE_REACH, _single_tan(x))
     n, sine, cosine = _quadrant(abs(x))
     sign = shift_left(n, 63)
-    pairs = list(zip(two_sum(*sine), two_sum(*cosine)))
+    pairs = list(zip(fast_two_sum(*sine), fast_two_sum(*cosine)))
     above, above_low = (select(sign < 0, c, s) for s, c in pairs)
     below, below_low = (select(sign < 0, s, c) for s, c in pairs)
     inverse = 1 / below
@@ -165,7 +165,7 @@ def _arctangent(a: Array, b: Array, count: Array) -> Array:
     # Past 1/2 it is π/4 + arctan((a - b) / (a + b)), whose numerator is exact.
     far = a + a > b
     above, addend = a - select(far, b, 0), select(far, a, 0)
-    below, below_low = two_sum(b, addend)
+    below, below_low = fast_two_sum(b, addend)
     t = above / below
     t_low = mad(-t, below_low, mad(-t, below, above)) * _rough_reciprocal(below)
     z = t * t
