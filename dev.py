@@ -63,16 +63,16 @@ def interpreters() -> Iterator[str]:
     yield from map(str, sorted(pathlib.Path(pyenv).expanduser().glob("versions/3.1*/bin/python")))
 
 
-def find_python(oldest: tuple[int, int]) -> str | None:
+def find_python(oldest: tuple[int, int], candidates: list[str]) -> str | None:
     probe = f"import ensurepip, sys; print(sys.executable * (sys.version_info >= {oldest}))"
-    return next(filter(None, (output_of(name, "-c", probe) for name in interpreters())), None)
+    return next(filter(None, (output_of(name, "-c", probe) for name in candidates)), None)
 
 
-def choose_jax(wanted: str | None) -> tuple[str, str]:
-    """A JAX version, and an interpreter that can run it."""
+def choose_jax(wanted: str | None, candidates: list[str]) -> tuple[str, str]:
+    """A JAX version, and the first of the interpreters that can run it."""
     versions = [wanted] if wanted else list(OLDEST_PYTHON)
     for version in versions:
-        if python := find_python(OLDEST_PYTHON[version]):
+        if python := find_python(OLDEST_PYTHON[version], candidates):
             return version, python
     major, minor = min(OLDEST_PYTHON[version] for version in versions)
     sys.exit(f"Found no Python {major}.{minor} or later with the venv module on PATH or in pyenv.")
@@ -211,7 +211,7 @@ def main() -> None:
         if missing := missing_packages([] if options.command == "python" else extras):
             print(f"{python} lacks {', '.join(missing)}: what needs them will fail.", flush=True)
     else:
-        version, base_python = choose_jax(options.jax)
+        version, base_python = choose_jax(options.jax, list(interpreters()))
         # `simulate` brings the CUDA 13 plugin, which cannot stand beside that for CUDA 12.
         platform = {"cuda12": ["cuda12"], "cuda13": ["cuda13", "simulate"], None: ["simulate"]}
         extras = extras if version in CPU_ONLY else platform[cuda] + extras

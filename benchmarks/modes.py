@@ -21,24 +21,33 @@ from jax_elemwise.diagnostics import measuring
 from jax_elemwise.diagnostics.operands import Operand
 
 Figures = dict[str, float]
+# Called as `timing.kernel_microseconds` is.
+Stopwatch = Callable[..., float]
 
 _SIMULATED_ELEMENTS = 20_000
 # Few enough that the arithmetic is lost in the dispatch, even on a CPU.
-_HOST_ELEMENTS = 8
+HOST_ELEMENTS = 8
 
 
-def gpu(case: Case, backend: backends.Backend = "pallas") -> Figures:
+def gpu(
+    case: Case,
+    backend: backends.Backend = "pallas",
+    stopwatch: Stopwatch = timing.kernel_microseconds,
+    with_pytorch: bool = True,
+) -> Figures:
     """Kernel microseconds of ours, the peers and a copy, with errors and temporary memory."""
     host = case.draw()
-    figures = _time_jax(case, host, backend)
-    if pytorch.device():
-        figures |= _time_pytorch(case, host)
+    figures = _time_jax(case, host, backend, stopwatch)
+    if with_pytorch and pytorch.device():
+        figures |= _time_pytorch(case, host, stopwatch)
     read = case.bytes_moved - case.bytes_written
     streams = min(8, round(read / case.bytes_written))
-    return figures | {"copy": _copy_microseconds(case.bytes_moved, streams, backend)}
+    return figures | {"copy": _copy_microseconds(case.bytes_moved, streams, backend, stopwatch)}
 
 
-def _time_jax(case: Case, host: list[np.ndarray], backend: backends.Backend) -> Figures:
+def _time_jax(
+    case: Case, host: list[np.ndarray], backend: backends.Backend, stopwatch: Stopwatch
+) -> Figures:
     with case.precision():
         sets = [list(map(jnp.array, host)) for _ in range(timing.rotation(case.bytes_moved))]
         with je.backend(backend):
@@ -48,12 +57,12 @@ def _time_jax(case: Case, host: list[np.ndarray], backend: backends.Backend) -> 
             "error": case.check(ours(*sets[0]), sets[0]),
             "xla error": case.error(xla(*sets[0]), sets[0]),
             "temporary bytes": temporary_bytes(ours),
-            "ours": timing.kernel_microseconds(ours, sets),
-            "xla": timing.kernel_microseconds(xla, sets),
+            "ours": stopwatch(ours, sets),
+            "xla": stopwatch(xla, sets),
         }
 
 
-def _time_pytorch(case: Case, host: list[np.ndarray]) -> Figures:
+def _time_pytorch(case: Case, host: list[np.ndarray], stopwatch: Stopwatch) -> Figures:
     figures = {}
     sets = [list(map(pytorch.tensor, host)) for _ in range(timing.rotation(case.bytes_moved))]
     for column in ("compile", "torch"):
@@ -65,12 +74,14 @@ def _time_pytorch(case: Case, host: list[np.ndarray]) -> Figures:
             warnings.warn(f"{case.id} has no {column!r} column: {error}", stacklevel=1)
             continue
         figures[f"{column} error"] = case.error(results, host)
-        figures[column] = timing.kernel_microseconds(function, sets, pytorch.wait)
+        figures[column] = stopwatch(function, sets, pytorch.wait)
     return figures
 
 
 @functools.cache
-def _copy_microseconds(bytes_moved: int, streams: int, backend: backends.Backend) -> float:
+def _copy_microseconds(
+    bytes_moved: int, streams: int, backend: backends.Backend, stopwatch: Stopwatch
+) -> float:
     """The faster of our kernel and XLA's at combining `streams` arrays into one.
 
     Reads are cheaper than writes, so the copy keeps the case's ratio of the two. It is a kernel
@@ -84,7 +95,7 @@ def _copy_microseconds(bytes_moved: int, streams: int, backend: backends.Backend
 
     operands = (Operand((words,), "uint32"),) * streams
     copy = Case("copy", "xor", je.fuse(combine), combine, operands)
-    figures = _time_jax(copy, copy.draw(), backend)
+    figures = _time_jax(copy, copy.draw(), backend, stopwatch)
     return min(figures["ours"], figures["xla"]) * bytes_moved / copy.bytes_moved
 
 
@@ -121,7 +132,7 @@ def static(case: Case, target: str = "h100") -> Figures:
 
 def host(case: Case) -> Figures:
     """Microseconds per eager call on tiny arrays, and seconds for the first call."""
-    small, stock = case.reduced(_HOST_ELEMENTS), case.stock
+    small, stock = case.reduced(HOST_ELEMENTS), case.stock
     on_cpu = jax.default_backend() == "cpu"
     if not hasattr(jnp, case.name) and not isinstance(stock, jax.stages.Wrapped):
         # Several of `jax.nn`'s functions dispatch op by op, and would be too easy a peer.

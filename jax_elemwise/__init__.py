@@ -85,6 +85,6 @@ else:
 # Lowering registers the pass, which lies above it.
 _passes.connect(_entry.transform)
 if _imported_buffers.has_cuda_plugin():
-    _imported_buffers.align_from_now_on()
+    _imported_buffers.align("gpu")
 
 __version__ = "0.1.0"

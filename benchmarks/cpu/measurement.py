@@ -28,6 +28,9 @@ COLUMNS = (*IN_JAX, *workers.MODULES, "copy")
 # Few enough that a call's time is all overhead.
 _TINY = 16
 
+# Gives the seconds of a call that it runs in this process.
+Turn = Callable[[Callable[[], Any]], float]
+
 
 @dataclasses.dataclass(frozen=True)
 class _Entrant:
@@ -48,10 +51,11 @@ class Session:
         peers: pathlib.Path = workers.ENVIRONMENT,
         malloc: str = "default",
         rounds: int = 5,
+        turn: Turn = clock.turn,
     ) -> None:
         self.columns = [column for column in COLUMNS if column in columns]
         self.versions: dict[str, str] = {}
-        self._rounds = rounds
+        self._rounds, self._turn = rounds, turn
         self._workers: dict[str, workers.Worker] = {}
         # The column with the fastest copy, by the copy's id.
         self._copiers: dict[str, str] = {}
@@ -88,7 +92,8 @@ class Session:
             figures |= entrant.figures
         if case.group == "sweep" and {"eager", "xla"} <= entrants.keys():
             # On small arrays the dispatch decides, so an eager call is set against JAX's own.
-            entrants["xla eager"] = _in_jax("xla eager", case, list(map(jnp.array, arrays)))
+            operands = list(map(jnp.array, arrays))
+            entrants["xla eager"] = _in_jax("xla eager", case, operands, self._turn)
         if case.group == "cache":
             tiny = case.reduced(_TINY)
             overheads = self._enter(tiny, tiny.draw(), list(entrants), "call")
@@ -128,7 +133,7 @@ class Session:
                 # These would be traced on every eager call.
                 traced = case.group in ("gradient", "quantized") or case.name.endswith(BOTH_PASSES)
                 if column != "eager" or not traced:
-                    found[column] = _in_jax(column, case, operands)
+                    found[column] = _in_jax(column, case, operands, self._turn)
                 continue
             ask, slot = self._workers[workers.MODULES[column]].ask, f"{column} {role}"
             try:
@@ -152,7 +157,7 @@ def typical_times(rounds: Sequence[Sequence[float]]) -> list[float]:
     return list(map(float, np.median(rounds / pace, axis=0) * pace.min()))
 
 
-def _in_jax(column: str, case: Case, operands: list[jax.Array]) -> _Entrant:
+def _in_jax(column: str, case: Case, operands: list[jax.Array], turn: Turn) -> _Entrant:
     plain = column.startswith("xla")
     stages = [case.bind(case.stock if plain else case.ours)]
     if case.consumer:
@@ -171,7 +176,7 @@ def _in_jax(column: str, case: Case, operands: list[jax.Array]) -> _Entrant:
     def run() -> Any:
         return wait(function(*operands))
 
-    return _Entrant(functools.partial(clock.turn, run), run, figures)
+    return _Entrant(functools.partial(turn, run), run, figures)
 
 
 def _jitted(function: Callable[..., Any]) -> Any:

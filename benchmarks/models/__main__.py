@@ -41,16 +41,23 @@ def misses(name: str, results: Results, on_cpu: bool = False) -> Iterator[str]:
             yield f"{name}, {variant}: {found:.2f} times stock's speed, short of {wanted:.2f}"
 
 
+def compile_misses(name: str, compiles: Mapping[str, compile_time.Compile]) -> Iterator[str]:
+    growth = max(x.seconds for x in compiles.values()) / compiles["stock"].seconds
+    if growth > compile_time.MOST_GROWTH:
+        yield f"{name}: {growth:.2f} times stock's time to compile"
+
+
 def compile_times(names: Sequence[str], target: str, small: bool) -> Iterator[str]:
     """Prints a row for each model, and yields the misses."""
-    print(f"Seconds to compile {compile_time.LAYERS} layers, and their ratio to stock's.")
+    print(f"Seconds to compile {compile_time.LAYERS} layers (over stock's; kernels of ours).")
     for name in names:
-        seconds = compile_time.measure(name, target=target, small=small, repeats=1 if small else 3)
-        ratios = {variant: x / seconds["stock"] for variant, x in seconds.items()}
-        cells = (f"{variant} {seconds[variant]:5.1f} ({x:.2f})" for variant, x in ratios.items())
+        compiles = compile_time.measure(name, target=target, small=small, repeats=1 if small else 3)
+        cells = (
+            f"{variant} {seconds:5.1f} ({seconds / compiles['stock'].seconds:.2f}; {kernels})"
+            for variant, (seconds, kernels) in compiles.items()
+        )
         print(f"{name:19}", *cells, sep="  ", flush=True)
-        if max(ratios.values()) > compile_time.MOST_GROWTH and not small:
-            yield f"{name}: {max(ratios.values()):.2f} times stock's time to compile"
+        yield from () if small else compile_misses(name, compiles)
 
 
 def cpu_times(names: Sequence[str], small: bool) -> Iterator[str]:
@@ -86,9 +93,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     measuring.select_platform()
     if args.cpu:
-        return _report(list(cpu_times(args.names or known, args.small)))
+        return report(list(cpu_times(args.names or known, args.small)))
     if args.compile_time:
-        return _report(list(compile_times(args.names or NAMES, args.target, args.small)))
+        return report(list(compile_times(args.names or NAMES, args.target, args.small)))
     timed = jax.default_backend() == "gpu"
     if timed:
         print(
@@ -108,10 +115,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(*rows(name, results), sep="\n", flush=True)
         if timed and not args.small:
             missed += misses(name, results)
-    return _report(missed)
+    return report(missed)
 
 
-def _report(missed: Sequence[str]) -> int:
+def report(missed: Sequence[str]) -> int:
     for line in missed:
         print("Missed:", line)
     return 1 if missed else 0

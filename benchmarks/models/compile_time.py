@@ -5,8 +5,7 @@ import dataclasses
 import multiprocessing
 import time
 from concurrent import futures
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
 import jax
 
@@ -14,21 +13,26 @@ from benchmarks.models import measurement, networks
 from jax_elemwise import offline
 from jax_elemwise.core import targets
 from jax_elemwise.diagnostics import measuring
-from jax_elemwise.offline import toolchain
-from jax_elemwise.pallas.target import Gpu
-from jax_elemwise.plugin.passes import swap
+from jax_elemwise.offline import mosaic_calls
 
 LAYERS = 24
 MOST_GROWTH = 1.2
 
 
-def measure(name: str, *, target: str, small: bool, repeats: int = 3) -> dict[str, float]:
-    """Each variant's least wall-clock seconds from tracing to an executable."""
+class Compile(NamedTuple):
+    """Wall-clock seconds from tracing to an executable, and how many kernels of ours that calls."""
+
+    seconds: float
+    kernels: int
+
+
+def measure(name: str, *, target: str, small: bool, repeats: int = 3) -> dict[str, Compile]:
+    """Each variant's fastest compile."""
     spawn = multiprocessing.get_context("spawn")
     with futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
         runs = [
             {
-                v: pool.submit(_seconds, name, v, target, small).result()
+                v: pool.submit(_compile, name, v, target, small).result()
                 for v in measurement.VARIANTS
             }
             for _ in range(repeats)
@@ -36,7 +40,7 @@ def measure(name: str, *, target: str, small: bool, repeats: int = 3) -> dict[st
     return {variant: min(run[variant] for run in runs) for variant in measurement.VARIANTS}
 
 
-def _seconds(name: str, variant: str, target: str, small: bool) -> float:
+def _compile(name: str, variant: str, target: str, small: bool) -> Compile:
     measuring.select_platform()
     jax.config.update("jax_enable_compilation_cache", False)
     family, kind = name.split("-")
@@ -47,13 +51,13 @@ def _seconds(name: str, variant: str, target: str, small: bool) -> float:
     with contextlib.ExitStack() as stack:
         if jax.default_backend() != "gpu":
             # An offline build keeps Mosaic in a second process, whose start no user waits for.
-            (device,), capability = offline.devices(target), toolchain.capability(target)
-            stack.enter_context(mock.patch.object(swap, "_device", lambda: device))
-            stack.enter_context(mock.patch.object(targets, "for_pass", lambda *_: Gpu(capability)))
+            (device,) = offline.devices(target)
+            stack.enter_context(targets.as_present(device))
             place = jax.sharding.make_single_device_sharding(device)
             arguments = jax.tree.map(lambda x: x.update(sharding=place), arguments)
             options["xla_gpu_autotune_level"] = 0
         step, donated = model.step(kind, stack.enter_context(measurement.using(variant)))
         start = time.perf_counter()
-        jax.jit(step, donate_argnums=donated).lower(*arguments).compile(options)
-        return time.perf_counter() - start
+        compiled = jax.jit(step, donate_argnums=donated).lower(*arguments).compile(options)
+        seconds = time.perf_counter() - start
+    return Compile(seconds, (compiled.as_text() or "").count(f'"{mosaic_calls.TARGET}"'))

@@ -329,11 +329,13 @@ def intercept_compiles(around: Callable[[Any], Any], salt: Callable[[], str | No
     )
 
 
-def intercept_imports(adjust: Callable[[jax.Array, bool], jax.Array]) -> None:
+def intercept_imports(adjust: Callable[[jax.Array, bool], jax.Array]) -> contextlib.ExitStack:
     """Passes each array that JAX takes over from another library through `adjust(x, may_copy)`.
 
     `from_dlpack` and `asarray` have no public hook, and callers may have copied their names.
+    Closing the result ends it.
     """
+    undo = contextlib.ExitStack()
 
     def intercept(name: str) -> None:
         if jaxlib := _private("jaxlib._jax", name, loss="imported arrays are not realigned"):
@@ -344,9 +346,11 @@ def intercept_imports(adjust: Callable[[jax.Array, bool], jax.Array]) -> None:
                 return adjust(original(*args, **kwargs), copy is not False)
 
             setattr(jaxlib, name, imported)
+            undo.callback(setattr, jaxlib, name, original)
 
     intercept("dlpack_managed_tensor_to_buffer")
     intercept("cuda_array_interface_to_buffer")
+    return undo
 
 
 # `install` replaces the functions in `jax.nn` with ours, which are defined in terms of JAX's.

@@ -22,6 +22,7 @@ from jax_elemwise.pallas.target import Capability, Gpu
 
 # Global, because XLA runs the pass on threads of its own.
 _substitutes: list[Callable[[Target], Target]] = [lambda target: target]
+_described_as_present: list[Any] = []
 
 
 @contextlib.contextmanager
@@ -72,13 +73,34 @@ def _try_compile(kernel: spec.Kernel, target: _PresentGpu) -> None:
     compat.outside_any_trace(compile_)
 
 
-def _present_gpus(client: Any) -> list[Any]:
-    """The client's GPUs if they are this process's own, and not merely described."""
+@contextlib.contextmanager
+def as_present(device: Any) -> Iterator[None]:
+    """Treats a described GPU as this process's own, so that a compile goes as it would with one.
+
+    Mosaic then compiles in this process, which it ties to that GPU's generation.
+    """
+    _described_as_present.append(device)
     try:
-        is_own = client is not None and client is clients.get_backend("cuda")
+        yield
+    finally:
+        _described_as_present.remove(device)
+
+
+def _own_gpus() -> list[Any]:
+    try:
+        return _described_as_present or clients.get_backend("cuda").local_devices()
     except RuntimeError:
         return []
-    return client.local_devices() if is_own else []
+
+
+def _present_gpus(client: Any) -> list[Any]:
+    """The client's GPUs if they are this process's own, and not merely described."""
+    return [] if client is None else [x for x in _own_gpus() if x.client is client]
+
+
+def trial_device(target: Target) -> Any:
+    """The GPU to try a kernel's compile for. An offline build has none, and a CPU needs none."""
+    return _own_gpus()[0] if isinstance(target, Gpu) and not compat.forced_architecture() else None
 
 
 def for_lowering(ctx: mlir.LoweringRuleContext, backend: Backend) -> Target | str:

@@ -108,6 +108,11 @@ _loaded: list[_Loaded] = []
 _libraries: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
 
 
+def resident() -> tuple[int, int]:
+    """How many calls of compiled programs, and how many routines, this process holds in memory."""
+    return len(_loaded), len(_libraries)
+
+
 def _load(address: int) -> int | None:
     """Runs once for each call in an executable, when XLA has compiled or read that."""
     frame = ffi.CallFrame.from_address(address)

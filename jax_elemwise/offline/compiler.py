@@ -55,7 +55,9 @@ def _portable_config(backend_config: str) -> dict[str, Any]:
         return dict(config, module=module.operation.get_asm(enable_debug_info=False))
 
 
-class _Worker:
+class Worker:
+    """A process that compiles one request after another, and ends when its parent does."""
+
     def __init__(self) -> None:
         self.owner = os.getpid()
         self.served = 0
@@ -124,7 +126,7 @@ def _environment() -> dict[str, str]:
 
 _lock = threading.Lock()
 # Each target has its own, because Mosaic serves only one GPU generation in a process.
-_workers: dict[str, _Worker] = {}
+_workers: dict[str, Worker] = {}
 
 
 def _compile(request: str, target: str) -> str:
@@ -132,7 +134,7 @@ def _compile(request: str, target: str) -> str:
         if target in _workers and not _workers[target].usable():
             _workers.pop(target).stop()
         if target not in _workers:
-            _workers[target] = _Worker()
+            _workers[target] = Worker()
         return _workers[target].compile(request)
 
 

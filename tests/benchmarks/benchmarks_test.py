@@ -25,7 +25,7 @@ from benchmarks import catalogue, chart, modes, page, report, results, runner, t
 from benchmarks.case import Case, WrongResult
 from benchmarks.peers import pytorch
 from jax_elemwise.diagnostics.operands import Operand
-from tests.support import harness
+from tests.support import harness, stand_ins
 from tests.support.paths import DATA
 
 CASES = {case.id: case for case in catalogue.cases()}
@@ -114,11 +114,6 @@ class TimingTest(absltest.TestCase):
 
 
 class ModesTest(parameterized.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.enter_context(mock.patch.object(pytorch, "device", return_value=None))
-        self.enter_context(mock.patch.object(timing, "rotation", return_value=2))
-
     @parameterized.parameters(
         ("op/less(f16[2048x4096],f16[2048x4096])", 4), ("op/add(f32[4096x1],f32[1x4096])", 0)
     )
@@ -130,9 +125,7 @@ class ModesTest(parameterized.TestCase):
             timed.append((len(sets[0]), sum(x.nbytes for x in (*sets[0], *result))))
             return next(times)
 
-        modes._copy_microseconds.cache_clear()
-        with mock.patch.object(timing, "kernel_microseconds", stopwatch):
-            figures = modes.gpu(case, harness.KERNEL)
+        figures = modes.gpu(case, harness.KERNEL, stopwatch, with_pytorch=False)
         self.assertEqual((figures["ours"], figures["xla"]), (5, 9))
         self.assertAlmostEqual(figures["copy"], 4, delta=0.02)
         self.assertEqual(timed[2][0], streams)
@@ -152,7 +145,7 @@ class ModesTest(parameterized.TestCase):
     def test_host_mode_times_operands_too_small_for_their_arithmetic_to_count(self):
         for case in CASES.values():
             if case.group == "op" and case.name in ("prelu", "silu_and_mul", "alibi", "relu"):
-                self.assertBetween(case.reduced(modes._HOST_ELEMENTS).results[0].size, 1, 64)
+                self.assertBetween(case.reduced(modes.HOST_ELEMENTS).results[0].size, 1, 64)
 
     def test_only_xla_may_divide_by_multiplying(self):
         case = CASES["op/divide(f16[16x256x56x56],f16[256x1x1])"].reduced(20_000)
@@ -229,7 +222,6 @@ class PageTest(absltest.TestCase):
         self.docs = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
         sections = (f"<!-- {mode} -->\nNot measured.\n<!-- /{mode} -->\n" for mode in results.MODES)
         (self.docs / "performance.md").write_text("".join(sections))
-        self.draw = self.enter_context(mock.patch.object(chart, "draw"))
 
     def published(self, mode, full_set=(), **rows):
         page.publish(dataclasses.replace(gpu_results(**rows), mode=mode), self.docs, full_set)
@@ -260,9 +252,10 @@ class PageTest(absltest.TestCase):
         self.assertIn("lacks 1 of the 2", self.published("cpu", ["op/exp(x)", "op/log(x)"], **row))
 
     def test_counts_do_not_replace_a_chart_of_timings(self):
-        for mode in ("static", "gpu", "static"):
+        titles = (("static", "not timings"), ("gpu", "copy speed"), ("static", "copy speed"))
+        for mode, title in titles:
             self.published(mode, exp={"ours": 1.0, "xla": 1.0, "copy": 1.0})
-        self.assertEqual([call.args[0].mode for call in self.draw.mock_calls], ["static", "gpu"])
+            self.assertIn(title, (self.docs / "benchmark.svg").read_text())
 
 
 class CommandTest(parameterized.TestCase):
@@ -291,13 +284,13 @@ class CommandTest(parameterized.TestCase):
         self.assertEqual((figures["ours kernels"], figures["temporary bytes"]), (1, 0))
         self.assertLess(figures["ours"], figures["xla"])
 
-        with mock.patch.object(modes, "static", side_effect=WrongResult("measured again")):
+        with mock.patch.object(jax.stages.Lowered, "compile", stand_ins.failing):
             self.assertEqual(self.main(*self.relu)[0], 0)
             self.assertEqual(self.main("chart", self.path, self.folder / "chart.svg")[0], 0)
             self.assertIn("not timings", (self.folder / "chart.svg").read_text())
             status, text = self.main(*self.relu, "--restart")
         self.assertEqual(status, 1)
-        self.assertIn(f"FAILED {RELU}: WrongResult: measured again", text)
+        self.assertIn(f"FAILED {RELU}: RuntimeError: injected", text)
 
     def test_a_file_that_release_0_1_0_wrote_opens(self):
         old = DATA / "version_1.json"  # Never write it again: users hold such files.

@@ -8,7 +8,6 @@ import pathlib
 import re
 import sys
 import tempfile
-from unittest import mock
 
 import jax
 import numpy as np
@@ -20,7 +19,6 @@ from benchmarks import catalogue, chart, results, runner
 from benchmarks.case import Case, WrongResult
 from benchmarks.cpu import cases, measurement, summary, workers
 from benchmarks.cpu.accuracy import Reference
-from benchmarks.peers import clock
 from jax_elemwise.diagnostics.operands import Operand
 from tests.support import harness
 
@@ -75,14 +73,14 @@ class CasesTest(absltest.TestCase):
 
 
 class SessionTest(parameterized.TestCase):
-    def session(self, *columns, peers=OWN_ENVIRONMENT):
-        session = measurement.Session(columns, peers=peers, rounds=2)
+    def session(self, *columns, peers=OWN_ENVIRONMENT, **options):
+        session = measurement.Session(columns, peers=peers, rounds=2, **options)
         return self.enter_context(contextlib.closing(session))
 
     def test_columns_take_turns(self):
         seconds = iter(1e-6 * np.array([6, 9, 12, 3, 4, 6, 8, 2]))
-        with mock.patch.object(clock, "turn", lambda run: next(seconds)):
-            figures = self.session(*measurement.IN_JAX).measure(case_of("sweep", r"exp.*\[100]"))
+        session = self.session(*measurement.IN_JAX, turn=lambda run: next(seconds))
+        figures = session.measure(case_of("sweep", r"exp.*\[100]"))
         found = [figures[column] for column in ("eager", "ours", "xla", "xla eager")]
         np.testing.assert_allclose(found, [4, 6, 8, 2])
 

@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 import io
-from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import absltest, parameterized
@@ -16,7 +16,7 @@ from benchmarks import models
 from benchmarks.models import __main__ as command
 from benchmarks.models import compile_time, cpu, measurement, networks, scientific
 from jax_elemwise._jax import compat
-from tests.support import harness, swapping
+from tests.support import harness, stand_ins, swapping
 
 QUICK_MODELS = ("gelu_mlp-training", "mish_mlp-forward", "conv-training")
 
@@ -41,9 +41,8 @@ class RealSizeTest(parameterized.TestCase):
 
     @absltest.skipUnless(harness.FULL, "it compiles three blocks in each variant")
     def test_a_residual_stream_stays_in_one_buffer(self):
-        make, size = networks.MODELS["gpt2"]
-        with mock.patch.dict(networks.MODELS, gpt2=(make, dataclasses.replace(size, layers=3))):
-            stock, _, ours = models.measure("gpt2-forward", timed=False).values()
+        size = dataclasses.replace(networks.MODELS["gpt2"][1], layers=3)
+        stock, _, ours = models.measure("gpt2-forward", timed=False, size=size).values()
         self.assertLessEqual(ours["temporary_bytes"], 1.02 * stock["temporary_bytes"])
 
     @parameterized.product(
@@ -75,8 +74,12 @@ class BenchmarkTest(absltest.TestCase):
         self.assertIs(jax.nn.mish, compat.original_nn.mish)
 
     def test_a_wrong_result_is_not_timed(self):
+        def zeros(real, kernel):
+            return lambda operands: [jnp.zeros(x.size, x.dtype) for x in kernel.results]
+
         with (
-            mock.patch.object(je.nn, "mish", je.relu),
+            stand_ins.targets_with(build=zeros),
+            je.backend(harness.KERNEL),
             self.assertRaisesRegex(AssertionError, "drop-in"),
         ):
             models.measure("mish_mlp-forward", timed=True, small=True)
@@ -97,18 +100,19 @@ class BenchmarkTest(absltest.TestCase):
 
     def test_slow_compiles_are_a_miss(self):
         seconds = {"stock": 10, "drop-in": 9, "install": 12.1}
-        with (
-            mock.patch.object(compile_time, "measure", return_value=seconds),
-            contextlib.redirect_stdout(io.StringIO()) as printed,
-        ):
-            self.assertEqual(command.main(["gpt2-forward", "--compile-time"]), 1)
+        compiles = {variant: compile_time.Compile(x, 0) for variant, x in seconds.items()}
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            missed = list(command.compile_misses("gpt2-forward", compiles))
+            self.assertEqual(command.report(missed), 1)
         self.assertIn("Missed: gpt2-forward: 1.21 times", printed.getvalue())
 
-    @absltest.skipUnless(harness.FULL, "it starts three processes")
-    def test_compiles_are_timed_in_each_variant(self):
-        seconds = compile_time.measure("mish_mlp-forward", target="h100", small=True, repeats=1)
-        self.assertEqual(tuple(seconds), measurement.VARIANTS)
-        self.assertGreater(min(seconds.values()), 0)
+    @swapping.needs_pass
+    @pytest.mark.slow
+    def test_compiles_are_timed_in_each_variant_with_its_kernels(self):
+        compiles = compile_time.measure("mish_mlp-forward", target="h100", small=False, repeats=1)
+        self.assertEqual(tuple(compiles), measurement.VARIANTS)
+        self.assertGreater(min(x.seconds for x in compiles.values()), 0)
+        self.assertEqual([x.kernels for x in compiles.values()], [0, *[compile_time.LAYERS] * 2])
 
     def test_an_unknown_model_is_refused(self):
         with self.assertRaisesRegex(ValueError, "Unknown model 'bert'"):

@@ -1,9 +1,6 @@
 """Which route each backend takes, and what it says when it cannot."""
 
 import functools
-import os
-import subprocess
-import sys
 import unittest
 from unittest import mock
 
@@ -18,16 +15,7 @@ from jax_elemwise import offline, simulator
 from jax_elemwise.core import lowering
 from jax_elemwise.offline import toolchain
 from tests.support import harness, stand_ins
-
-
-def python(code, **environment):
-    return subprocess.run(
-        [sys.executable, "-c", code],
-        env={**os.environ, **environment},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+from tests.support.processes import python
 
 
 def on_gpu(shape, dtype="bfloat16", target="h100"):

@@ -1,10 +1,6 @@
 """Faults that a new GPU, another library or a later JAX could bring, each injected here."""
 
-import subprocess
-import sys
-import textwrap
 import warnings
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +9,7 @@ from absl.testing import absltest, parameterized
 
 import jax_elemwise as je
 from jax_elemwise._jax import imported_buffers
-from tests.support import harness, operands
-from tests.support.paths import ROOT
+from tests.support import harness, operands, processes
 
 # Counts what the pass swaps into an unmodified program, which a CPU would run with libm's `sin`.
 SWAPS = """
@@ -29,9 +24,7 @@ def swaps(function):
 
 class ProcessTest(parameterized.TestCase):
     def python(self, *parts):
-        script = "".join(map(textwrap.dedent, parts))
-        command = [sys.executable, "-c", script]
-        done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+        done = processes.python(*parts)
         self.assertEqual(done.returncode, 0, done.stderr)
         return done.stdout.splitlines(), done.stderr
 
@@ -75,8 +68,7 @@ class ImportedBufferTest(parameterized.TestCase):
 
     def setUp(self):
         super().setUp()
-        imported_buffers.align_from_now_on()
-        self.enter_context(mock.patch.dict(imported_buffers.ALIGNMENT, cpu=256))
+        self.enter_context(imported_buffers.align("cpu"))
 
     def vector(self, offset):
         memory = np.arange(1024, dtype=np.float32)

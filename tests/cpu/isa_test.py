@@ -18,9 +18,8 @@ from absl.testing import absltest, parameterized
 import jax_elemwise as je
 from jax_elemwise.cpu import compiler, ffi, handler, isa, schedule
 from jax_elemwise.ir import intrinsics
-from tests.core.backends_test import python
-from tests.cpu import rows_test, schedule_test
-from tests.support import cpu_kernels, harness, operands, ulps
+from tests.support import cpu_kernels, descriptions, harness, operands, row_functions, ulps
+from tests.support.processes import python
 from tests.support.records import TABLE
 
 # `.ci/run` installs these.
@@ -80,11 +79,11 @@ def cases():
     kernels += cpu_kernels.described(pairs, *np.zeros((2, 5003), jnp.bfloat16))
     per_channel = je.QuantizedArray(np.zeros((3, 1100), np.int8), np.ones((3, 1), np.float32), 0)
     kernels += cpu_kernels.described(je.quantized(je.tanh, 0.01, 0, jnp.int8), per_channel)
-    for function in (rows_test.layer_norm, rows_test.with_statistics):
-        passes = rows_test.both_passes(je.fuse(lambda *xs: function(*xs)))
-        kernels += cpu_kernels.described(passes, *rows_test.arguments((35, 70), "bfloat16"))
+    for function in (row_functions.layer_norm, row_functions.with_statistics):
+        passes = row_functions.both_passes(je.fuse(lambda *xs: function(*xs)))
+        kernels += cpu_kernels.described(passes, *row_functions.arguments((35, 70), "bfloat16"))
     with jax.enable_x64():
-        kernels += [schedule_test.random_case(i)[0] for i in range(40 if harness.FULL else 6)]
+        kernels += [descriptions.random_case(i)[0] for i in range(40 if harness.FULL else 6)]
     rng = np.random.default_rng(0)
     return [(kernel, [data(x, rng) for x in kernel.operands]) for kernel in kernels]
 

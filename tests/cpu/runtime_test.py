@@ -18,14 +18,9 @@ from jax import lax
 
 import jax_elemwise as je
 from jax_elemwise.cpu import launch, plan
-from tests.core.backends_test import python
 from tests.support import harness, operands, stand_ins, ulps
-
-X = np.random.default_rng(0).standard_normal((509, 1031)).astype(np.float32)
-
-
-def has_kernel(function, *args):
-    return launch.TARGET in jax.jit(function).lower(*args).compile().as_text()
+from tests.support.on_cpu import CpuTest, X
+from tests.support.processes import python
 
 
 def in_new_process(code, **environment):
@@ -34,12 +29,6 @@ def in_new_process(code, **environment):
     done = python(prelude + code, JAX_PLATFORMS="cpu", **environment)
     assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
     return done.stdout
-
-
-class CpuTest(parameterized.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.enter_context(jax.default_device(jax.devices("cpu")[0]))
 
 
 class BitsTest(CpuTest):
@@ -117,9 +106,9 @@ class LeakTest(CpuTest):
 import gc
 for n in range({count}):
     je.mish(np.ones(3000 + 7 * n, np.float32)).block_until_ready()
-print(launch.executions.value, compiler.compiled.cache_info().misses, len(launch._libraries))
+print(launch.executions.value, compiler.compiled.cache_info().misses, launch.resident()[1])
 jax.clear_caches(), gc.collect(), je.relu(np.ones(900_000, np.float32))
-print(len(launch._loaded), len(launch._libraries))
+print(*launch.resident())
 """)
         self.assertEqual(printed, f"{count} 1 1\n1 1\n")
 

@@ -63,7 +63,7 @@ def theirs(name):
 
 
 def parameters(function):
-    function = function._func if type(function) is jnp.ufunc else function
+    function = function._func if type(function) is jnp.ufunc else function  # noqa: SLF001
     return list(inspect.signature(function).parameters.values())
 
 

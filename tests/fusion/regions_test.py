@@ -14,9 +14,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 import jax_elemwise as je
 from jax_elemwise.core import lowering
-from tests.fusion import fusion_test
-from tests.fusion.fusion_test import normal
 from tests.support import harness, ulps
+from tests.support.fusing import FusedTestCase, normal
 
 KERNELS = [harness.KERNEL] if harness.ON_GPU else ["cpu", harness.KERNEL]
 # A GPU kernel takes far longer to build.
@@ -91,7 +90,7 @@ def with_cotangent(function):
     return both
 
 
-class InsideTest(fusion_test.FusedTestCase):
+class InsideTest(FusedTestCase):
     @parameterized.named_parameters(INSIDE.items())
     def test_one_kernel_forward_and_one_backward(self, function):
         x = normal(4, 6)
@@ -228,7 +227,7 @@ class InsideTest(fusion_test.FusedTestCase):
             total(arrays)
 
 
-class BetweenTest(fusion_test.FusedTestCase):
+class BetweenTest(FusedTestCase):
     @parameterized.parameters(BETWEEN)
     def test_values_and_gradients_are_those_of_jit(self, operation, kernels, function):
         x, fused = normal(4, 6), je.fuse(function)
@@ -281,7 +280,7 @@ class BetweenTest(fusion_test.FusedTestCase):
         self.assert_close(exported.call(normal(3, 2)), function(normal(3, 2)))
 
 
-class DebuggingTest(fusion_test.FusedTestCase):
+class DebuggingTest(FusedTestCase):
     def test_disable_jit_gives_the_function_values(self):
         with jax.disable_jit():
             self.assertEqual(je.fuse(lambda x: x if float(x) > 0 else -x)(jnp.float32(-2)), 2)

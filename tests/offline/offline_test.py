@@ -23,7 +23,7 @@ from jax_elemwise._jax import compat
 from jax_elemwise.ir import program, spec
 from jax_elemwise.offline import cache, compiler, machine_code, mosaic_calls, toolchain
 from jax_elemwise.pallas import launch
-from tests.support import harness, stand_ins
+from tests.support import harness, processes, stand_ins
 
 
 def setUpModule():
@@ -205,32 +205,50 @@ class CacheTest(absltest.TestCase):
             self.assertEqual(list(results), [1001, 1002, 1003])
 
     @pytest.mark.slow
-    def test_the_worker_is_replaced_after_an_abort_and_outlives_an_error(self):
+    def test_the_worker_is_replaced_after_an_abort(self):
+        def config(target):
+            x = np.ones(4, np.float32)
+            built = offline.build(lambda x: launch.call(unary(halve, 4), [x]), x, target=target)
+            return mosaic_calls.configs_in_hlo(built.hlo)[0]
+
         # Code lowered for Hopper makes LLVM abort when it is compiled for Ampere.
-        built = offline.build(lambda x: launch.call(unary(halve, 4), [x]), np.ones(4, np.float32))
-        (config,) = mosaic_calls.configs_in_hlo(built.hlo)
         with self.assertRaisesRegex(offline.CompileError, "(?s)ended with status.*LLVM ERROR"):
-            compiler.mosaic_ptx(config, "a100")
+            compiler.mosaic_ptx(config("h100"), "a100")
+        self.assertIn(".entry", compiler.mosaic_ptx(config("a100"), "a100"))
+
+    @pytest.mark.slow
+    def test_a_worker_outlives_an_error_but_not_its_parent(self):
+        worker = compiler.Worker()
+        self.addCleanup(worker.stop)
         request = {
             "call_target": "mosaic_gpu_v2",
             "config": {"module": "?", "use_custom_barrier": False},
             "description": toolchain.description("a100"),
         }
         with self.assertRaisesRegex(offline.CompileError, "Failed to parse"):
-            compiler._compile(json.dumps(request), "a100")
-        worker = compiler._workers["a100"]
+            worker.compile(json.dumps(request))
         self.assertTrue(worker.usable())
         worker.process.stdin.close()  # As happens when its parent dies.
         self.assertEqual(worker.process.wait(60), 0)
 
 
 class SimulatedKernelTest(parameterized.TestCase):
+    def test_subnormals_are_kept_when_a_jitted_call_starts_the_simulator(self):
+        # The simulator's thread then inherits the mode of XLA's, which flushes them.
+        done = processes.python("""
+            import jax, numpy as np
+            from jax_elemwise import simulator
+            from tests.offline.offline_test import halve, unary
+            x = np.uint32([2, 4, 6, 8]).view(np.float32)
+            y = jax.jit(lambda x: simulator.call(unary(halve, 4), [x])[0])(x)
+            print(np.asarray(y).view(np.uint32))
+        """)
+        self.assertEqual(done.stdout, "[1 2 3 4]\n", done.stderr)
+
     def test_a_jitted_call_keeps_subnormals_and_is_recorded(self):
         kernel = unary(halve, SIZE)
         x = np.arange(0, 2 * SIZE, 2, dtype=np.uint32).view(np.float32)
         fn = jax.jit(lambda x: simulator.call(kernel, [x])[0])
-        # Let the callback start the simulator's thread, which then inherits XLA's mode.
-        simulator.launch._thread.cache_clear()
         with simulator.recording(sectors=True) as launches:
             y = fn(x)
         np.testing.assert_array_equal(np.asarray(y).view(np.uint32), np.arange(SIZE))

@@ -1,8 +1,9 @@
 """Kernels that go through shared memory, on hand-made descriptions, against NumPy indexing."""
 
+import cProfile
 import itertools
 import math
-from unittest import mock
+import pstats
 
 import jax
 import jax.numpy as jnp
@@ -16,21 +17,20 @@ from jax_elemwise.ir.spec import Buffer, DynamicOffset, Kernel, LoopNest, View
 from jax_elemwise.offline import toolchain
 from jax_elemwise.pallas import shared_tiles
 from jax_elemwise.pallas.plan import BlockTiling, plan
-from tests.pallas.kernel_test import (
+from tests.support import harness
+from tests.support.descriptions import (
     BF16,
     F32,
     I8,
     I16,
     I32,
-    build,
     dense,
     kernel_of,
     numbers,
-    run,
     traced,
     view_of,
 )
-from tests.support import harness
+from tests.support.gpu_kernels import build, run
 
 
 def transposing(shape, function, dtype, result=None):
@@ -95,9 +95,10 @@ class BlockTilingTest(parameterized.TestCase):
         np.testing.assert_array_equal(run(kernel, *operands)[0], want)
 
     def test_irregular_offsets_are_given_up_after_a_few_axes(self):
-        with mock.patch.object(shared_tiles, "Axis", wraps=shared_tiles.Axis) as made:
+        with cProfile.Profile() as profile:
             self.assertIsNone(shared_tiles.lattice(np.arange(512) ** 2, exact=False))
-        self.assertLessEqual(made.call_count, 12)  # each at least doubles the points
+        # Each axis at least doubles the points, and makes a few calls for each offset.
+        self.assertLessEqual(pstats.Stats(profile).total_calls, 12 * 4 * 512)
 
     def test_run_time_offsets_move_the_shared_tiles(self):
         table, index = numbers((4, 37, 45), I8), np.zeros(1, I32)

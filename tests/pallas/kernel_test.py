@@ -11,50 +11,24 @@ from absl.testing import absltest, parameterized
 from jax_elemwise import offline, simulator
 from jax_elemwise._jax import compat
 from jax_elemwise.core import primitive
-from jax_elemwise.ir import intrinsics, program
-from jax_elemwise.ir.spec import Buffer, DynamicOffset, Kernel, LoopNest, View
+from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir.spec import DynamicOffset, LoopNest, View
 from jax_elemwise.pallas import launch
 from jax_elemwise.pallas.plan import plan
 from tests.support import harness
-
-I8, I16, I32, F32, BF16 = map(np.dtype, (np.int8, np.int16, np.int32, np.float32, jnp.bfloat16))
-
-
-def traced(function, *dtypes):
-    return program.trace("test", function, [jax.ShapeDtypeStruct((), d) for d in dtypes])
-
-
-def dense(buffer, shape):
-    return View(buffer, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))))
-
-
-def view_of(buffer, numbers):
-    """The view that selects `numbers`, a NumPy view of `arange(size)`."""
-    return View(buffer, tuple(s // numbers.itemsize for s in numbers.strides), int(numbers.flat[0]))
-
-
-def kernel_of(operands, results, *nests, aliases=()):
-    buffers = tuple(Buffer(x.size, x.dtype) for x in operands)
-    return Kernel("test", buffers, tuple(Buffer(*r) for r in results), nests, aliases)
-
-
-def run(kernel, *operands):
-    flat = [x.reshape(-1) for x in operands]
-    if harness.ON_GPU:
-        return [np.asarray(y) for y in jax.jit(lambda *xs: launch.call(kernel, xs))(*flat)]
-    return simulator.run(kernel, flat)
-
-
-def numbers(shape, dtype, seed=0):
-    return np.random.default_rng(seed).integers(-100, 100, shape).astype(dtype)
-
-
-def build(kernel, target="h100"):
-    operands = [jax.ShapeDtypeStruct((x.size,), x.dtype) for x in kernel.operands]
-    donated = [operand for operand, _ in kernel.aliases]
-    return offline.build(
-        lambda *xs: launch.call(kernel, xs), *operands, target=target, donate_argnums=donated
-    )
+from tests.support.descriptions import (
+    BF16,
+    F32,
+    I8,
+    I16,
+    I32,
+    dense,
+    kernel_of,
+    numbers,
+    traced,
+    view_of,
+)
+from tests.support.gpu_kernels import build, run
 
 
 def random_selection(rng, shape):

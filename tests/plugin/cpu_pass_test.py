@@ -7,8 +7,8 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jax_elemwise as je
-from tests.cpu.runtime_test import CpuTest, X, has_kernel
 from tests.support import harness, operands, swapping
+from tests.support.on_cpu import CpuTest, X, has_kernel
 from tests.support.random_programs import random_program
 
 

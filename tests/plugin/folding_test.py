@@ -66,7 +66,7 @@ class FoldingTest(parameterized.TestCase):
     @parameterized.parameters("bfloat16", "float16", "float32")
     def test_the_form_for_triton_is_accurate(self, dtype):
         def op(x):
-            return define.floating("gelu_tanh", restoring._triton_form, x, like=jnp.tanh)
+            return define.floating("gelu_tanh", restoring.triton_form, x, like=jnp.tanh)
 
         exact = accuracy.reference(GELU, jnp.dtype(dtype), 1024)
         with jax.enable_x64():

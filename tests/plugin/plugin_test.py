@@ -2,8 +2,6 @@
 
 import concurrent.futures
 import functools
-import subprocess
-import sys
 import threading
 from concurrent import futures
 from unittest import mock
@@ -27,7 +25,7 @@ from jax_elemwise.pallas.intrinsics import DIALECT
 from jax_elemwise.pallas.target import Gpu
 from jax_elemwise.plugin import entry, hlo
 from jax_elemwise.plugin.passes import memo, swap
-from tests.support import harness, stand_ins, swapping
+from tests.support import harness, processes, stand_ins, swapping
 from tests.support.swapping import QUICK, shaped
 
 X, W, B = shaped(16384, 1024), shaped(1024, 1024), shaped(1024)
@@ -93,8 +91,8 @@ class AutoTest(parameterized.TestCase):
 
     def test_the_target_is_read_from_the_devices_that_will_run_the_program(self):
         def target(*capabilities):
-            devices = [mock.Mock(compute_capability=name) for name in capabilities]
             client = mock.Mock(local_devices=lambda: devices)
+            devices = [mock.Mock(compute_capability=name, client=client) for name in capabilities]
             with mock.patch.object(backend, "get_backend", lambda _: client):
                 return targets.for_pass(client, "cuda"), targets.for_pass(mock.Mock(), "cuda")
 
@@ -376,19 +374,18 @@ class FaultTest(parameterized.TestCase):
     @pytest.mark.slow
     def test_the_trial_compile_for_a_device(self):
         """Mosaic compiles in the process here, so this has one of its own."""
-        script = """if True:
+        script = """
             import jax, jax_elemwise as je
             from jax_elemwise import offline
             from jax_elemwise.core import targets
-            from jax_elemwise.plugin.passes import swap
             (device,) = offline.devices("h100")
-            swap._device, targets.for_pass = lambda _: device, lambda *_: targets.named("9.0")
             place = jax.sharding.make_single_device_sharding(device)
             x = jax.ShapeDtypeStruct((4096, 4096), "bfloat16", sharding=place)
             step = jax.jit(lambda a, b: (je.mish(a) - b, a > b), donate_argnums=0)
-            print(step.lower(x, x).compile().as_text())
+            with targets.as_present(device):
+                print(step.lower(x, x).compile().as_text())
         """
-        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+        done = processes.python(script)
         self.assertEqual(done.returncode, 0, done.stderr)
         self.assertRegex(done.stdout, r'"mosaic_gpu_v2", output_to_operand_aliasing=\{\{1\}')
 

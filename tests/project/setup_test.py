@@ -15,7 +15,14 @@ from absl.testing import absltest, parameterized
 from tests.support import harness  # noqa: F401
 from tests.support.paths import ROOT
 
-DEV = runpy.run_path(str(ROOT / "dev.py"))["main"].__globals__
+DEV = runpy.run_path(str(ROOT / "dev.py"))
+
+
+def uninstalled(*names):
+    real = importlib.metadata.distributions
+    return mock.patch(
+        "importlib.metadata.distributions", lambda name: [] if name in names else real(name=name)
+    )
 
 
 class SetupTest(parameterized.TestCase):
@@ -32,26 +39,37 @@ class SetupTest(parameterized.TestCase):
         self.assertEmpty(names - set(pins) - {project["name"]}, "run: python3 dev.py lock")
         self.assertEqual(pins["jax"], version)
 
+    def program(self, name, script):
+        """A shell script that comes first on the `PATH`."""
+        folder = self.enter_context(tempfile.TemporaryDirectory())
+        path = pathlib.Path(folder, name)
+        path.write_text(f"#!/bin/sh\n{script}\n")
+        path.chmod(0o755)
+        search = os.pathsep.join((folder, *os.get_exec_path()))
+        self.enter_context(mock.patch.dict(os.environ, PATH=search))
+        return name
+
     def test_interpreters_that_are_missing_or_too_old_are_passed_over(self):
-        with mock.patch.dict(DEV, interpreters=lambda: ["no-such-python", sys.executable]):
-            self.assertEqual(DEV["find_python"]((3, 11)), sys.executable)
-            self.assertIsNone(DEV["find_python"]((4, 0)))
+        candidates = ["no-such-python", sys.executable]
+        self.assertEqual(DEV["find_python"]((3, 11), candidates), sys.executable)
+        self.assertIsNone(DEV["find_python"]((4, 0), candidates))
 
     def test_python_3_11_alone_gets_the_oldest_jax(self):
-        with mock.patch.dict(DEV, find_python={(3, 11): "python3"}.get):
-            self.assertEqual(DEV["choose_jax"](None), ("0.10.2", "python3"))
-            with self.assertRaisesRegex(SystemExit, "no Python 3.12 or later"):
-                DEV["choose_jax"]("0.11.2")
+        as_3_11 = "import ensurepip, sys; sys.version_info = 3, 11"
+        python = self.program("python3.11", f'exec "{sys.executable}" -c "{as_3_11}; $2"')
+        self.assertEqual(DEV["choose_jax"](None, [python]), ("0.10.2", sys.executable))
+        with self.assertRaisesRegex(SystemExit, "no Python 3.12 or later"):
+            DEV["choose_jax"]("0.11.2", [python])
 
     @parameterized.parameters(("", None), ("570.86.15", "cuda12"), ("580.65\n580.65", "cuda13"))
     def test_extra_follows_the_driver(self, reported, extra):
-        with mock.patch.dict(DEV, output_of=lambda *command: reported):
-            self.assertEqual(DEV["cuda_extra"](), extra)
+        self.program("nvidia-smi", f"echo '{reported}'")
+        self.assertEqual(DEV["cuda_extra"](), extra)
 
     def commands(self, *arguments, missing=()):
         """What `dev.py` would start."""
         with (
-            mock.patch.dict(DEV, output_of=lambda *_: "", missing_packages=lambda _: missing),
+            uninstalled(*missing),
             mock.patch.dict(os.environ),
             mock.patch("sys.argv", ["dev.py", *arguments]),
             mock.patch("subprocess.call", return_value=0) as call,
@@ -72,11 +90,7 @@ class SetupTest(parameterized.TestCase):
             self.assertEqual(command[1:], ["-m", "pytest", *workers, "-q"])
 
     def test_missing_packages_are_found(self):
-        real = importlib.metadata.distributions
-        with mock.patch(
-            "importlib.metadata.distributions",
-            lambda name: [] if name in ("wrapt", "tqdm") else real(name=name),
-        ):
+        with uninstalled("wrapt", "tqdm"):
             self.assertEqual(DEV["missing_packages"]([]), ["wrapt"])
             self.assertEqual(DEV["missing_packages"](["test"]), ["tqdm", "wrapt"])
 

@@ -110,7 +110,7 @@ class _Matcher:
         return hlo.behind(self._inside, instruction, "convert", "bitcast")
 
 
-def _triton_form(x: Array, dtype: np.dtype) -> Array:
+def triton_form(x: Array, dtype: np.dtype) -> Array:
     """XLA's Triton emitter has no bit operations. In twice the precision, none is needed."""
     wide = jnp.maximum(x if dtype.itemsize == 2 else x.astype(np.float64), -30)
     exponent = wide * (wide * wide * (-2 * _SCALE * _CUBE_FACTOR) - 2 * _SCALE)
@@ -123,7 +123,7 @@ def _formula(tag: tags.Tag, in_triton: bool) -> hlo.Graph:
 
     def op(x: Array) -> Array:
         with tags.op("gelu_tanh", tag.target):
-            form = _triton_form if in_triton else gelu.tanh_form
+            form = triton_form if in_triton else gelu.tanh_form
             return define.floating("gelu_tanh", form, x, like=jnp.tanh)
 
     def lower() -> hlo.Graph:

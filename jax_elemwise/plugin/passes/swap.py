@@ -5,11 +5,7 @@ import contextvars
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-import jax
-
-from jax_elemwise._jax import compat
 from jax_elemwise.analysis import aliasing
 from jax_elemwise.core import targets
 from jax_elemwise.ir import spec
@@ -211,7 +207,7 @@ class _Module:
                 with contextlib.suppress(aliasing.UnsafeAliasError):
                     aliasing.check(candidate)
                     kernel = candidate
-        request = (kernel, target, _device(target))
+        request = (kernel, target, targets.trial_device(target))
         pending = memo.start(request, lambda: calls.build(*request))
         analysis.overwrite(fusion, kernel.aliases)
         return kernel, pending
@@ -245,9 +241,3 @@ def _why_not_considered(fusion: hlo.Fusion, target: Target | None) -> str | None
     if target is None:
         return "it holds none of our ops"
     return screening.special_reason(fusion) or screening.screen_reason(fusion, target)
-
-
-def _device(target: Target) -> Any:
-    """The GPU to try a kernel's compile for. An offline build has none, and a CPU needs none."""
-    absent = target.name == "cpu" or compat.forced_architecture()
-    return None if absent else jax.local_devices(backend="cuda")[0]
