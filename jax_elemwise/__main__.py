@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from jax_elemwise.core import backends
 from jax_elemwise.diagnostics import measuring
+from jax_elemwise.ir.errors import UnsupportedError
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,7 +65,7 @@ def main(argv: Sequence[str]) -> None:
     measuring.select_platform()
     try:
         demo.show()
-    except (NotImplementedError, ImportError) as reason:  # The chosen backend cannot run here.
+    except (UnsupportedError, ImportError) as reason:  # The chosen backend cannot run here.
         sys.exit(f"{parser.prog}: {reason}")
 
 

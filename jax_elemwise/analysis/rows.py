@@ -43,7 +43,7 @@ def reductions(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
         name = eqn.primitive.name
         maps = name in (*jaxprs.VIEWS, *jaxprs.CALLS) or jaxprs.is_elementwise(eqn)
         if maps or jaxprs.is_reshape(eqn):
-            size = max((max(reach.get(y, 0), _size(y)) for y in eqn.outvars), default=0)
+            size = max((max(reach.get(y, 0), jaxprs.size_of(y)) for y in eqn.outvars), default=0)
             reach.update((x, max(reach.get(x, 0), size)) for x in variables(eqn.invars))
     reused = {x for eqn, x in candidates if reach.get(eqn.outvars[0], 0) >= math.prod(x)}
     shapes = {*reused, *map(_rows_of, inner)}
@@ -65,14 +65,9 @@ def common_shape(eqns: Sequence[core.JaxprEqn]) -> tuple[int, int] | None:
     return first
 
 
-def _size(atom: Any) -> int:
-    size = math.prod(getattr(atom.aval, "shape", ()))
-    return size if isinstance(size, int) else 0
-
-
 def _rows_of(eqn: core.JaxprEqn) -> tuple[int, int] | None:
     """The number and length of the rows, if it reduces floats along the last axes."""
-    if eqn.primitive.name not in _KINDS or not _size(eqn.invars[0]):
+    if eqn.primitive.name not in _KINDS or not jaxprs.size_of(eqn.invars[0]):
         return None
     shape, axes = shape_of(eqn.invars[0]), eqn.params["axes"]
     reduced = [i in axes for i, n in enumerate(shape) if n > 1]
@@ -89,7 +84,7 @@ def describe(name: str, closed: core.ClosedJaxpr, shape: tuple[int, int]) -> spe
     eqns = [eqn for eqn in closed.eqns if _rows_of(eqn) == shape]
     made: dict[Any, core.Primitive] = {y: eqn.primitive for eqn in closed.eqns for y in eqn.outvars}
     per_row = [
-        _size(y) == count and not (variables([y]) and made.get(y) is sums.partial_sum_p)
+        jaxprs.size_of(y) == count and not (variables([y]) and made.get(y) is sums.partial_sum_p)
         for y in closed.jaxpr.outvars
     ]
 

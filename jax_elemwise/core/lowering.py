@@ -157,9 +157,9 @@ def lower(
         return mlir.lower_fun(inline)(ctx, *values)
 
 
-def unsupported(name: str, backend: str, reason: str) -> Exception:
+def unsupported(name: str, backend: str, reason: str) -> UnsupportedError:
     """The error of a backend that promises a kernel and cannot make one."""
-    return NotImplementedError(
+    return UnsupportedError(
         f"{name} cannot run on the {backend!r} backend: {reason}. The 'auto' backend uses XLA here."
     )
 

@@ -18,7 +18,7 @@ from jax_elemwise.cpu import isa, launch
 from jax_elemwise.cpu.target import Cpu
 from jax_elemwise.ir import spec, tags
 from jax_elemwise.ir.target import Target
-from jax_elemwise.pallas.target import Capability, Gpu
+from jax_elemwise.pallas.target import CALL_PREFIX, Capability, Gpu
 
 # Global, because XLA runs the pass on threads of its own.
 _substitutes: list[Callable[[Target], Target]] = [lambda target: target]
@@ -175,6 +175,11 @@ def named(version: str) -> Target | None:
     if version == tags.RECORDED or version in isa.BY_NAME:
         return None if isinstance(found := host(), str) else found
     return gpu(capability) if (capability := compat.parse_capability(version)) else None
+
+
+def is_kernel_call(call_target: str) -> bool:
+    """Whether a custom call runs one of our kernels, on any target."""
+    return call_target.startswith((CALL_PREFIX, launch.TARGET))
 
 
 def lowering_for(target: Target) -> contextlib.AbstractContextManager[None]:

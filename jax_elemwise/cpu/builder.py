@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Protocol, Union
 
 import numpy as np
 
-from jax_elemwise.ir.dtypes import BF16, BOOL, F16, F32, F64
+from jax_elemwise.ir.dtypes import BF16, BOOL, F16, F32, F64, unsigned
 
 I32, I64, U8, U16, U32, U64 = map(np.dtype, ("i4", "i8", "u1", "u2", "u4", "u8"))
 CACHE_LINE = 64
@@ -37,14 +37,6 @@ class Field(Protocol):
 def type_name(dtype: np.dtype, lanes: int) -> str:
     element = _NAMES.get(dtype) or f"i{8 * dtype.itemsize}"
     return f"<{lanes} x {element}>" if lanes else element
-
-
-def unsigned(dtype: np.dtype) -> np.dtype:
-    return np.dtype(f"u{dtype.itemsize}")
-
-
-def signed(dtype: np.dtype) -> np.dtype:
-    return np.dtype(f"i{dtype.itemsize}")
 
 
 def _arithmetic(floating: str, with_sign: str, without: str = "") -> Any:

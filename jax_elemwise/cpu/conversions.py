@@ -7,8 +7,9 @@ a boolean as a mask.
 import jax.numpy as jnp
 import numpy as np
 
-from jax_elemwise.cpu.builder import I32, U8, U16, U32, Function, Value, unsigned
-from jax_elemwise.ir.dtypes import BF16, BOOL, F16, F32, F64, FLOAT8, FLOATS
+from jax_elemwise.cpu.builder import I32, U8, U16, U32, Function, Value
+from jax_elemwise.ir.casts import round_to_odd
+from jax_elemwise.ir.dtypes import BF16, BOOL, F16, F32, F64, FLOAT8, FLOATS, unsigned
 
 _E5M2 = np.dtype(jnp.float8_e5m2)
 _UPPER_HALF = 0xFFFF0000
@@ -135,8 +136,7 @@ def _saturated(x: Value, dtype: np.dtype) -> Value:
 
 def _as_odd_float64(x: Value) -> Value:
     if x.dtype.itemsize == 8:
-        odd = (x | ((x & 0x7FF) + 0x7FF)) & ~0x7FF
-        x = (abs(x).bits >> 53).ne(0).select(odd, x)
+        x = (abs(x).bits >> 53).ne(0).select(round_to_odd(x, 11), x)
     return x.cast(F64)
 
 

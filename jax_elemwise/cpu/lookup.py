@@ -11,11 +11,11 @@ import dataclasses
 import numpy as np
 
 from jax_elemwise.cpu import loops
-from jax_elemwise.cpu.builder import U8, U32, U64, Function, Module, Value, unsigned
+from jax_elemwise.cpu.builder import U8, U32, U64, Function, Module, Value
 from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.cpu.loops import Cursor
-from jax_elemwise.ir.dtypes import BOOL, FLOAT8
+from jax_elemwise.ir.dtypes import BOOL, FLOAT8, unsigned
 
 # A lookup takes about as long as this many instructions on one byte of a vector.
 _LOOKUP_COST = 0.4

@@ -7,14 +7,16 @@ any tile, so it reads an index before the kernel can overwrite that.
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
+
+import numpy as np
 
 from jax_elemwise.cpu import loops
-from jax_elemwise.cpu.builder import I64, U64, Function, Module, Value
+from jax_elemwise.cpu.builder import I64, Function, Module, Value
 from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.dialect import DIALECT
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir import spec
+from jax_elemwise.ir.program import Program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,24 +30,23 @@ class Offsets:
         module = Module()
         function = module.function(ROUTINE, 2)
         addresses = function.arguments[1]
+        read, run = functools.partial(_read, function), functools.partial(_run, function, self.isa)
         for number, dynamic_offsets, itemsize in self.shifted:
-            offset = self._total(function, dynamic_offsets) * itemsize
+            offsets = [dynamic.emit(read, run) for dynamic in dynamic_offsets]
+            offset = functools.reduce(operator.add, offsets) * itemsize
             addresses.store(addresses.load(index=number) + offset, number)
         return module
 
-    def _total(self, function: Function, dynamic_offsets: Sequence[spec.DynamicOffset]) -> Value:
-        offsets = (self._offset(function, dynamic) for dynamic in dynamic_offsets)
-        return functools.reduce(operator.add, offsets, function.constant(0))
 
-    def _offset(self, function: Function, dynamic: spec.DynamicOffset) -> Value:
-        code, values = dynamic.program.basic_block(DIALECT), loops.Values()
-        for var, view in zip(code.inputs, dynamic.reads, strict=True):
-            index = self._total(function, view.dynamic_offsets) + view.offset
-            if view.buffer is None:
-                values[var] = index.cast(var.dtype).splat(1)
-            else:
-                buffer = function.arguments[0].load(index=view.buffer)
-                values[var] = loops.load(buffer, var.dtype, 1, index)
-        loops.evaluate(function, code.instructions, [values], self.isa, 1)
-        start = loops.read(function, values, code.outputs[0], 1).lane(0).at_least(0)
-        return start.cast(U64).at_most(dynamic.limit).view(I64) * dynamic.stride
+def _read(function: Function, view: spec.View, offsets: list[Value], dtype: np.dtype) -> Value:
+    index = functools.reduce(operator.add, offsets, function.constant(view.offset))
+    if view.buffer is None:
+        return index.cast(dtype).splat(1)
+    return loops.load(function.arguments[0].load(index=view.buffer), dtype, 1, index)
+
+
+def _run(function: Function, isa: InstructionSet, program: Program, inputs: list[Value]) -> Value:
+    code = program.basic_block(DIALECT)
+    values = loops.Values(zip(code.inputs, inputs, strict=True))
+    loops.evaluate(function, code.instructions, [values], isa, 1)
+    return loops.read(function, values, code.outputs[0], 1).lane(0).cast(I64)

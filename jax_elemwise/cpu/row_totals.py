@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jax_elemwise.cpu.builder import Value, signed
+from jax_elemwise.cpu.builder import Value
 from jax_elemwise.cpu.isa import InstructionSet
+from jax_elemwise.ir.dtypes import signed
 from jax_elemwise.ir.spec import Reduction
 
 

@@ -12,7 +12,7 @@ import operator
 from collections.abc import Iterator, Sequence
 
 from jax_elemwise.cpu import conversions, loops, payloads, row_phases, row_totals
-from jax_elemwise.cpu.builder import CACHE_LINE, I64, Function, Module, Value, signed
+from jax_elemwise.cpu.builder import CACHE_LINE, I64, Function, Module, Value
 from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.cpu.loops import Cursor, Loop, Values
@@ -20,7 +20,7 @@ from jax_elemwise.cpu.row_blocks import Block
 from jax_elemwise.cpu.row_phases import Phase
 from jax_elemwise.ir import spec
 from jax_elemwise.ir.basic_block import Instruction, Var
-from jax_elemwise.ir.dtypes import BF16
+from jax_elemwise.ir.dtypes import BF16, signed
 
 # A block of a sum's terms. It is the same for every instruction set, and so is their order.
 _BLOCK_BYTES = 128

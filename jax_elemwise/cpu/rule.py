@@ -87,7 +87,8 @@ def verdict(kernel: spec.Kernel, site: Site) -> Verdict:
     plain = _is_plain(kernel, site.outline.length)
     if not plain and points * _FORMULA_EXCESS >= _LEAST_SAVING:
         return Verdict(True, "our formula takes fewer instructions in a kernel")
-    if not plain and site.outline.threaded:  # it takes each step and barrier for a cycle of work
+    # XLA counts a cycle for each instruction, barriers too, so it overrates our formulas' work.
+    if not plain and site.outline.threaded:
         return Verdict(True, "XLA would wake threads for too little work")
     if spec.traffic(kernel) >= _LARGE_BYTES:
         return Verdict(True, "our kernel writes a large result faster")

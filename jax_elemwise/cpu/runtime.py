@@ -18,7 +18,7 @@ class Kernel(ctypes.Structure):
     _fields_ = (("table", ctypes.c_void_p), ("routines", ctypes.c_void_p), ("used", ctypes.c_int64))
 
 
-class _Window(ctypes.Structure):
+class _AccessTile(ctypes.Structure):
     """Where an access's tile begins in its buffer, and which tile its scratch memory last held."""
 
     _fields_ = tuple((name, ctypes.c_int64) for name in ("start", "held", "rows", "length"))
@@ -45,7 +45,7 @@ def define_locate(module: Module) -> Function:
 
 def define_run(module: Module, isa: InstructionSet) -> Function:
     """`run(kernel, origins, first, end)` computes a range of tiles."""
-    run_nest = _Walker(module).function
+    run_nest = _TileLoop(module).function
     function = module.function("run", 4)
     kernel, origins, first, end = function.arguments
     table = kernel[Kernel.table]
@@ -112,7 +112,7 @@ def _repeat(start: Value, known: Value, total: Value) -> None:
         filled.store(filled.load() * 2)
 
 
-class _Walker:
+class _TileLoop:
     """Defines `run_nest(kernel, origins, nest, first, end)`, for tiles of one nest."""
 
     def __init__(self, module: Module) -> None:
@@ -128,35 +128,41 @@ class _Walker:
         self._origins = origins + number * 8
         self._scratch = function.allocate(table[Header.scratch_bytes])
         self._cursors = function.allocate(self._count * ctypes.sizeof(Cursor))
-        self._windows = function.allocate(self._count * ctypes.sizeof(_Window))
+        self._access_tiles = function.allocate(self._count * ctypes.sizeof(_AccessTile))
         self._corner = function.allocate(self._rank * 8)
         self._sizes = function.allocate(self._rank * 8 + 8)
         self._sizes.store(1, self._rank)
-        function.call("memset", self._windows, 0, self._count * ctypes.sizeof(_Window))
+        function.call("memset", self._access_tiles, 0, self._count * ctypes.sizeof(_AccessTile))
         with function.loop(first, end) as tile:
             self._tile(tile - nest[Nest.first_tile])
 
     @contextlib.contextmanager
     def _each_access(self) -> Iterator[tuple[Value, Value, Value, Value]]:
         with self.function.loop(0, self._count) as i:
-            arrays = (self._accesses, Access), (self._cursors, Cursor), (self._windows, _Window)
-            access, cursor, window = (element(array, record, i) for array, record in arrays)
-            yield i, access, cursor, window
+            arrays = (
+                (self._accesses, Access),
+                (self._cursors, Cursor),
+                (self._access_tiles, _AccessTile),
+            )
+            access, cursor, access_tile = (element(array, record, i) for array, record in arrays)
+            yield i, access, cursor, access_tile
 
     def _tile(self, number: Value) -> None:
         function = self.function
         length = self._measure(number)
         rows, block = self._sizes.load(index=self._width), self._nest[Nest.block]
-        with self._each_access() as (i, access, cursor, window):
-            self._open(self._origins.load(index=i), access, cursor, window, rows, length)
+        with self._each_access() as (i, access, cursor, access_tile):
+            self._open(self._origins.load(index=i), access, cursor, access_tile, rows, length)
         whole = length & -block
         streams = (number & STREAM_PERIOD - 1) < self._nest[Nest.streams]
         self._compute(rows, whole, streams.select(number.like(1), 0))
         with function.when(whole < length):
             self._tails(rows, whole, length - whole)
-        with self._each_access() as (_, access, _, window):
+        with self._each_access() as (_, access, _, access_tile):
             with function.when(access[Access.copy].ne(NONE) & access[Access.written].ne(0)):
-                self._copy(access, window[_Window.start], self._scratch + access[Access.scratch])
+                self._copy(
+                    access, access_tile[_AccessTile.start], self._scratch + access[Access.scratch]
+                )
 
     def _measure(self, number: Value) -> Value:
         """Finds the tile's corner and sizes, and gives the length of its rows."""
@@ -173,25 +179,35 @@ class _Walker:
         return length.load()
 
     def _open(
-        self, origin: Value, access: Value, cursor: Value, window: Value, rows: Value, length: Value
+        self,
+        origin: Value,
+        access: Value,
+        cursor: Value,
+        access_tile: Value,
+        rows: Value,
+        length: Value,
     ) -> None:
         """Points the cursor at the tile, or at a staged copy of it."""
         function, strides = self.function, self._table + access[Access.strides]
-        window[_Window.start] = origin
+        access_tile[_AccessTile.start] = origin
         with function.loop(0, self._rank) as i:
-            window[_Window.start] += self._corner.load(index=i) * strides.load(index=i)
-        start, scratch = window[_Window.start], self._scratch + access[Access.scratch]
+            access_tile[_AccessTile.start] += self._corner.load(index=i) * strides.load(index=i)
+        start, scratch = access_tile[_AccessTile.start], self._scratch + access[Access.scratch]
         staged = access[Access.copy].ne(NONE)
         cursor[Cursor.address] = staged.select(scratch, start)
         cursor[Cursor.row_stride] = staged.select(
             access[Access.scratch_stride], strides.load(index=self._width)
         )
         # A broadcast operand often has the same tile as last time.
-        stale = start.ne(window[_Window.held]) | (rows > window[_Window.rows])
-        stale |= length > window[_Window.length]
+        stale = start.ne(access_tile[_AccessTile.held]) | (rows > access_tile[_AccessTile.rows])
+        stale |= length > access_tile[_AccessTile.length]
         with function.when(staged & access[Access.written].eq(0) & stale):
             self._copy(access, scratch, start)
-            window[_Window.held], window[_Window.rows], window[_Window.length] = start, rows, length
+            (
+                access_tile[_AccessTile.held],
+                access_tile[_AccessTile.rows],
+                access_tile[_AccessTile.length],
+            ) = start, rows, length
 
     def _copy(self, access: Value, target: Value, source: Value) -> None:
         copy = _routine(self._kernel, access[Access.copy])
@@ -206,13 +222,13 @@ class _Walker:
         """Computes the end of each row as a whole block in scratch memory."""
         function = self.function
 
-        def exchange(access: Value, window: Value, *, written: bool) -> None:
+        def exchange(access: Value, access_tile: Value, *, written: bool) -> None:
             step, stride = access[Access.step], access[Access.scratch_stride]
             row_stride = (self._table + access[Access.strides]).load(index=self._width)
             count = stride.eq(0).select(1, rows)
             with function.when(access[Access.written].eq(int(written))):
                 with function.loop(0, count) as row:
-                    tail = window[_Window.start] + row * row_stride + start * step
+                    tail = access_tile[_AccessTile.start] + row * row_stride + start * step
                     copy = self._scratch + access[Access.scratch] + row * stride
                     function.call(
                         "memcpy", *((tail, copy) if written else (copy, tail)), length * step
@@ -223,12 +239,12 @@ class _Walker:
         def in_place(access: Value) -> Value:
             return access[Access.copy].eq(NONE) & access[Access.step].ne(0)
 
-        with self._each_access() as (_, access, cursor, window):
+        with self._each_access() as (_, access, cursor, access_tile):
             cursor[Cursor.address] += start * access[Access.step]
             with function.when(in_place(access)):
-                exchange(access, window, written=False)
+                exchange(access, access_tile, written=False)
                 cursor[Cursor.address] = self._scratch + access[Access.scratch]
                 cursor[Cursor.row_stride] = access[Access.scratch_stride]
         self._compute(rows, self._nest[Nest.block], 0)
-        with self._each_access() as (_, access, _, window), function.when(in_place(access)):
-            exchange(access, window, written=True)
+        with self._each_access() as (_, access, _, access_tile), function.when(in_place(access)):
+            exchange(access, access_tile, written=True)

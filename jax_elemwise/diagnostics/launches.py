@@ -7,16 +7,16 @@ from typing import Any
 import jax
 
 from jax_elemwise.core.lowering import Route
+from jax_elemwise.core.targets import is_kernel_call
 from jax_elemwise.cpu import launch
 from jax_elemwise.diagnostics.report import Entry
 from jax_elemwise.ir import spec
 from jax_elemwise.ir.target import Target
+from jax_elemwise.pallas.target import CALL_PREFIX
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo.proto import Message
 from jax_elemwise.plugin.passes.swap import Decision
 
-_MOSAIC = "mosaic_gpu"
-_OURS = (_MOSAIC, launch.TARGET)
 # These move no array's bytes. Nor does the end of an asynchronous operation, whose start counts.
 _FREE = (
     *hlo.VIEWS,
@@ -41,7 +41,7 @@ class Launches:
 
     @property
     def pallas_kernels(self) -> int:
-        return self.count(_MOSAIC)
+        return self.count(CALL_PREFIX)
 
     @property
     def cpu_kernels(self) -> int:
@@ -58,7 +58,7 @@ class Launches:
         calls = collections.Counter(
             sizes
             for x, sizes in self._all
-            if x.name not in decided and x.custom_call_target.startswith(_OURS)
+            if x.name not in decided and is_kernel_call(x.custom_call_target)
         )
         distinct = list(dict.fromkeys(routes))
         alike = collections.Counter(_sizes(x.kernel) for x in distinct if x.kernel)
@@ -76,7 +76,7 @@ class Launches:
         for instruction, sizes in self._all:
             if decision := decided.get(instruction.name):
                 yield _fusion_entry(decision)
-            elif not instruction.custom_call_target.startswith(_OURS):
+            elif not is_kernel_call(instruction.custom_call_target):
                 status = {"fusion": "kept", "copy": "copy"}.get(instruction.opcode, "other")
                 yield Entry(
                     instruction.custom_call_target or instruction.name, status, "", sum(sizes)

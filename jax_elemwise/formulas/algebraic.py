@@ -7,6 +7,7 @@ from jax import Array, lax
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.pairs import product_minus, quotient_by_products, sum_pair, upper_half
 from jax_elemwise.formulas.precision import digits, is_low_precision
+from jax_elemwise.ir.dtypes import signed
 from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import approx_reciprocal, approx_sqrt, mad, rare, saturated_mad
 
@@ -89,7 +90,7 @@ def _normalized(x: Array, b: Array) -> tuple[Array, Array, Array]:
 
     In this unit x^2 + b neither overflows nor underflows.
     """
-    info, word = jnp.finfo(x.dtype), np.dtype(f"i{x.dtype.itemsize}")
+    info, word = jnp.finfo(x.dtype), signed(x.dtype)
     size = jnp.clip(jnp.maximum(abs(x), lax.sqrt(abs(b))), info.tiny, 1 / info.tiny)
     exponent = lax.bitcast_convert_type(size, word) & word.type(-1 << info.nmant)
     opposite = word.type(2 * (info.maxexp - 1) << info.nmant) - exponent

@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas.precision import bits, digits
-from jax_elemwise.formulas.significands import as_float, bits_of, integer_type
+from jax_elemwise.formulas.significands import as_float, bits_of
+from jax_elemwise.ir.dtypes import signed
 from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import approx_reciprocal, mad
 
@@ -28,7 +29,7 @@ def split_constant(value: Fraction, significant_bits: int) -> tuple[float, float
 
 def upper_half(x: Array) -> Array:
     """x cut to half its significand, so that the product of two such numbers is exact."""
-    return as_float(bits_of(x) & integer_type(x.dtype).type(-1 << (digits(x) + 1) // 2))
+    return as_float(bits_of(x) & signed(x.dtype).type(-1 << (digits(x) + 1) // 2))
 
 
 def halves(x: Array) -> tuple[Array, Array]:

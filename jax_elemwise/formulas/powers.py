@@ -13,12 +13,12 @@ from jax_elemwise.formulas.significands import (
     bits_of,
     copysign,
     flipped,
-    integer_type,
     power_of_two,
 )
 from jax_elemwise.formulas.vector import on_vector_unit
 from jax_elemwise.formulas.vector import powers as vector
 from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir.dtypes import signed
 from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import (
     approx_exp2,
@@ -94,7 +94,7 @@ def _base_and_parity(x: Array, y: Array) -> tuple[Array, Array]:
 
 def _signed(size: Array, x: Array, n: Array) -> Array:
     """`size`, with the sign of x if the integer n is odd."""
-    return flipped(size, bits_of(x) & (n.astype(integer_type(x.dtype)) << bits(x) - 1))
+    return flipped(size, bits_of(x) & (n.astype(signed(x.dtype)) << bits(x) - 1))
 
 
 def _low_precision_exponent(base: Array, y: Array, dtype: np.dtype) -> Array:

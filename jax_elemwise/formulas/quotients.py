@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax_elemwise.formulas import narrowing, significands
 from jax_elemwise.formulas.precision import ROUNDER, rounder
 from jax_elemwise.formulas.significands import bits_of, copysign
-from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir import dtypes, intrinsics
 from jax_elemwise.ir.features import Feature, if_feature
 
 # "euclid" rounds so that the remainder is never negative.
@@ -77,7 +77,7 @@ def _by_multiplier(x: Array, y: Array) -> Array:
 
     With m = floor((2^n - 1) / |y|), the high half of m |x| is the quotient or one less.
     """
-    unsigned = np.dtype(f"u{x.dtype.itemsize}")
+    unsigned = dtypes.unsigned(x.dtype)
     numerator, divisor = (jnp.abs(v).astype(unsigned) for v in (x, y))
     multiplier = lax.div(~jnp.zeros_like(divisor), divisor)
     estimate = intrinsics.high_product(numerator, multiplier)
@@ -125,7 +125,7 @@ def float_remainder(x: Array, y: Array) -> Array:
     """`x - y * floor(x / y)`, rounded once, with the sign of y."""
     unusual, _, rest = _small_quotient(x, y)
     truncated = lax.rem(x, y)
-    size = bits_of(truncated) & jnp.iinfo(significands.integer_type(x.dtype)).max
+    size = bits_of(truncated) & jnp.iinfo(significands.signed(x.dtype)).max
     wraps = (size != 0) & ((bits_of(x) ^ bits_of(y)) < 0)
     # A CPU would take a subnormal `truncated` for zero. Its bits, scaled up, say what it is.
     info = jnp.finfo(x.dtype)

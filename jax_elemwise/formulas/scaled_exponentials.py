@@ -17,7 +17,7 @@ from jax_elemwise.formulas.derivatives import Formula
 from jax_elemwise.formulas.pairs import Pair, leading_product_minus, split_constant
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, digits, is_low_precision, rounder
-from jax_elemwise.formulas.significands import bits_of
+from jax_elemwise.formulas.significands import as_float, bits_of
 from jax_elemwise.ir.features import Feature, if_feature, in_float64
 from jax_elemwise.ir.intrinsics import approx_exp2, mad
 
@@ -64,14 +64,18 @@ class Exponential:
         return mad(self.scale, self.fraction, self.scale)
 
 
-def _nearest_power(a: Array, b: Any, shift: Any) -> tuple[Array, Array]:
-    """The integer n nearest to a b, and 2^(n + shift), which must be a normal number."""
-    info = jnp.finfo(a.dtype)
-    offset = rounder(a.dtype) + (info.maxexp - 1) + shift
-    total = mad(a, b, offset)
-    exponent = bits_of(total) << info.nmant
-    # `abs` is free, and keeps XLA from cancelling the offset.
-    return abs(total) - offset, lax.bitcast_convert_type(exponent, a.dtype)
+def nearest_power(x: Array, factor: Any = LOG2E, shift: Any = 0) -> tuple[Array, Array]:
+    """The integer n nearest to `factor x`, and 2^(n + shift), whose exponent must fit."""
+    offset = shift + (rounder(x.dtype) + jnp.finfo(x.dtype).maxexp - 1)
+    total = mad(x, factor, offset)
+    # `abs` keeps XLA from cancelling the offset.
+    return if_feature(Feature.STRICT, then=total, otherwise=abs(total)) - offset, power_from(total)
+
+
+def power_from(total: Array) -> Array:
+    """The power of two whose exponent field is the integer in the last bits of `total`."""
+    bits = bits_of(total)
+    return as_float(lax.shift_left(bits, bits.dtype.type(jnp.finfo(total.dtype).nmant)))
 
 
 def exponential(
@@ -85,7 +89,7 @@ def exponential(
     """
     total = x if low is None else x + low
     total = if_feature(Feature.FMA, then=x, otherwise=total) if residual else total
-    n, scale = _nearest_power(total, LOG2E, shift)
+    n, scale = nearest_power(total, LOG2E, shift)
     ln2_high, ln2_low = split_constant(EXACT_LN2, digits(x) - 1 - int(jnp.finfo(x.dtype).nexp))
     r = mad(n, -ln2_high, x)
     r = mad(n, -ln2_low, r) if low is None else r + mad(n, -ln2_low, low)
@@ -98,7 +102,7 @@ def exp2_of_product(u: Pair, w: Pair | Array, product: Formula, x: Array) -> Exp
     `product(x)` is u w too. Without a fused product, that is faster in float64 than the pairs.
     """
     rounded = w.rounded if isinstance(w, Pair) else w
-    n, scale = _nearest_power(u.rounded, rounded, HEADROOM_BITS)
+    n, scale = nearest_power(u.rounded, rounded, HEADROOM_BITS)
     if isinstance(w, Pair):
         r = mad(u.high, w.low, mad(u.high, w.high, -n))
     else:

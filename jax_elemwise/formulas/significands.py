@@ -8,15 +8,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jax_elemwise.ir.dtypes import signed
 from jax_elemwise.ir.intrinsics import with_sign_of
 
 
-def integer_type(dtype: DTypeLike) -> np.dtype:
-    return np.dtype(f"i{np.dtype(dtype).itemsize}")
-
-
 def bits_of(x: Array) -> Array:
-    return lax.bitcast_convert_type(x, integer_type(x.dtype))
+    return lax.bitcast_convert_type(x, signed(x.dtype))
 
 
 def as_float(bits: Array) -> Array:
@@ -24,7 +21,7 @@ def as_float(bits: Array) -> Array:
 
 
 def sign_bit(x: Array) -> Array:
-    return bits_of(x) & jnp.iinfo(integer_type(x.dtype)).min
+    return bits_of(x) & jnp.iinfo(signed(x.dtype)).min
 
 
 def flipped(x: Array, sign: Array) -> Array:
@@ -40,7 +37,7 @@ def copysign(x: Array | float, source: Array) -> Array:
 def split(x: Array) -> tuple[Array, Array]:
     """Integers with `|x| = significand * 2**exponent`, the significand's top bit set if x != 0."""
     info = jnp.finfo(x.dtype)
-    magnitude = bits_of(x) & jnp.iinfo(integer_type(x.dtype)).max
+    magnitude = bits_of(x) & jnp.iinfo(signed(x.dtype)).max
     field = jnp.maximum(magnitude >> info.nmant, 1)
     significand = magnitude - ((field - 1) << info.nmant)
     shift = lax.clz(significand) - info.nexp
@@ -50,7 +47,7 @@ def split(x: Array) -> tuple[Array, Array]:
 def power_of_two(exponent: Array, dtype: DTypeLike) -> Array:
     """`2**exponent`, for an exponent of a normal number."""
     info = jnp.finfo(dtype)
-    field = exponent.astype(integer_type(dtype)) + (1 - info.minexp)
+    field = exponent.astype(signed(np.dtype(dtype))) + (1 - info.minexp)
     return lax.bitcast_convert_type(field << info.nmant, dtype)
 
 

@@ -149,12 +149,12 @@ def _lower_in_context(
     ctx: mlir.LoweringRuleContext, *values: Any, kind: Kind, **params: Any
 ) -> Any:
     """Reads what surrounds the call, which the twin's shared lowering cannot see."""
-    params["apart"] = False
+    params["barrier"] = False
     if lowering.is_eager(ctx):
         site = Site("eager")
     elif kind != "op" and (places := callers.lowered_equations(fused_p)):
         has_neighbour = kind == "function" and neighbours.could_share_a_pass(*places[0])
-        params["apart"] = has_neighbour and neighbours.repeats_narrow_work(*places[0])
+        params["barrier"] = has_neighbour and neighbours.repeats_narrow_work(*places[0])
         site = Site("fused", has_neighbour=has_neighbour)
         params["aliases"] = params["aliases"] or tuple(carries.aliases(places))
     else:
@@ -186,12 +186,12 @@ def _lower(
     backend: Backend,
     needs_rows: bool,
     site: Site,
-    apart: bool,
+    barrier: bool,
 ) -> Any:
     def inline(*operands: Array) -> list[Array]:
-        """If `apart`, a barrier keeps XLA from sharing work with another call."""
+        """The `barrier` keeps XLA from sharing work with another call."""
         hidden = [
-            precision.rounding_barrier(x) if apart and precision.is_narrow(x.dtype) else x
+            precision.rounding_barrier(x) if barrier and precision.is_narrow(x.dtype) else x
             for x in operands
         ]
         return precision.evaluate(jaxpr, hidden, for_xla=True)

@@ -4,7 +4,6 @@ A kernel is opaque to XLA. In `y + h * f(y)`, a kernel for `f` would store its r
 read, where `jit` of a plain `f` makes one pass.
 """
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,9 +28,9 @@ def could_share_a_pass(jaxpr: core.Jaxpr, call: core.JaxprEqn) -> bool:
         return False
     links = _links(jaxpr)
     arrays = [*variables(call.invars), *call.outvars]
-    least = _SMALL_SHARE * max(map(_size, arrays))
-    operands = [links.source(x) for x in variables(call.invars) if _size(x) > least]
-    results = [y for y in call.outvars if _size(y) > least]
+    least = _SMALL_SHARE * max(map(jaxprs.size_of, arrays))
+    operands = [links.source(x) for x in variables(call.invars) if jaxprs.size_of(x) > least]
+    results = [y for y in call.outvars if jaxprs.size_of(y) > least]
     makers = (links.makers[x] for x in operands if x in links.makers)
     if any(map(_is_fusible, makers)):
         return True
@@ -85,11 +84,6 @@ class _Links:
 
 
 _links = compat.weak_cache(_Links)
-
-
-def _size(x: Any) -> int:
-    """An array with a symbolic shape has no kernel, so any size will do."""
-    return math.prod(n for n in getattr(x.aval, "shape", ()) if isinstance(n, int))
 
 
 def _is_fusible(eqn: core.JaxprEqn) -> bool:

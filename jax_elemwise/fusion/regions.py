@@ -88,8 +88,7 @@ def _is_float_sum(eqn: core.JaxprEqn) -> bool:
 
 
 def _size(atom: Any) -> float:
-    size = math.prod(getattr(atom.aval, "shape", ()))
-    return math.inf if jax.export.is_symbolic_dim(size) else size
+    return jaxprs.size_of(atom, symbolic=math.inf)
 
 
 def divide(jaxpr: core.Jaxpr, with_rows: bool) -> Iterator[Region | core.JaxprEqn]:

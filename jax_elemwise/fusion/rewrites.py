@@ -127,7 +127,7 @@ _COMBINATIONS: dict[str, Callable[[Array, Array], Array]] = {
 
 
 def _static_update(eqn: core.JaxprEqn, operands: Sequence[Operand]) -> Array | None:
-    """`x.at[...]` with slices and integers, which writes a strided box, or with a few indices."""
+    """`x.at[...]` with slices and integers, which writes a strided tile, or with a few indices."""
     (x, _), (_, indices), (updates, _) = operands
     applies_function = eqn.primitive.name == "scatter" and eqn.params["update_jaxpr"] is not None
     if indices is None or applies_function or not all(_is_plain(v.array) for v in operands):
@@ -136,8 +136,8 @@ def _static_update(eqn: core.JaxprEqn, operands: Sequence[Operand]) -> Array | N
     places, combine = np.asarray(indices()), _COMBINATIONS[eqn.primitive.name]
     if not updates.size:
         return None
-    if box := _box(numbers, places, x.shape, updates.shape):
-        return _update_box(x, updates, box, combine)
+    if tile := _updated_tile(numbers, places, x.shape, updates.shape):
+        return _update_tile(x, updates, tile, combine)
     if places.ndim != 2 or len(places) > _MOST_PLACES or numbers.operand_batching_dims:
         return None
     # Among repeated indices, only a sum has a derivative that does not depend on their order.
@@ -147,21 +147,21 @@ def _static_update(eqn: core.JaxprEqn, operands: Sequence[Operand]) -> Array | N
     (axis,) = (i for i in range(updates.ndim) if i not in numbers.update_window_dims)
     for i in range(len(places)):
         part = lax.index_in_dim(updates, i, axis)
-        if not (box := _box(numbers, places[i : i + 1], x.shape, part.shape)):
+        if not (tile := _updated_tile(numbers, places[i : i + 1], x.shape, part.shape)):
             return None
-        x = _update_box(x, part, box, combine)
+        x = _update_tile(x, part, tile, combine)
     return x
 
 
-def _update_box(
-    x: Array, updates: Array, box: Sequence["_Range"], combine: Callable[[Array, Array], Array]
+def _update_tile(
+    x: Array, updates: Array, tile: Sequence["_Range"], combine: Callable[[Array, Array], Array]
 ) -> Array:
-    sources = [axis.source for axis in box if axis.source is not None]
+    sources = [axis.source for axis in tile if axis.source is not None]
     order = [*sources, *(i for i in range(updates.ndim) if i not in sources)]
-    new = lax.transpose(updates, order).reshape([axis.count for axis in box])
-    new = lax.rev(new, [i for i, axis in enumerate(box) if axis.step < 0])
-    firsts, lasts = zip(*(sorted((axis.start, axis.last)) for axis in box), strict=True)
-    steps = [abs(axis.step) for axis in box]
+    new = lax.transpose(updates, order).reshape([axis.count for axis in tile])
+    new = lax.rev(new, [i for i, axis in enumerate(tile) if axis.step < 0])
+    firsts, lasts = zip(*(sorted((axis.start, axis.last)) for axis in tile), strict=True)
+    steps = [abs(axis.step) for axis in tile]
     old = lax.slice(x, firsts, [last + 1 for last in lasts], steps)
     new = combine(old, new)
     if set(steps) == {1}:
@@ -184,15 +184,15 @@ class _Range(NamedTuple):
         return self.start + (self.count - 1) * self.step
 
 
-def _box(
+def _updated_tile(
     numbers: Any, indices: np.ndarray, shape: Sequence[int], updated: Sequence[int]
 ) -> list[_Range] | None:
     """The ranges of the operand's axes, if the indices form a lattice that lies within it."""
-    box = [_Range()] * len(shape)
+    tile = [_Range()] * len(shape)
     implied = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
     windows = (axis for axis in range(len(shape)) if axis not in implied)
     for axis, source in zip(windows, numbers.update_window_dims, strict=True):
-        box[axis] = _Range(0, 1, updated[source], source)
+        tile[axis] = _Range(0, 1, updated[source], source)
     sources = [i for i in range(len(updated)) if i not in numbers.update_window_dims]
     grid = np.indices(indices.shape[:-1], sparse=True)
     columns = dict(zip(numbers.scatter_dims_to_operand_dims, np.moveaxis(indices, -1, 0)))
@@ -201,17 +201,19 @@ def _box(
     unclaimed = {i for i, n in enumerate(indices.shape[:-1]) if n > 1}
     for axis, column in columns.items():
         start = int(column.flat[0])
-        box[axis] = box[axis]._replace(start=start)
+        tile[axis] = tile[axis]._replace(start=start)
         if (column == start).all():
             continue
         steps = {i: int(column.take([1], i).flat[0]) - start for i in unclaimed}
         along = next((i for i, s in steps.items() if (column == start + s * grid[i]).all()), None)
-        if along is None or box[axis].count > 1:
+        if along is None or tile[axis].count > 1:
             return None
         unclaimed.remove(along)
-        box[axis] = _Range(start, steps[along], column.shape[along], sources[along])
-    inside = all(0 <= end < n for r, n in zip(box, shape, strict=True) for end in (r.start, r.last))
-    return box if inside and not unclaimed else None
+        tile[axis] = _Range(start, steps[along], column.shape[along], sources[along])
+    inside = all(
+        0 <= end < n for r, n in zip(tile, shape, strict=True) for end in (r.start, r.last)
+    )
+    return tile if inside and not unclaimed else None
 
 
 def is_default_draw(eqn: core.JaxprEqn) -> bool:

@@ -7,6 +7,8 @@ XLA fuses them as it does any cheap operation, and LLVM compiles all but one to 
 import numpy as np
 from jax import Array, lax
 
+from jax_elemwise.ir import dtypes
+
 # Wider than float64, as XLA removes a rounding to exactly the operand's own format.
 EXPONENT_BITS, MANTISSA_BITS = 12, 53
 
@@ -18,14 +20,14 @@ def through_rounding(x: Array, scope: int = 0) -> Array:
 
 def through_bits(x: Array, scope: int = 0) -> Array:
     """As `through_rounding`, but it also rounds `x` where XLA computes in a wider dtype."""
-    bits = lax.bitcast_convert_type(x, np.dtype(f"u{x.dtype.itemsize}"))
+    bits = lax.bitcast_convert_type(x, dtypes.unsigned(x.dtype))
     unused = lax.full_like(bits, scope % 256**x.dtype.itemsize)
     return lax.bitcast_convert_type(lax.select(never(x), unused, bits), x.dtype)
 
 
 def through_sum(x: Array) -> Array:
     """Returns the float `x`, in two instructions. LLVM cannot contract its product with a sum."""
-    unsigned = np.dtype(f"u{x.dtype.itemsize}")
+    unsigned = dtypes.unsigned(x.dtype)
     sign = lax.bitcast_convert_type(x, unsigned) & np.array(-0.0, x.dtype).view(unsigned)
     return through_rounding(x + lax.bitcast_convert_type(sign, x.dtype))
 

@@ -6,7 +6,6 @@ exp(x))` becomes `v1 = exp v0; v2 = add 1, v1; v3 = div v1, v2`.
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Collection, Iterable, Reversible, Sequence
 from typing import Any, TypeVar
 
@@ -206,25 +205,6 @@ def part(
     builder = _Builder(len(inputs))
     cut = BasicBlock(read, insts, tuple(outputs))
     return builder.finish(inputs, replay(cut, inputs, builder.copy)), read
-
-
-def by_squaring(
-    x: T,
-    exponent: int,
-    one: T,
-    multiply: Callable[[T, T], T] = operator.mul,
-    divide: Callable[[T, T], T] = operator.truediv,
-) -> T:
-    """A power by the same operations as `lax.integer_pow`, for a code generator."""
-    if exponent < 0:
-        return divide(one, by_squaring(x, -exponent, one, multiply, divide))
-    result = None
-    while exponent:
-        if exponent & 1:
-            result = x if result is None else multiply(result, x)
-        exponent >>= 1
-        x = multiply(x, x)
-    return one if result is None else result
 
 
 def replay(

@@ -43,6 +43,7 @@ def odd_for(x: Array, dtype: np.dtype) -> Array:
     )
 
 
-def round_to_odd(bits: Array, dropped: int) -> Array:
+def round_to_odd(bits: Any, dropped: int) -> Any:
+    """Of an array, or of a code generator's value."""
     low = bits.dtype.type((1 << dropped) - 1)
     return (bits | ((bits & low) + low)) & ~low

@@ -18,6 +18,16 @@ def unsupported_reason(dtypes: Iterable[Any]) -> str | None:
     return next((f"kernels do not cover the dtype {d}" for d in dtypes if d not in ALL), None)
 
 
+def signed(dtype: np.dtype) -> np.dtype:
+    """The signed integer of the same width."""
+    return np.dtype(f"i{dtype.itemsize}")
+
+
+def unsigned(dtype: np.dtype) -> np.dtype:
+    """The unsigned integer of the same width."""
+    return np.dtype(f"u{dtype.itemsize}")
+
+
 def has_exact_reciprocal(number: float | None, dtype: np.dtype = F32) -> bool:
     """Whether it is a power of two that is normal in `dtype`, as its reciprocal is."""
     fraction, exponent = math.frexp(number or 0.0)

@@ -21,6 +21,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_elemwise._jax import compat
 from jax_elemwise.ir import casts
+from jax_elemwise.ir.dtypes import signed
 
 intrinsic_p = core.Primitive("intrinsic")
 recast_p = core.Primitive("recast")
@@ -55,10 +56,6 @@ def _define(name: str, *args: Any, **kwargs: Any) -> Intrinsic:
     return ALL.setdefault(name, Intrinsic(name, *args, **kwargs))
 
 
-def _word(dtype: np.dtype) -> np.dtype:
-    return np.dtype(f"i{dtype.itemsize}")
-
-
 def _exp2(x: Array) -> Array:
     return lax.exp(x * math.log(2))
 
@@ -73,8 +70,8 @@ def _of_flushed(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
 
 
 def _copysign(source: Array, x: Array) -> Array:
-    limits = jnp.iinfo(_word(x.dtype))
-    sign, size = (lax.bitcast_convert_type(v, _word(x.dtype)) for v in (source, x))
+    limits = jnp.iinfo(signed(x.dtype))
+    sign, size = (lax.bitcast_convert_type(v, signed(x.dtype)) for v in (source, x))
     return lax.bitcast_convert_type(size & limits.max | sign & limits.min, x.dtype)
 
 
@@ -114,7 +111,7 @@ with_sign_of = _define("with_sign_of", _copysign)  # the first operand gives the
 truncate = _define("truncate", jnp.trunc)
 # To the signed integer of the same width, which must hold the result.
 truncate_to_integer = _define(
-    "truncate_to_integer", lambda x: x.astype(_word(x.dtype)), result=_word
+    "truncate_to_integer", lambda x: x.astype(signed(x.dtype)), result=signed
 )
 # Returns its operand, and keeps the code generator from optimising across it.
 barrier = _define("barrier", lambda x: x)

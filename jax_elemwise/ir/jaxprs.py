@@ -1,6 +1,7 @@
 """Which operations an array-level jaxpr may hold, and one way to walk it."""
 
 import collections
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -78,6 +79,12 @@ def handles_keys(eqn: core.JaxprEqn) -> bool:
 
 def shape_of(atom: Any) -> tuple[int, ...]:
     return tuple(atom.aval.shape)
+
+
+def size_of(atom: Any, symbolic: float = 0) -> Any:
+    """Its number of elements, or `symbolic` if that is not known. A token has one."""
+    size = math.prod(getattr(atom.aval, "shape", ()))
+    return symbolic if jax.export.is_symbolic_dim(size) else size
 
 
 def dtype_of(atom: Any) -> np.dtype:

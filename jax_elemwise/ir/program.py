@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend import core
 
 from jax_elemwise._jax import compat, transforms
@@ -63,6 +63,17 @@ class Program:
                 return trace(self.name, run, [x.update(weak_type=False) for x in self.inputs])
 
         return self._memo(("flattened", dialect), make)
+
+    def clamped(self, limit: int) -> "Program":
+        """With its one integer result held between 0 and `limit`."""
+        dtype = self.outputs[0].dtype
+        low, high = dtype.type(0), dtype.type(min(limit, jnp.iinfo(dtype).max))
+
+        def make() -> Program:
+            with jax.enable_x64(True):
+                return trace(self.name, lambda *xs: lax.clamp(low, self(*xs)[0], high), self.inputs)
+
+        return self._memo(("clamped", limit), make)
 
     def _memo(self, key: Any, make: Callable[[], Any]) -> Any:
         # JAX's caches compare programs by identity, so a derived program must be made only once.

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Literal
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from jax_elemwise.ir.program import Program
 # Kernel parameters are limited to 4 KiB, and Mosaic's compile time grows faster than their number.
 MAX_BUFFERS = 256
 
+T = TypeVar("T")
+U = TypeVar("U")
 Reduction = Literal["add", "max", "min"]
 
 
@@ -55,6 +58,21 @@ class DynamicOffset:
     reads: tuple[View, ...]
     limit: int
     stride: int
+
+    def emit(
+        self, read: Callable[[View, list[T], np.dtype], U], run: Callable[[Program, list[U]], T]
+    ) -> T:
+        """Has a code generator compute it.
+
+        `read` gets a view, the values of its own dynamic offsets, and its dtype. `run` gets a
+        program with its inputs, and returns the result, which is not negative, as an index.
+        """
+        inputs = [
+            read(view, [inner.emit(read, run) for inner in view.dynamic_offsets], aval.dtype)
+            for view, aval in zip(self.reads, self.program.inputs, strict=True)
+        ]
+        start: Any = run(self.program.clamped(self.limit), inputs)
+        return start * self.stride
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,13 +141,13 @@ def traffic(kernel: Kernel) -> int:
         for nest in kernel.nests:
             for view in set(getattr(nest, side)):
                 if view.buffer is not None:
-                    touched[view.buffer] += _footprint(view, nest)
+                    touched[view.buffer] += footprint(zip(nest.shape, view.strides, strict=True))
         total += sum(
             min(n, b.size) * b.dtype.itemsize for n, b in zip(touched, buffers, strict=True)
         )
     return total
 
 
-def _footprint(view: View, nest: LoopNest) -> int:
-    """How many distinct elements the view touches."""
-    return math.prod(n for n, stride in zip(nest.shape, view.strides, strict=True) if stride)
+def footprint(axes: Iterable[tuple[int, int]]) -> int:
+    """How many distinct elements a view touches, given each axis's extent and stride."""
+    return math.prod(extent for extent, stride in axes if stride)

@@ -38,8 +38,8 @@ class Site:
     could fuse that function with some too.
 
     A "fusion" is one that XLA has finished. `ops` names the ops of ours that it holds, `reduces`
-    says if it holds a reduction, `is_one_op` if the whole program is no more than one op's
-    one or two fusions, and `demanded` if a recording asks for a kernel there.
+    says if it holds a reduction, `is_one_op` if the whole program is a single op, and `demanded`
+    if a recording asks for a kernel there.
     """
 
     kind: Literal["eager", "fused", "op", "fusion"]

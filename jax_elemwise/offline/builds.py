@@ -12,6 +12,7 @@ import jax
 
 from jax_elemwise._jax import compat
 from jax_elemwise.offline import compiler, machine_code, mosaic_calls, toolchain
+from jax_elemwise.pallas.target import CALL_TARGET
 
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%?([\w.-]+) \(.*\{\n((?:.+\n)*?)\}", re.M)
 
@@ -29,7 +30,7 @@ class Build(machine_code.Counted):
 
     @property
     def pallas_kernels(self) -> int:
-        return self.hlo.count(f'custom_call_target="{mosaic_calls.TARGET}"')
+        return self.hlo.count(f'custom_call_target="{CALL_TARGET}"')
 
     @property
     def xla_kernels(self) -> int:

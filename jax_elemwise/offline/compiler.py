@@ -14,7 +14,8 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_elemwise.offline import cache, mosaic_calls, toolchain
+from jax_elemwise.offline import cache, toolchain
+from jax_elemwise.pallas.target import CALL_TARGET
 
 # Mosaic never frees a compiled kernel, so a worker is replaced after this many.
 _KERNELS_PER_WORKER = 500
@@ -28,7 +29,7 @@ def mosaic_ptx(backend_config: str, target: str) -> str:
     """The PTX of a Mosaic custom call, given its configuration as MLIR text."""
     request = json.dumps(
         {
-            "call_target": mosaic_calls.TARGET,
+            "call_target": CALL_TARGET,
             "config": _portable_config(backend_config),
             "description": toolchain.description(target),
         }

@@ -17,12 +17,15 @@ from jax.extend import xla
 from jax.extend.mlir import ir
 
 from jax_elemwise._jax import compat, passes
+from jax_elemwise.pallas.target import CALL_PREFIX, CALL_TARGET
 
-# Of equal length, so that one can replace the other inside a serialized proto.
-TARGET, _HIDDEN = "mosaic_gpu_v2", "mosaic_gpu_--"
+# As long as the real target, so that it can replace that inside a serialized proto.
+_HIDDEN = f"{CALL_PREFIX}_--"
 COMPILER_OPTIONS = {"xla_gpu_mock_custom_calls": True}
 
-_CONFIG = re.compile(rf'custom_call_target="{TARGET}".*?backend_config=(\{{(?:[^"}}]|"[^"]*")*\}})')
+_CONFIG = re.compile(
+    rf'custom_call_target="{CALL_TARGET}".*?backend_config=(\{{(?:[^"}}]|"[^"]*")*\}})'
+)
 
 _lock = threading.Lock()
 _hiding = contextvars.ContextVar("hiding", default=False)
@@ -33,7 +36,10 @@ def in_module(module: Any) -> list[Any]:
     calls = []
 
     def visit(op: Any) -> ir.WalkResult:
-        if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value == TARGET:
+        if (
+            op.name == "stablehlo.custom_call"
+            and op.attributes["call_target_name"].value == CALL_TARGET
+        ):
             calls.append(op)
         return ir.WalkResult.ADVANCE
 
@@ -48,7 +54,7 @@ def configs_in_hlo(hlo: str) -> list[str]:
 
 def revealed(hlo: str) -> str:
     """HLO text with the calls under their own name again."""
-    return hlo.replace(_HIDDEN, TARGET)
+    return hlo.replace(_HIDDEN, CALL_TARGET)
 
 
 @contextlib.contextmanager
@@ -74,9 +80,9 @@ def _register_renaming() -> None:
     """It is never unregistered, as that would free it while another thread may be compiling."""
 
     def rename(proto: bytes) -> bytes | None:
-        if not _hiding.get() or TARGET.encode() not in proto:
+        if not _hiding.get() or CALL_TARGET.encode() not in proto:
             return None
-        return proto.replace(TARGET.encode(), _HIDDEN.encode())
+        return proto.replace(CALL_TARGET.encode(), _HIDDEN.encode())
 
     # Passes run in the order of registration, and the plugin's must come first.
     passes.unavailable_reason("cuda")

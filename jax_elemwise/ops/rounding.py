@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jax_elemwise._jax import compat
 from jax_elemwise.formulas import decimals as decimal_places
 from jax_elemwise.formulas.derivatives import with_derivatives, with_tangents
-from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir import dtypes, intrinsics
 from jax_elemwise.ops.define import alias, as_array, elementwise, floating, op, promoted
 
 
@@ -98,7 +98,7 @@ def round(a: ArrayLike, decimals: int = 0, out: None = None) -> Array:
 def _rounded_integer(x: Array, unit: int) -> Array:
     """The multiple of the even `unit` that is nearest to x, ties to an even multiple."""
     held = x if jnp.iinfo(x.dtype).bits >= 8 else x.astype(np.int8)
-    unsigned = np.dtype(f"u{held.dtype.itemsize}").type
+    unsigned = dtypes.unsigned(held.dtype).type
     size, largest = jnp.abs(held).astype(unsigned), int(np.iinfo(unsigned).max)
     half, step = unsigned(min(unit // 2, largest)), unsigned(unit & largest)
     if unit > largest:

@@ -9,7 +9,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from jax_elemwise.ir.dtypes import BOOL
-from jax_elemwise.ir.spec import DynamicOffset, Kernel, LoopNest
+from jax_elemwise.ir.program import Program
+from jax_elemwise.ir.spec import DynamicOffset, Kernel, LoopNest, View
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas import packing
 from jax_elemwise.pallas.access import VECTOR_BYTES, AccessGroup, Chunk
@@ -49,7 +50,7 @@ class Memory:
             s for x in nests for view in (*x.reads, *x.writes) for s in view.dynamic_offsets
         )
         self._dynamic_offsets = {
-            dynamic: self._evaluate(dynamic) for dynamic in dict.fromkeys(dynamic_offsets)
+            x: x.emit(self._read_element, self._run) for x in dict.fromkeys(dynamic_offsets)
         }
 
     def pointer(self, written: bool, buffer: int) -> Value:
@@ -70,21 +71,13 @@ class Memory:
         element = b.memory_type(self._outputs[0].dtype)
         return address(self.shared, element, Index(arith.extui(b.integer_type(32), key)))
 
-    def _evaluate(self, dynamic: DynamicOffset) -> Index:
-        inputs = {}
-        for i, (view, aval) in enumerate(zip(dynamic.reads, dynamic.program.inputs, strict=True)):
-            base = Index(b.constant(self._index_dtype, 0))
-            for inner in view.dynamic_offsets:
-                base += self._evaluate(inner)
-            inputs[i] = self._read(view.buffer, base, Chunk(view.offset, 1), aval.dtype)[0]
-        (start,) = Emitter(dynamic.program.basic_block(DIALECT))(inputs)
-        dtype = dynamic.program.outputs[0].dtype
-        if dtype.kind == "i":
-            start = arith.maxsi(start, b.constant(dtype, 0))
-        start = (
-            Index(b.resize(b.integer_type(64), start, signed=False)).at_most(dynamic.limit).value
-        )
-        return Index(convert(start, np.dtype(np.int64), self._index_dtype)) * dynamic.stride
+    def _read_element(self, view: View, offsets: list[Index], dtype: np.dtype) -> Value:
+        base = sum(offsets, Index(b.constant(self._index_dtype, 0)))
+        return self._read(view.buffer, base, Chunk(view.offset, 1), dtype)[0]
+
+    def _run(self, program: Program, inputs: list[Value]) -> Index:
+        (start,) = Emitter(program.basic_block(DIALECT))(dict(enumerate(inputs)))
+        return Index(convert(start, program.outputs[0].dtype, self._index_dtype))
 
     def load(self, tile: ThreadTile, corner: Point, row: Index | None) -> list[dict[int, Value]]:
         """The program's inputs at each point of a tile."""

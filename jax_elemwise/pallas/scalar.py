@@ -1,7 +1,7 @@
 """Emits a scalar program for one thread: each `lax` primitive, with XLA's meaning."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,14 @@ from jax import lax
 from jaxlib.mlir.dialects import arith
 from jaxlib.mlir.dialects import math as mlir_math
 
-from jax_elemwise.ir.basic_block import BasicBlock, Constant, Instruction, Operand, by_squaring
+from jax_elemwise.ir import composites
+from jax_elemwise.ir.basic_block import BasicBlock, Constant, Instruction, Operand
+from jax_elemwise.ir.composites import Basics, Rule
 from jax_elemwise.ir.dtypes import BOOL, F32, F64, FLOATS
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas import integers, intrinsics, narrow
 from jax_elemwise.pallas.builder import Value
 from jax_elemwise.pallas.convert import convert
-
-Rule = Callable[..., Value]
 
 
 class Emitter:
@@ -61,8 +61,6 @@ class Emitter:
             return narrow.ON_BITS[name](*operands)
         if dtype.itemsize < 4 and name in narrow.IN_FLOAT32:
             rule = functools.partial(narrow.IN_FLOAT32[name], dtype)
-        # float32 has over twice the digits of a narrower float, so that rounding a sum or a
-        # product a second time gives the correctly rounded result.
         wide = F64 if dtype == F64 else F32
         pairs = zip(inst.operands, operands, strict=True)
         result = rule(*(self._widened(operand, x, wide) for operand, x in pairs))
@@ -85,9 +83,7 @@ def covers(inst: Instruction) -> bool:
 
 
 def _rules(dtype: np.dtype) -> dict[str, Rule]:
-    if dtype in FLOATS:
-        return _FLOAT
-    return integers.RULES[{"b": "b", "i": "s"}.get(dtype.kind, "u")]
+    return _FLOAT if dtype in FLOATS else integers.rules(dtype)
 
 
 def _select(inst: Instruction, which: Value, *cases: Value) -> Value:
@@ -96,10 +92,7 @@ def _select(inst: Instruction, which: Value, *cases: Value) -> Value:
             differs = arith.xori(cases[0], cases[-1])
             return arith.xori(cases[0], arith.andi(which, differs))
         return arith.select(which, cases[-1], cases[0])
-    result = cases[0]
-    for i, case in enumerate(cases[1:], 1):
-        result = arith.select(b.compare("sge", which, i), case, result)
-    return result
+    return composites.select_by_index(integers.basics(inst.operands[0].dtype), which, cases)
 
 
 def _intrinsic(inst: Instruction, *operands: Value) -> Value:
@@ -109,7 +102,7 @@ def _intrinsic(inst: Instruction, *operands: Value) -> Value:
 
 
 def _like(x: Value, number: float) -> Value:
-    return b.literal(x.type, number)
+    return b.literal(x.type, float(number))
 
 
 def _library(name: str) -> Rule:
@@ -144,19 +137,11 @@ def _extreme(which: str, x: Value, y: Value) -> Value:
     return arith.select(b.compare_floats("UNO", x, y), _like(x, np.nan), result)
 
 
-def _integer_power(exponent: int, x: Value) -> Value:
-    return by_squaring(x, exponent, _like(x, 1.0), arith.mulf, _divide)
-
-
 def _logistic(x: Value) -> Value:
     # With e = exp(-|x|) neither tail overflows.
     e = _library("exp")(arith.negf(mlir_math.absf(x)))
     numerator = arith.select(b.compare_floats("OLT", x, 0.0), e, _like(x, 1.0))
     return _divide(numerator, arith.addf(e, _like(x, 1.0)))
-
-
-def _sign(x: Value) -> Value:
-    return arith.select(b.compare_floats("ONE", x, 0.0), mlir_math.copysign(_like(x, 1.0), x), x)
 
 
 def _convert(inst: Instruction, x: Value) -> Value:
@@ -180,31 +165,23 @@ _COMPARISONS = {"eq": "OEQ", "ne": "UNE", "lt": "OLT", "le": "OLE", "gt": "OGT",
 _SELECTING = {"max", "min", "clamp"}  # the result is an operand, so rounding leaves it as it is
 # The hardware has these for float16 and bfloat16, two lanes at a time.
 _IN_16_BITS = {"add", "add_any", "sub", "mul", "max", "min", "clamp", "square", *_COMPARISONS}
-_FLOAT: dict[str, Rule] = {
+_OWN_FLOAT: dict[str, Rule] = {
     **{name: _library(name) for name in _SAME_IN_LIBDEVICE},
     **{name: functools.partial(b.compare_floats, p) for name, p in _COMPARISONS.items()},
     "add": arith.addf,
-    "add_any": arith.addf,
     "sub": arith.subf,
     "mul": arith.mulf,
     "div": _divide,
     "rem": _library("fmod"),
     "neg": arith.negf,
     "abs": mlir_math.absf,
-    "sign": _sign,
     "max": functools.partial(_extreme, "max"),
     "min": functools.partial(_extreme, "min"),
-    "clamp": lambda low, x, high: _extreme("min", _extreme("max", low, x), high),
-    "square": lambda x: arith.mulf(x, x),
-    "one_minus_square": lambda x: arith.mulf(
-        arith.addf(_like(x, 1.0), x), arith.subf(_like(x, 1.0), x)
-    ),
     "sqrt": lambda x: b.ptx(f"sqrt.rn.{x.type}", x.type, x),
-    "integer_pow": _integer_power,
     "logistic": _logistic,
     "erf_inv": _library("erfinv"),
     "floor": _rounding("rmi"),
     "ceil": _rounding("rpi"),
     "round": _round,
-    "is_finite": lambda x: b.compare_floats("OLT", mlir_math.absf(x), np.inf),
 }
+_FLOAT = composites.float_rules(Basics(_OWN_FLOAT, _like, arith.select), mlir_math.copysign)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax_elemwise.ir import axes
 from jax_elemwise.ir.axes import Axis
-from jax_elemwise.ir.spec import Buffer, Kernel, LoopNest
+from jax_elemwise.ir.spec import Buffer, Kernel, LoopNest, footprint
 from jax_elemwise.pallas import access
 from jax_elemwise.pallas.access import AccessGroup, AccessPattern
 from jax_elemwise.pallas.intrinsics import DIALECT
@@ -30,7 +30,7 @@ class Use(NamedTuple):
 
     @property
     def footprint(self) -> int:
-        return math.prod(axis.extent for axis in self.pattern.axes if axis.stride)
+        return footprint(self.pattern.axes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,9 @@ from jax_elemwise.pallas.intrinsics import DIALECT
 
 Capability = tuple[int, int]
 
+# The custom call that runs a kernel. An offline build renames it, and keeps the prefix.
+CALL_PREFIX = "mosaic_gpu"
+CALL_TARGET = f"{CALL_PREFIX}_v2"
 FLOAT8_CAPABILITY = (8, 9)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import re
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -13,17 +14,16 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jax_elemwise._jax import compat, passes
 from jax_elemwise.core import backends, lowering, targets
-from jax_elemwise.cpu import launch
 from jax_elemwise.fusion import api, fusibility
 from jax_elemwise.ir import tags
 from jax_elemwise.ir.errors import UnsupportedError
+from jax_elemwise.pallas.target import CALL_PREFIX
 from jax_elemwise.prepared import descriptions, recordings
 from jax_elemwise.prepared.descriptions import Description
 from jax_elemwise.prepared.recordings import Recording
 
 # By default XLA makes a CUDA graph only of five launches or more.
 GPU_OPTIONS: dict[str, Any] = {"xla_gpu_graph_min_graph_size": 1}
-_KERNEL_CALL = "mosaic_gpu"
 _RECORD_AGAIN = "A recording holds one specialization, so record another."
 
 
@@ -116,7 +116,7 @@ class Prepared:
         if state.simulated and "callback" in hlo:
             return f"simulate:{state.platform}"
         called = re.findall(r'custom_call_target="([^"]*)"', hlo)
-        ours = [target.startswith((_KERNEL_CALL, launch.TARGET)) for target in called]
+        ours = [targets.is_kernel_call(target) for target in called]
         mixed = not all(ours) or re.search(r" (fusion|copy)\(", hlo)
         kernels = ("cpu" if state.platform == "cpu" else "pallas") + "+xla" * bool(mixed)
         return f"{kernels if any(ours) else 'xla'}:{state.platform}"
@@ -261,7 +261,7 @@ def _specialized(
     else:
         try:
             exported, capability = _exported(jitted, args, device)
-        except (NotImplementedError, ValueError) as error:  # also how `export` refuses a program
+        except UnsupportedError as error:
             reason = str(error)
         else:
             # The operator runs its own recording, so that a replay gives the same bits.
@@ -284,13 +284,25 @@ def _exported(
     unplaced = jax.tree.map(lambda x: x.update(sharding=None), args)
     capability = compat.capability_of(device)
     with compat.mosaic_architecture(capability) if capability else lowering.for_recording():
-        exported = export.export(jitted, platforms=[_platform(device)])(*unplaced)
+        exported = _export(jitted, unplaced, _platform(device))
     if exported.nr_devices > 1:
         raise UnsupportedError("it runs on a mesh, and a recording is for one device")
-    if f"@{_KERNEL_CALL}" not in exported.mlir_module():
+    if f"@{CALL_PREFIX}" not in exported.mlir_module():
         return exported, None
     # Kernels are lowered for this process's own GPUs where it has some.
     return exported, min(filter(None, map(compat.capability_of, jax.devices())), default=capability)
+
+
+def _export(jitted: Any, args: tuple[Any, ...], platform: str) -> export.Exported:
+    """JAX's refusal of a program becomes an `UnsupportedError`. A fault in a rule stays a fault."""
+    try:
+        return export.export(jitted, platforms=[platform])(*args)
+    except (NotImplementedError, ValueError) as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        # Where JAX has removed its own frames, this one is the last.
+        if not frame.f_globals.get("__name__", "").startswith(("jax.", __name__)):
+            raise
+        raise UnsupportedError(str(error)) from error
 
 
 def _replayed(recording: Recording, device: jax.Device) -> _Specialization:

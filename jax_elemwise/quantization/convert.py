@@ -21,9 +21,9 @@ from jax_elemwise.quantization.arrays import Parameters, QuantizedArray
 from jax_elemwise.quantization.operators import Operator
 
 # These are continuous and give no NaN from finite operands, which allows shorter conversions.
-_TAME = ("add", "subtract", "multiply", "maximum", "minimum")
+_CONTINUOUS = ("add", "subtract", "multiply", "maximum", "minimum")
 # Between 8-bit arrays these need only their 16-bit formulas, which err by a fraction of a step.
-_SHORT = (
+_LOW_PRECISION = (
     *(activations.sigmoid, activations.silu, activations.gelu, activations.mish, activations.elu),
     *(activations.selu, activations.softplus, activations.log_sigmoid, activations.soft_sign),
     *(trigonometry.tanh, trigonometry.sin, trigonometry.cos, powers.exp, powers.log, special.erf),
@@ -162,24 +162,28 @@ def _quantized(recipe: _Recipe, operands: list[Any], target: Parameters) -> Any:
     op, dtype, keywords, _ = recipe
     name = f"quantized_{api.name_of(op)}"
     finite = all(isinstance(x, QuantizedArray) for x in operands)
-    tame = finite and any(op is operators.NAMED[known] for known in _TAME)
-    short = finite and len(operands) == 1 and any(op is known for known in _SHORT)
-    short = short and all(key == "approximate" for key, _ in keywords)
-    # With one scale and zero point a kernel tabulates the op, and a long formula costs nothing.
-    short = short and any(np.size(x) > 1 for x in (*target, *operands[0].tree_flatten()[0][1:]))
+    continuous = finite and any(op is operators.NAMED[known] for known in _CONTINUOUS)
+    low_precision = (
+        finite
+        and len(operands) == 1
+        and any(op is known for known in _LOW_PRECISION)
+        and all(key == "approximate" for key, _ in keywords)
+        # With one scale and zero point a kernel tabulates the op, and a long formula costs nothing.
+        and any(np.size(x) > 1 for x in (*target, *operands[0].tree_flatten()[0][1:]))
+    )
 
     def load(x: Any) -> Array | None:
         if x is None:
             return None
         if isinstance(x, QuantizedArray):
-            real = _real(x, affine.nearly_real if tame else affine.real, np.dtype(np.float32))
-            return mapped("shorten", _shortened, real) if short else real
+            real = _real(x, affine.nearly_real if continuous else affine.real, np.dtype(np.float32))
+            return mapped("low_precision", _as_low_precision, real) if low_precision else real
         array = define.as_array(name, x)
         return array if array.dtype == bool else real_array(name, array)
 
     def store(y: Any) -> Array:
         wide = real_array(name, define.as_array(name, y))
-        formula = functools.partial(affine.nearly, dtype=dtype, may_be_nan=not tame)
+        formula = functools.partial(affine.nearly, dtype=dtype, may_be_nan=not continuous)
         return mapped("quantize", formula, wide, *arrays.aligned(name, target, wide.shape))
 
     return api.apply(name, lambda: jax.tree.map(store, op(*map(load, operands), **dict(keywords))))
@@ -188,7 +192,7 @@ def _quantized(recipe: _Recipe, operands: list[Any], target: Parameters) -> Any:
 _compiled_quantized = define.op("recipe")(_quantized)
 
 
-def _shortened(x: Array) -> Array:
+def _as_low_precision(x: Array) -> Array:
     """A cast that `fuse` does not round. It only makes the next op choose that dtype's formula."""
     return intrinsics.recast(x, jnp.bfloat16)
 

@@ -21,6 +21,8 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import ShapeDtypeStruct
+from jax.extend import core
+from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec, make_single_device_sharding
 
 import jax_elemwise as je
@@ -277,6 +279,24 @@ class RecordingTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "register_namedtuple_serialization"):
             je.prepare(lambda p: p.x + p.y).specialize(Pair(X, X)).save(self.path)
         self.assertEmpty(list(self.folder.iterdir()))
+
+    def test_a_fault_while_recording_is_not_taken_for_a_refusal(self):
+        def faulty(ctx, x):
+            if ctx.module_context.lowering_parameters.for_export:
+                raise NotImplementedError("a fault")
+            return [x]
+
+        identity = core.Primitive("identity")
+        identity.def_abstract_eval(lambda x: x)
+        mlir.register_lowering(identity, faulty)
+        with self.assertRaisesRegex(NotImplementedError, "a fault"):
+            je.prepare(lambda x: identity.bind(x)).specialize(X)
+
+    def test_what_jax_cannot_export_still_runs(self):
+        op = je.prepare(lambda x: jax.pure_callback(np.negative, x, x)).specialize(X)
+        np.testing.assert_array_equal(op(X), -X)
+        with self.assertRaisesRegex(ValueError, "cannot be recorded: .*callback"):
+            op.save(self.path)
 
     def test_a_kernel_that_release_0_1_0_recorded_still_loads(self):
         """It is `silu` of a bfloat16 array, saved under JAX 0.10.2. Never write it again."""

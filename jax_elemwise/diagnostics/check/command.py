@@ -167,9 +167,9 @@ def _summary(device: Device, outcomes: Sequence[Outcome]) -> Iterator[str]:
     if timed := [x for x in outcomes if x.microseconds]:
         yield f"\n{'wall-clock':32}{'us ours':>9}{'us JAX':>9}{'speed-up':>10}{'of a copy':>11}"
         for x in timed:
-            ours, theirs, copy = (x.microseconds[key] for key in ("ours", "jax", "copy"))
+            ours, reference, copy = (x.microseconds[key] for key in ("ours", "jax", "copy"))
             name = x.case.partition("/")[2]
-            yield f"{name:32}{ours:9.0f}{theirs:9.0f}{theirs / ours:10.2f}{copy / ours:11.0%}"
+            yield f"{name:32}{ours:9.0f}{reference:9.0f}{reference / ours:10.2f}{copy / ours:11.0%}"
         ratios = (x.microseconds["jax"] / x.microseconds["ours"] for x in timed)
         yield f"{'geometric mean':50}{statistics.geometric_mean(ratios):10.2f}"
     yield ""

@@ -19,6 +19,7 @@ from jax_elemwise.core import backends
 from jax_elemwise.diagnostics import launches, measuring
 from jax_elemwise.diagnostics.check.cases import Case
 from jax_elemwise.ir import dtypes
+from jax_elemwise.ir.errors import UnsupportedError
 
 Catalogue = Callable[[str], list[Case]]
 
@@ -63,7 +64,7 @@ def serve(connection: Connection, catalogue: Catalogue) -> None:
     try:
         with je.backend(backend):
             jax.jit(je.relu).lower(np.ones(8, np.float32))
-    except (NotImplementedError, ImportError, ValueError) as error:
+    except (UnsupportedError, ImportError, ValueError) as error:
         unsupported_reason = str(error)
     connection.send(Device(name, backend, [case.id for case in cases], unsupported_reason))
     with contextlib.suppress(EOFError, KeyboardInterrupt):
@@ -80,7 +81,7 @@ def _outcome(case: Case, backend: backends.Backend) -> Outcome:
             return _checked(case, backend)
     except Exception as error:
         has_float8 = any(jnp.dtype(x.dtype) in dtypes.FLOAT8 for x in case.operands)
-        if has_float8 and isinstance(error, NotImplementedError):  # before Ada, GPUs lack it
+        if has_float8 and isinstance(error, UnsupportedError):  # before Ada, GPUs lack it
             return Outcome(case.id, "skipped", str(error))
         return Outcome(case.id, "failed", f"{type(error).__name__}: {error}"[:2000])
 
@@ -160,7 +161,7 @@ def _microseconds(
 ) -> dict[str, float]:
     """Wall-clock times, interleaved. The copy is the faster of XLA's and ours."""
     words = jnp.zeros(x.nbytes // 4, np.uint32)
-    theirs, copies = jax.jit(baseline), (jax.jit(jnp.invert), je.invert)
-    calls = [lambda: ours(x), lambda: theirs(x), *(functools.partial(f, words) for f in copies)]
+    jitted, copies = jax.jit(baseline), (jax.jit(jnp.invert), je.invert)
+    calls = [lambda: ours(x), lambda: jitted(x), *(functools.partial(f, words) for f in copies)]
     own, reference, *copying = measuring.seconds_per_call(calls, seconds=0.25)
     return {"ours": 1e6 * own, "jax": 1e6 * reference, "copy": 1e6 * min(copying)}

@@ -52,7 +52,8 @@ def _i0e_fall(a: Array) -> Array:
 
 def _i0e_slope(x: Array, dtype: np.dtype) -> Array:
     slope = -lax.sign(x) * _i0e_fall(abs(x))
-    return jnp.where(x == 0, 0.5 * x, slope)  # at the kink, as JAX's, so that i0's own is right
+    # At 0 this follows JAX, so that i0 = exp|x| i0e has its true second derivative, 1/2.
+    return jnp.where(x == 0, 0.5 * x, slope)
 
 
 @with_derivatives(_i0e_slope)

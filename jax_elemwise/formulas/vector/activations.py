@@ -8,9 +8,9 @@ from jax import Array, lax
 from jax_elemwise.formulas import activation_fits
 from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner
-from jax_elemwise.formulas.scaled_exponentials import EXACT_LN2, LN2
+from jax_elemwise.formulas.scaled_exponentials import EXACT_LN2, LN2, nearest_power
 from jax_elemwise.formulas.vector import fits
-from jax_elemwise.formulas.vector.exponentials import exp_parts, exp_terms, nearest_power, reduced
+from jax_elemwise.formulas.vector.exponentials import exp_parts, exp_terms, reduced
 from jax_elemwise.formulas.vector.words import at_least, at_most, bias, by_width, select
 from jax_elemwise.ir.intrinsics import mad
 

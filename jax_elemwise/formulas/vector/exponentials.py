@@ -11,19 +11,22 @@ from jax import Array, lax
 from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import rounder
-from jax_elemwise.formulas.scaled_exponentials import EXACT_LN2, LN2, LOG2E
-from jax_elemwise.formulas.significands import as_float, bits_of, copysign
+from jax_elemwise.formulas.scaled_exponentials import (
+    EXACT_LN2,
+    LN2,
+    LOG2E,
+    nearest_power,
+    power_from,
+)
+from jax_elemwise.formulas.significands import copysign
 from jax_elemwise.formulas.vector import fits
 from jax_elemwise.formulas.vector.words import (
-    Value,
     at_least,
     at_most,
     bias,
     by_width,
-    fraction_bits,
     odd_polynomial,
     select,
-    shift_left,
 )
 from jax_elemwise.ir.intrinsics import mad
 
@@ -33,17 +36,6 @@ Rate = Fraction | int
 def ln2_parts(x: Array, rate: Rate = 1) -> tuple[float, float]:
     """ln(2) / rate as a sum. The product of the first term and any exponent is exact."""
     return split_constant(EXACT_LN2 / rate, by_width(x, 15, 41))
-
-
-def nearest_power(x: Array, factor: float = LOG2E, shift: Value = 0) -> tuple[Array, Array]:
-    """The integer n nearest to `factor x`, and 2^(n + shift)."""
-    offset = shift + (rounder(x.dtype) + bias(x))
-    total = mad(x, factor, offset)
-    return total - offset, _power_from(total)
-
-
-def _power_from(total: Array) -> Array:
-    return as_float(shift_left(bits_of(total), fraction_bits(total)))
 
 
 def reduced(
@@ -83,7 +75,7 @@ def _exp2(x: Array, fit: fits.Polynomial) -> Array:
     """Rounding down keeps the polynomial in [1, 2], so 2^n leaves the range with the result."""
     x = at_most(at_least(x, -bias(x)), bias(x) + 1)
     n = lax.floor(x)
-    return horner(x - n, (1, *fit)) * _power_from(n + (rounder(x.dtype) + bias(x)))
+    return horner(x - n, (1, *fit)) * power_from(n + (rounder(x.dtype) + bias(x)))
 
 
 def exp2(x: Array) -> Array:

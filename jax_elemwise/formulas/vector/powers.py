@@ -8,14 +8,13 @@ from jax import Array, lax
 from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import digits, rounder
-from jax_elemwise.formulas.scaled_exponentials import EXACT_LN2, LN2
+from jax_elemwise.formulas.scaled_exponentials import EXACT_LN2, LN2, nearest_power
 from jax_elemwise.formulas.significands import as_float, bits_of, copysign, flipped, sign_bit
 from jax_elemwise.formulas.vector import fits
 from jax_elemwise.formulas.vector.exponentials import (
     exp_parts,
     expm1_of_rest,
     ln2_parts,
-    nearest_power,
 )
 from jax_elemwise.formulas.vector.logarithms import reduced
 from jax_elemwise.formulas.vector.words import (

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas.polynomials import horner
-from jax_elemwise.formulas.significands import as_float, bits_of, integer_type
+from jax_elemwise.formulas.significands import as_float, bits_of
+from jax_elemwise.ir.dtypes import signed
 from jax_elemwise.ir.intrinsics import mad
 
 Value = Array | float
@@ -31,7 +32,7 @@ def by_width(x: Array, single: Any, double: Any) -> Any:
 
 def word(value: float, like: Array) -> int:
     """The bits of a constant in the float type of `like`."""
-    return int(np.asarray(value, like.dtype).view(integer_type(like.dtype)))
+    return int(np.asarray(value, like.dtype).view(signed(like.dtype)))
 
 
 def shift_left(bits: Array, count: int) -> Array:

@@ -22,7 +22,7 @@ _LONGEST_SWAPPED = 128
 
 
 def run(serialized: bytes, kept: Sequence[hlo.Fusion]) -> bytes | None:
-    """The module after such moves into the namesakes of the `kept` fusions, if there are any."""
+    """The edited module, or `None` if nothing moves. `kept` are the fusions left to XLA."""
     if all(len(x.results) == 1 for x in kept):
         return None
     graph = hlo.Graph(serialized)

@@ -88,7 +88,10 @@ def sole_reader(
 
 
 class Spans:
-    """The stretches of the schedule that changes have taken, as a move outdates the analysis."""
+    """The ranges of the schedule that planned changes will reorder.
+
+    Liveness is computed once, so no second change may rely on it inside such a range.
+    """
 
     def __init__(self, graph: hlo.Graph) -> None:
         self._graph, self._taken = graph, set[tuple[int, int]]()

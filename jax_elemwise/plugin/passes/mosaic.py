@@ -5,7 +5,7 @@ from typing import Any
 from jax_elemwise.ir import spec
 from jax_elemwise.offline import compiler, toolchain
 from jax_elemwise.pallas import launch
-from jax_elemwise.pallas.target import Gpu
+from jax_elemwise.pallas.target import CALL_PREFIX, Gpu
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo.editing import Call
 from jax_elemwise.plugin.hlo.proto import Message
@@ -29,7 +29,7 @@ def build(kernel: spec.Kernel, target: Gpu, device: Any) -> Call:
 
 def _find_call(graph: hlo.Graph, kernel: spec.Kernel) -> Call:
     inside = graph.instructions(graph.entry)
-    (call,) = (x for x in inside.values() if x.custom_call_target.startswith("mosaic_gpu"))
+    (call,) = (x for x in inside.values() if x.custom_call_target.startswith(CALL_PREFIX))
 
     def origin(instruction: Message, index: hlo.Index = ()) -> tuple[Message, hlo.Index]:
         """Looks through tuples, and the marks that JAX puts on placed arrays."""

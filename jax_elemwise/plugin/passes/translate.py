@@ -252,10 +252,7 @@ ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "sine": lax.sin,
     "subtract": lax.sub,
 }
-_ON_BOOLEANS = {
-    **dict.fromkeys(("add", "maximum"), lax.bitwise_or),
-    **dict.fromkeys(("multiply", "minimum"), lax.bitwise_and),
-}
+_ON_BOOLEANS = {"add": lax.bitwise_or, "multiply": lax.bitwise_and}  # which `lax` refuses
 # Each takes the instruction, its result's type and its operands. The dynamic ones bind their
 # primitives, because `lax`'s functions wrap a negative index around, where HLO clamps it.
 _WITH_ATTRIBUTES: dict[str, Callable[..., Any]] = {
