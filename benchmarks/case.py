@@ -25,16 +25,16 @@ class WrongResult(Exception):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Case:
-    """`ours` and `stock` take `arguments`, which are operands and literals, and the keywords.
+    """`ours` and `reference` take `arguments`, which are operands and literals, and the keywords.
 
-    `stock` is plain JAX. Compiled by XLA it is a peer, and evaluated in float64 it is the
-    reference. `sizes` are the keywords that are dimensions.
+    `reference` is plain JAX. Compiled by XLA it is a peer, and evaluated in float64 it gives
+    the right results. `sizes` are the keywords that are dimensions.
     """
 
     group: str
     name: str
     ours: Callable[..., Any]
-    stock: Callable[..., Any]
+    reference: Callable[..., Any]
     arguments: tuple[Any, ...]
     keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
@@ -68,7 +68,7 @@ class Case:
     @functools.cached_property
     def results(self) -> list[jax.ShapeDtypeStruct]:
         with self.precision():
-            return jax.tree.leaves(jax.eval_shape(self.bind(self.stock), *self.abstract))
+            return jax.tree.leaves(jax.eval_shape(self.bind(self.reference), *self.abstract))
 
     @property
     def bytes_written(self) -> int:
@@ -92,17 +92,17 @@ class Case:
         return self.call.bind(function)
 
     @property
-    def reference(self) -> Callable[..., Any]:
+    def float64_reference(self) -> Callable[..., Any]:
         """The function that gives the right results from float64 operands."""
         return self.call.bind(
-            self.stock, **{"dtype": "float64"} if "dtype" in self.keywords else {}
+            self.reference, **{"dtype": "float64"} if "dtype" in self.keywords else {}
         )
 
     def draw(self) -> list[np.ndarray]:
         return [operand.draw(seed) for seed, operand in enumerate(self.operands)]
 
     def error(self, results: Any, arrays: list[Any]) -> float:
-        return measuring.worst_error(results, self.reference, *arrays, floor=self.floor)
+        return measuring.worst_error(results, self.float64_reference, *arrays, floor=self.floor)
 
     def check(self, results: Any, arrays: list[Any], *, on_xla: bool = False) -> float:
         """The error of our `results`. Raises `WrongResult` if it is over the contract's bound."""

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_elemwise as je
-from benchmarks import stock
+from benchmarks import references
 from benchmarks.case import Case
 from benchmarks.peers.call import QUANTIZED_CONVERSION, QUANTIZED_OPERANDS, QUANTIZED_RESULTS
 from jax_elemwise.diagnostics.operands import Operand
@@ -58,7 +58,9 @@ def _workloads() -> Iterator[Case]:
             # A generator has no operands to give it a shape and a dtype.
             options = (keywords, {}) if arguments else ({"dtype": dtype}, keywords)
             floor = _FLOORS.get(op, 0.0)
-            yield Case("op", op, getattr(je, op), stock.function(op), arguments, *options, floor)
+            yield Case(
+                "op", op, getattr(je, op), references.function(op), arguments, *options, floor
+            )
 
 
 def _argument(op: str, position: int, written: Any, dtype: str) -> Any:
@@ -84,7 +86,7 @@ def _gradients() -> Iterator[Case]:
     for op, keywords in rows:
         for dtype in ("bfloat16", "float32"):
             x = Operand((8192, 8192), dtype)
-            pair = _backward(getattr(je, op)), _backward(stock.function(op))
+            pair = _backward(getattr(je, op)), _backward(references.function(op))
             yield Case(
                 "gradient", op, *pair, (x, x), keywords, floor=4.0 if "32" in dtype else 0.25
             )
@@ -159,7 +161,7 @@ def _quantized() -> Iterator[Case]:
 
         def plain(*values: Array) -> Array:
             reals = (_real(v, *s) for v, s in zip(values, QUANTIZED_OPERANDS))
-            return _stored(stock.function(op)(*reals), *QUANTIZED_RESULTS[op])
+            return _stored(references.function(op)(*reals), *QUANTIZED_RESULTS[op])
 
         return Case("quantized", op, ours, plain, (q,) * arity)
 

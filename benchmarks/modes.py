@@ -52,7 +52,7 @@ def _time_jax(
         sets = [list(map(jnp.array, host)) for _ in range(timing.rotation(case.bytes_moved))]
         with je.backend(backend):
             ours = jax.jit(case.bind(case.ours)).lower(*sets[0]).compile()
-        xla = jax.jit(case.bind(case.stock)).lower(*sets[0]).compile()
+        xla = jax.jit(case.bind(case.reference)).lower(*sets[0]).compile()
         return {
             "error": case.check(ours(*sets[0]), sets[0]),
             "xla error": case.error(xla(*sets[0]), sets[0]),
@@ -114,7 +114,7 @@ def static(case: Case, target: str = "h100") -> Figures:
         figures = {"error": small.check(results, arrays)}
         with je.backend("pallas"):
             ours = offline.build(case.bind(case.ours), *case.abstract, target=target)
-        xla = offline.build(case.bind(case.stock), *case.abstract, target=target)
+        xla = offline.build(case.bind(case.reference), *case.abstract, target=target)
     figures["temporary bytes"] = temporary_bytes(ours.compiled)
     for column, build in (("ours", ours), ("xla", xla)):
         kernels = build.pallas_kernels + build.xla_kernels
@@ -132,12 +132,12 @@ def static(case: Case, target: str = "h100") -> Figures:
 
 def host(case: Case) -> Figures:
     """Microseconds per eager call on tiny arrays, and seconds for the first call."""
-    small, stock = case.reduced(HOST_ELEMENTS), case.stock
+    small, reference = case.reduced(HOST_ELEMENTS), case.reference
     on_cpu = jax.default_backend() == "cpu"
-    if not hasattr(jnp, case.name) and not isinstance(stock, jax.stages.Wrapped):
+    if not hasattr(jnp, case.name) and not isinstance(reference, jax.stages.Wrapped):
         # Several of `jax.nn`'s functions dispatch op by op, and would be too easy a peer.
-        stock = jax.jit(stock, static_argnames=[*case.sizes, *case.keywords])
-    ours, xla = small.bind(case.ours), small.bind(stock)
+        reference = jax.jit(reference, static_argnames=[*case.sizes, *case.keywords])
+    ours, xla = small.bind(case.ours), small.bind(reference)
     with case.precision():
         arrays = jax.block_until_ready(list(map(jnp.array, small.draw())))
         figures = {

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 
-from benchmarks import stock
+from benchmarks import references
 from benchmarks.case import Case
 from benchmarks.peers.call import chained
 from jax_elemwise.diagnostics import measuring
@@ -19,8 +19,8 @@ _GROSS_ERROR = 1024
 
 class Reference:
     def __init__(self, case: Case, arrays: list[np.ndarray]) -> None:
-        consumers = [stock.function(case.consumer)] if case.consumer else []
-        function = chained(case.reference, *consumers)
+        consumers = [references.function(case.consumer)] if case.consumer else []
+        function = chained(case.float64_reference, *consumers)
         self._floor, self._exact = case.floor, None
         with jax.enable_x64():
             expected = jax.jit(lambda *xs: function(*measuring.widened(xs)))(*arrays)

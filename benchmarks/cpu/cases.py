@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import mpmath
 
 import jax_elemwise as je
-from benchmarks import catalogue, stock
+from benchmarks import catalogue, references
 from benchmarks.case import Case
 from benchmarks.cpu import fused
 from benchmarks.results import WORKLOAD_GROUPS
@@ -58,7 +58,7 @@ def sized(case: Case) -> Case:
 def _functions(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     if name == "swiglu":
         return catalogue.fused(catalogue.swiglu), functools.partial(catalogue.swiglu, jax.nn)
-    return getattr(je, name), stock.function(name)
+    return getattr(je, name), references.function(name)
 
 
 def _case(group: str, variant: str, dtype: str, *shapes: tuple[int, ...]) -> Case:

@@ -79,11 +79,11 @@ def _both_passes(function: Callable[..., Array]) -> Callable[..., Any]:
 
 
 def _passes(
-    name: str, ours: Callable[..., Array], stock: Callable[..., Array], *operands: Operand
+    name: str, ours: Callable[..., Array], reference: Callable[..., Array], *operands: Operand
 ) -> Iterator[Case]:
     fused = je.fuse(ours)
-    yield Case("fused", name, fused, stock, operands, normwise=True)
-    both = _both_passes(fused), _both_passes(stock)
+    yield Case("fused", name, fused, reference, operands, normwise=True)
+    both = _both_passes(fused), _both_passes(reference)
     yield Case("fused", name + BOTH_PASSES, *both, (*operands, operands[0]), normwise=True)
 
 
@@ -94,8 +94,8 @@ def cases() -> Iterator[Case]:
         yield from _passes("rms_norm", rms_norm, rms_norm, x, row)
         yield from _passes("layer_norm", layer_norm, layer_norm, x, row, row)
         yield from _passes("softmax", softmax, softmax, x)
-        ours, stock = (functools.partial(dropout_block, nn) for nn in (je, jax.nn))
-        yield from _passes("dropout_block", ours, stock, x, row, x, Operand((2,), "uint32"))
+        ours, reference = (functools.partial(dropout_block, nn) for nn in (je, jax.nn))
+        yield from _passes("dropout_block", ours, reference, x, row, x, Operand((2,), "uint32"))
 
     shape = (_BYTES // 8,)
     yield Case(

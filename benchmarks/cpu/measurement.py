@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_elemwise as je
-from benchmarks import stock
+from benchmarks import references
 from benchmarks.case import Case
 from benchmarks.cpu import cases, workers
 from benchmarks.cpu.accuracy import Reference
@@ -159,9 +159,9 @@ def typical_times(rounds: Sequence[Sequence[float]]) -> list[float]:
 
 def _in_jax(column: str, case: Case, operands: list[jax.Array], turn: Turn) -> _Entrant:
     plain = column.startswith("xla")
-    stages = [case.bind(case.stock if plain else case.ours)]
+    stages = [case.bind(case.reference if plain else case.ours)]
     if case.consumer:
-        stages.append(stock.function(case.consumer) if plain else getattr(je, case.consumer))
+        stages.append(references.function(case.consumer) if plain else getattr(je, case.consumer))
     if not column.endswith("eager"):
         stages = list(map(_jitted, stages))
     function = chained(*stages)

@@ -1,7 +1,7 @@
 """Prints the model benchmark. Where it takes timings, it fails if a speed target is missed."""
 
 import argparse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 
@@ -10,6 +10,7 @@ from benchmarks.peers import clock
 from jax_elemwise.diagnostics import measuring
 
 Results = Mapping[str, Mapping[str, float]]
+CompileTimer = Callable[..., Mapping[str, compile_time.Compile]]
 
 # The least speed-up over stock that each must show. No other may be over 2% slower.
 TARGETS = {"gelu_mlp-forward": 1.3, "gelu_mlp-training": 1.15, "mish_mlp-forward": 1.45}
@@ -41,23 +42,21 @@ def misses(name: str, results: Results, on_cpu: bool = False) -> Iterator[str]:
             yield f"{name}, {variant}: {found:.2f} times stock's speed, short of {wanted:.2f}"
 
 
-def compile_misses(name: str, compiles: Mapping[str, compile_time.Compile]) -> Iterator[str]:
-    growth = max(x.seconds for x in compiles.values()) / compiles["stock"].seconds
-    if growth > compile_time.MOST_GROWTH:
-        yield f"{name}: {growth:.2f} times stock's time to compile"
-
-
-def compile_times(names: Sequence[str], target: str, small: bool) -> Iterator[str]:
+def compile_times(
+    names: Sequence[str], target: str, small: bool, timer: CompileTimer
+) -> Iterator[str]:
     """Prints a row for each model, and yields the misses."""
     print(f"Seconds to compile {compile_time.LAYERS} layers (over stock's; kernels of ours).")
     for name in names:
-        compiles = compile_time.measure(name, target=target, small=small, repeats=1 if small else 3)
+        compiles = timer(name, target=target, small=small, repeats=1 if small else 3)
         cells = (
             f"{variant} {seconds:5.1f} ({seconds / compiles['stock'].seconds:.2f}; {kernels})"
             for variant, (seconds, kernels) in compiles.items()
         )
         print(f"{name:19}", *cells, sep="  ", flush=True)
-        yield from () if small else compile_misses(name, compiles)
+        growth = max(x.seconds for x in compiles.values()) / compiles["stock"].seconds
+        if growth > compile_time.MOST_GROWTH and not small:
+            yield f"{name}: {growth:.2f} times stock's time to compile"
 
 
 def cpu_times(names: Sequence[str], small: bool) -> Iterator[str]:
@@ -70,7 +69,7 @@ def cpu_times(names: Sequence[str], small: bool) -> Iterator[str]:
         yield from () if small else misses(name, results, on_cpu=True)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, timer: CompileTimer = compile_time.measure) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="MODEL", help=f"any of {', '.join(cpu.NAMES)}")
     parser.add_argument(
@@ -93,9 +92,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     measuring.select_platform()
     if args.cpu:
-        return report(list(cpu_times(args.names or known, args.small)))
+        return _report(list(cpu_times(args.names or known, args.small)))
     if args.compile_time:
-        return report(list(compile_times(args.names or NAMES, args.target, args.small)))
+        return _report(list(compile_times(args.names or NAMES, args.target, args.small, timer)))
     timed = jax.default_backend() == "gpu"
     if timed:
         print(
@@ -115,10 +114,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(*rows(name, results), sep="\n", flush=True)
         if timed and not args.small:
             missed += misses(name, results)
-    return report(missed)
+    return _report(missed)
 
 
-def report(missed: Sequence[str]) -> int:
+def _report(missed: Sequence[str]) -> int:
     for line in missed:
         print("Missed:", line)
     return 1 if missed else 0

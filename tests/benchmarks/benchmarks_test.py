@@ -85,7 +85,7 @@ class CatalogueTest(parameterized.TestCase):
         with mock.patch("torch.compile", functools.partial(torch.compile, backend="aot_eager")):
             got = pytorch.variant("compile", small.call)(*map(pytorch.tensor, arrays))
         with small.precision():
-            want = jax.tree.leaves(small.bind(small.stock)(*map(jnp.asarray, arrays)))
+            want = jax.tree.leaves(small.bind(small.reference)(*map(jnp.asarray, arrays)))
         for theirs, ours in zip(pytorch.arrays(got), want, strict=True):
             self.assertEqual(theirs.dtype, ours.dtype)
             close = np.isclose(theirs.astype(float), np.asarray(ours, float), rtol=0.05, atol=0.05)

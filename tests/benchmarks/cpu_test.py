@@ -134,7 +134,7 @@ class SessionTest(parameterized.TestCase):
                         self.assert_near(worker.ask("results", "slot"), case, arrays)
 
     def assert_near(self, got, case, arrays):
-        wanted = jax.tree.leaves(case.bind(case.stock)(*map(jax.numpy.asarray, arrays)))
+        wanted = jax.tree.leaves(case.bind(case.reference)(*map(jax.numpy.asarray, arrays)))
         for theirs, want in zip(got, wanted, strict=True):
             self.assertEqual((theirs.dtype, theirs.shape), (want.dtype, want.shape))
             want = np.asarray(abs(want) if case.consumer else want, float)

@@ -102,8 +102,8 @@ class BenchmarkTest(absltest.TestCase):
         seconds = {"stock": 10, "drop-in": 9, "install": 12.1}
         compiles = {variant: compile_time.Compile(x, 0) for variant, x in seconds.items()}
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            missed = list(command.compile_misses("gpt2-forward", compiles))
-            self.assertEqual(command.report(missed), 1)
+            status = command.main(["gpt2-forward", "--compile-time"], lambda *_, **__: compiles)
+        self.assertEqual(status, 1)
         self.assertIn("Missed: gpt2-forward: 1.21 times", printed.getvalue())
 
     @swapping.needs_pass

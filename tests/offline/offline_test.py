@@ -20,10 +20,10 @@ from jax.sharding import PartitionSpec as P
 
 from jax_elemwise import offline, simulator
 from jax_elemwise._jax import compat
-from jax_elemwise.ir import program, spec
 from jax_elemwise.offline import cache, compiler, machine_code, mosaic_calls, toolchain
 from jax_elemwise.pallas import launch
 from tests.support import harness, processes, stand_ins
+from tests.support.descriptions import halve, unary
 
 
 def setUpModule():
@@ -33,17 +33,6 @@ def setUpModule():
         if harness.ON_GPU:
             raise absltest.SkipTest(str(error)) from error
         raise
-
-
-def unary(function, size, dtype=np.float32, aliases=()):
-    buffer, view = spec.Buffer(size, np.dtype(dtype)), spec.View(0, (1,))
-    scalar = program.trace("test", lambda x: [function(x)], [buffer])
-    nest = spec.LoopNest((size,), scalar, (view,), (view,))
-    return spec.Kernel("test", (buffer,), (buffer,), (nest,), aliases)
-
-
-def halve(x):
-    return x * 0.5
 
 
 def launching(kernel):
@@ -238,7 +227,7 @@ class SimulatedKernelTest(parameterized.TestCase):
         done = processes.python("""
             import jax, numpy as np
             from jax_elemwise import simulator
-            from tests.offline.offline_test import halve, unary
+            from tests.support.descriptions import halve, unary
             x = np.uint32([2, 4, 6, 8]).view(np.float32)
             y = jax.jit(lambda x: simulator.call(unary(halve, 4), [x])[0])(x)
             print(np.asarray(y).view(np.uint32))

@@ -25,22 +25,11 @@ from tests.support.descriptions import (
     dense,
     kernel_of,
     numbers,
+    random_selection,
     traced,
     view_of,
 )
 from tests.support.gpu_kernels import build, run
-
-
-def random_selection(rng, shape):
-    """A buffer's size, and a strided, reversed, permuted or broadcast part of it."""
-    order = rng.permutation(len(shape)) if rng.random() < 0.4 else np.arange(len(shape))
-    steps = rng.choice([1, 1, 1, 1, 2, -1, 0], len(shape))
-    margins = rng.choice([0, 0, 0, 1, 8], len(shape))
-    stored = [max(1, shape[i] * abs(steps[i])) + margins[i] for i in order]
-    whole = np.arange(math.prod(stored)).reshape(stored).transpose(np.argsort(order))
-    cuts = [slice(m, None) for m in margins]
-    part = whole[tuple(cuts)][tuple(slice(None, None, step or 1) for step in steps)]
-    return whole.size, np.broadcast_to(part, shape)
 
 
 class ViewTest(parameterized.TestCase):

@@ -1,6 +1,5 @@
 """`dev.py` and the lock files, which set up a fresh machine."""
 
-import importlib.metadata
 import os
 import pathlib
 import re
@@ -19,10 +18,8 @@ DEV = runpy.run_path(str(ROOT / "dev.py"))
 
 
 def uninstalled(*names):
-    real = importlib.metadata.distributions
-    return mock.patch(
-        "importlib.metadata.distributions", lambda name: [] if name in names else real(name=name)
-    )
+    """Every other package counts as installed."""
+    return mock.patch("importlib.metadata.distributions", lambda name: [name not in names])
 
 
 class SetupTest(parameterized.TestCase):

@@ -16,7 +16,8 @@ from jax_elemwise.plugin import entry
 def targets_with(*, spare_bytes=None, **methods):
     """Gives every target these methods. Each takes the real target as its first argument.
 
-    Such a target equals no other, so nothing that was remembered for another is used for it.
+    Such a target equals no other, so no kernel that was built for another is used for it. A call
+    that JAX has already compiled is not compiled again: use a new function or shape.
     """
 
     @functools.cache

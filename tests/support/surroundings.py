@@ -160,6 +160,8 @@ def mismatches(subject, dtype, count, seed):
                 )
                 if subject.is_exact and wrong.any():
                     wrong &= ~_is_passed_on(xs, y, got, bypass(inputs)[i])
+                if wrong.any():
+                    wrong &= ~_is_folded_to_subnormal(subject, dtype, case, inputs[i], y)
                 for k in np.flatnonzero(wrong & ~_underflows(subject, dtype, xs, y))[:1]:
                     found = np.broadcast_to(got, LENGTH)[k]
                     yield f"{case} on {[x[k] for x in xs]} gives {found}, not {allowed[0][k]}"
@@ -201,6 +203,14 @@ def _is_passed_on(xs, y, got, bypassed):
         return np.isclose(ulps.widen(a), ulps.widen(b), rtol=0, atol=0, equal_nan=True)
 
     return np.any([same(x, y) & same(got, z) for x, z in zip(xs, bypassed, strict=True)], axis=0)
+
+
+def _is_folded_to_subnormal(subject, dtype, case, inputs, y):
+    """Where the op alone flushes its result to zero, and constant folding keeps it."""
+    if not all(name in CONSTANTS for name, _ in case.producers):
+        return np.False_
+    folded = jax.jit(lambda: subject.function(*case.produce(inputs)))()
+    return (y == 0) & np.any([ulps.subnormal(np.asarray(z), dtype) for z in folded], axis=0)
 
 
 def _underflows(subject, dtype, xs, y):
