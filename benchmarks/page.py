@@ -3,7 +3,8 @@
 import pathlib
 import re
 import statistics
-from collections.abc import Collection, Iterator
+import textwrap
+from collections.abc import Collection, Iterator, Mapping
 
 from benchmarks import chart, report
 from benchmarks.cpu import summary
@@ -11,6 +12,20 @@ from benchmarks.results import BadFile, Results, Row
 
 _NO_TIMINGS = "<!-- gpu -->\nNot measured."
 _LISTED_OPS = 20
+_WIDTH = 104
+# The parts of a run's environment that the page names.
+_SETTINGS = {
+    "jax": "JAX",
+    "runtime": "runtime",
+    "ptxas": "ptxas",
+    "torch": "PyTorch",
+    "onednn": "oneDNN",
+    "xnnpack": "XNNPACK",
+    "numpy": "NumPy",
+    "malloc": "`--malloc`",
+    "JAX_ELEMWISE_CPU": "`JAX_ELEMWISE_CPU`",
+    "XLA_FLAGS": "`XLA_FLAGS`",
+}
 
 
 def publish(results: Results, docs: pathlib.Path, full_set: Collection[str] = ()) -> None:
@@ -41,15 +56,22 @@ def _section(results: Results, full_set: Collection[str]) -> Iterator[str]:
     found = report.ratios((r for r in rows if r.group != "cache"), "ours", report.RIVALS[mode][0])
     if not found:
         raise BadFile("there is no measured case to publish")
-    setting = ", ".join(f"{k} {v}" for k, v in results.environment.items() if k != "source")
-    yield f"From `python3 dev.py benchmark --set full --mode {mode}`, with {setting}."
+    command = f"python3 dev.py benchmark --set full --mode {mode}"
+    yield textwrap.fill(f"From `{command}`. {_setting(results.environment)}", _WIDTH)
     if missing := sum(key not in results.rows for key in full_set):
         yield f"**This run lacks {missing} of the {len(full_set)} cases.**"
-    yield f"{report.MEANING[mode]}\n"
+    yield ""
     if mode == "cpu":
-        yield from (*summary.table(rows), "")
-    lines = summary.findings(rows) if mode == "cpu" else report.summary(mode, rows)
-    yield from (f"- {line}." for line in lines if not line.startswith(" "))
+        yield from summary.markdown(rows)
+    elif mode == "host":
+        yield textwrap.fill(_host_costs(rows), _WIDTH)
+        return
+    elif mode == "static":
+        mean, split = statistics.geometric_mean(found.values()), len(rows) - len(found)
+        yield f"Our kernels take {mean:.2f} times XLA's instructions, as a geometric mean."
+        yield f"That leaves out the {split} cases in which one side takes several kernels."
+    else:
+        yield from (f"- {line}." for line in report.summary(mode, rows) if line[0] != " ")
 
     groups: dict[str, list[float]] = {}
     for key, ratio in found.items():
@@ -61,6 +83,24 @@ def _section(results: Results, full_set: Collection[str]) -> Iterator[str]:
 
     worst_first = [results.rows[key] for key in sorted(found, key=lambda key: -found[key])]
     yield from _lost_cases(worst_first, found) if mode == "gpu" else _lost_ops(mode, worst_first)
+
+
+def _setting(environment: Mapping[str, str]) -> str:
+    parts = (f"{name} {environment[key]}" for key, name in _SETTINGS.items() if key in environment)
+    return f"Device: {'; '.join((environment['device'], *parts))}."
+
+
+def _host_costs(rows: list[Row]) -> str:
+    def median(column: str) -> float:
+        return statistics.median(row.figures[column] for row in rows)
+
+    text = (
+        f"An eager call on a few elements takes {median('ours'):.1f} µs, and JAX's"
+        f" {median('xla'):.1f} µs, as medians over {len(rows)} ops."
+    )
+    if all("H100 compile s" in row.figures for row in rows):
+        text += f" Compiling an op's kernel for an H100 takes {median('H100 compile s'):.2f} s."
+    return text
 
 
 def _lost_cases(rows: list[Row], over_best_peer: dict[str, float]) -> Iterator[str]:
@@ -79,7 +119,7 @@ def _lost_cases(rows: list[Row], over_best_peer: dict[str, float]) -> Iterator[s
         yield f"\nNo case is {rule}."
         return
     yield f"\nEvery case that is {rule}:\n"
-    yield "| Case | Ours | Best peer | Copy |\n|---|---|---|---|"
+    yield "| Case | Ours, µs | Best peer, µs | Copy, µs |\n|---|---|---|---|"
     for row in lost:
         time, peer = min((row.figures[name], name) for name in peers if row.figures.get(name))
         ours, copy = row.figures["ours"], row.figures.get("copy", float("nan"))
@@ -98,11 +138,11 @@ def _lost_ops(mode: str, rows: list[Row]) -> Iterator[str]:
         return
     cut = f", for the worst {_LISTED_OPS} of {len(lost)}" * (len(lost) > _LISTED_OPS)
     yield f"\nThe worst case of each op that has any over {limit} times {rival}'s figure{cut}:\n"
-    yield f"| Case | Ours | {'Best peer' if mode == 'cpu' else 'XLA'} | Such cases |"
+    columns = "Ours, µs | Best peer, µs" if mode == "cpu" else "Ours, for each byte | XLA"
+    yield f"| Case | {columns} | Such cases |"
     yield "|---|---|---|---|"
     for worst, *others in list(lost.values())[:_LISTED_OPS]:
-        # The host's cases run on tiny operands, not those of their ids.
-        label, figures = worst.name if mode == "host" else worst.id, worst.figures
+        figures = worst.figures
         figure, peer = min((figures[name], name) for name in peers if figures.get(name))
         note = f" ({peer})" if mode == "cpu" else " or more" * bool(figures.get("xla branches"))
-        yield f"| `{label}` | {figures['ours']:.2f} | {figure:.2f}{note} | {1 + len(others)} |"
+        yield f"| `{worst.id}` | {figures['ours']:.2f} | {figure:.2f}{note} | {1 + len(others)} |"

@@ -1,9 +1,9 @@
 """What a CPU run shows. Every ratio is a speed-up, so more is better."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from benchmarks.cpu.targets import TARGETS
+from benchmarks.cpu.targets import TARGETS, Target
 from benchmarks.results import WORKLOAD_GROUPS, Row
 
 OURS = {"ours": "jit", "eager": "eager"}
@@ -66,8 +66,27 @@ def _ratios(members: Sequence[Row], column: str) -> dict[str, dict[str, float]]:
     return {name: found for name, found in ratios.items() if found}
 
 
-def table(rows: Sequence[Row]) -> Iterator[str]:
-    """The means of `lines`, in Markdown."""
+def markdown(rows: Sequence[Row]) -> Iterator[str]:
+    """What `lines` says, for the manual."""
+    yield from _table(rows)
+    if fused := [(x, found) for x in TARGETS if (found := _target_speedups(x, rows))]:
+        yield "\n| Fused functions, under `jit` | Against | Speed-up |\n|---|---|---|"
+        yield from (f"| {x.subject} | {x.opponent} | {_cell(found)} |" for x, found in fused)
+    sentences = [*_first_calls(rows), *_memory(rows)]
+    if growth := [x for x in _growth(rows).values() if {"ours", "copy"} <= x.keys()]:
+        ours, copy = (statistics.median(x[column] for x in growth) for column in ("ours", "copy"))
+        sentences.append(
+            f"A byte takes {ours:.2f} times as long at 10^8 elements as at 10^7, and a copy's"
+            f" {copy:.2f} times, as medians over {len(growth)} ops"
+        )
+    yield "".join(f"\n{sentence}." for sentence in sentences)
+
+
+def _cell(found: Collection[float] | None) -> str:
+    return f"{statistics.geometric_mean(found):.2f} ({min(found):.2f})" if found else ""
+
+
+def _table(rows: Sequence[Row]) -> Iterator[str]:
     yield "Speed-ups as geometric means, with the worst case in brackets:\n"
     yield f"| Cases | Call | Over {' | Over '.join(_RIVALS)} | Share of the fastest copy |"
     yield "|---" * (len(_RIVALS) + 3) + "|"
@@ -76,10 +95,7 @@ def table(rows: Sequence[Row]) -> Iterator[str]:
             if not (ratios := _ratios(members, column)):
                 continue
             by_rival = {name.removeprefix("eager "): x.values() for name, x in ratios.items()}
-            cells = [
-                f"{statistics.geometric_mean(found):.2f} ({min(found):.2f})" if found else ""
-                for found in map(by_rival.get, _RIVALS)
-            ]
+            cells = [_cell(by_rival.get(name)) for name in _RIVALS]
             shares = speedups(members, column, ["copy"]).values()
             cells.append(f"{statistics.geometric_mean(shares):.0%}" if shares else "")
             count = max(map(len, by_rival.values()))
@@ -110,16 +126,21 @@ def lines(rows: Sequence[Row]) -> Iterator[str]:
             if found
         ]:
             yield f"{title}, share of the fastest copy's speed: {', '.join(cells)}"
-    yield from findings(rows)
-
-
-def findings(rows: Sequence[Row]) -> Iterator[str]:
-    """What a run shows beside the means of its sets."""
     yield from _targets(rows)
-    yield from _growth(rows)
+    for name, by_column in _growth(rows).items():
+        cells = [f"{OURS.get(column, column)} {x:.2f}" for column, x in by_column.items()]
+        yield f"{name}, time per byte at 10^8 elements over that at 10^7: {', '.join(cells)}"
     yield from _first_calls(rows)
+    yield from _memory(rows)
+
+
+def _memory(rows: Sequence[Row]) -> Iterator[str]:
     if used := [row.figures["temporary bytes"] for row in rows if "temporary bytes" in row.figures]:
-        yield f"Most memory used beyond the results: {max(used):.0f} bytes"
+        yield f"No case uses more than {max(used) / 2**20:.1f} MiB beyond its results"
+
+
+def _target_speedups(target: Target, rows: Sequence[Row]) -> list[float]:
+    return [*speedups([*filter(target.covers, rows)], "ours", target.rivals).values()]
 
 
 def _targets(rows: Sequence[Row]) -> Iterator[str]:
@@ -132,7 +153,7 @@ def _targets(rows: Sequence[Row]) -> Iterator[str]:
         ]:
             yield f"{head}: not judged without {', '.join(lacking)}"
             continue
-        found = speedups(members, "ours", target.rivals).values()
+        found = _target_speedups(target, rows)
         mean, worst = statistics.geometric_mean(found), min(found)
         met = (mean if target.in_the_mean else worst) >= target.least
         yield (
@@ -142,33 +163,35 @@ def _targets(rows: Sequence[Row]) -> Iterator[str]:
         )
 
 
-def _growth(rows: Sequence[Row]) -> Iterator[str]:
+def _growth(rows: Sequence[Row]) -> dict[str, dict[str, float]]:
+    """By op and column, the time per byte at 10^8 elements over that at 10^7."""
     by_op: dict[str, dict[str, Row]] = {}
     for row in rows:
         if row.group == "sweep":
             by_op.setdefault(row.name, {})[row.id.partition("[")[2].partition("]")[0]] = row
-    for name, by_size in by_op.items():
-        small, large = by_size.get(str(10**7)), by_size.get(str(10**8))
-        if small and large:
-            cells = (
-                f"{OURS.get(c, c)} {large.figures[c] / small.figures[c] / 10:.2f}"
-                for c in (*OURS, "xla", "copy")
-                if small.figures.get(c) and large.figures.get(c)
-            )
-            yield f"{name}, time per byte at 10^8 elements over that at 10^7: {', '.join(cells)}"
+    pairs = {name: (x.get(str(10**7)), x.get(str(10**8))) for name, x in by_op.items()}
+    return {
+        name: {
+            column: large.figures[column] / small.figures[column] / 10
+            for column in (*OURS, "xla", "copy")
+            if small.figures.get(column) and large.figures.get(column)
+        }
+        for name, (small, large) in pairs.items()
+        if small and large
+    }
 
 
 def _first_calls(rows: Sequence[Row]) -> Iterator[str]:
     """Only the column that ran first counts, because the next finds its kernel compiled."""
     pairs = [
-        (ours, theirs)
+        (ours, reference)
         for row in rows
-        if (theirs := row.figures.get("xla first s"))
+        if (reference := row.figures.get("xla first s"))
         and (ours := row.figures.get("eager first s") or row.figures.get("ours first s"))
     ]
     if pairs:
-        ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+        ours, reference = map(statistics.median, zip(*pairs, strict=True))
         yield (
-            f"The median first call takes {ours * 1e3:.0f} ms, and JAX's {theirs * 1e3:.0f} ms:"
-            f" {ours / theirs:.2f} times as long"
+            f"The median first call takes {ours * 1e3:.0f} ms, and JAX's {reference * 1e3:.0f} ms:"
+            f" {ours / reference:.2f} times as long"
         )

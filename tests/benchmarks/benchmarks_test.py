@@ -246,6 +246,12 @@ class PageTest(absltest.TestCase):
             text,
         )
 
+    def test_host_section_gives_medians(self):
+        rows = {
+            op: {"ours": t, "xla": 4.0} for op, t in {"exp": 9.0, "sin": 3.0, "log": 1.0}.items()
+        }
+        self.assertIn("takes 3.0 µs, and JAX's 4.0 µs", self.published("host", **rows))
+
     def test_part_of_a_run_says_so(self):
         row = {"exp": {"ours": 1.0, "xla": 1.0}}
         self.assertNotIn("lacks", self.published("cpu", ["op/exp(x)"], **row))

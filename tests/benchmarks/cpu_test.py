@@ -158,7 +158,7 @@ class SummaryTest(absltest.TestCase):
         self.assertEqual(worst, "   0.50  core/a(f32[8])")
         self.assertRegex(shares, r"jit 25%, xla 6%.*xnnpack 100% \(1 of 2\)")
         published = "(2) | jit | 4.00 (2.00) | 4.00 (2.00) | 1.00 (0.50) | 25% |"
-        self.assertEndsWith(list(summary.table(rows))[3], published)
+        self.assertEndsWith(list(summary.markdown(rows))[3], published)
 
     def test_in_cache_each_sides_cost_per_call_is_taken_off(self):
         found = row(
