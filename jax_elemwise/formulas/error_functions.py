@@ -36,15 +36,15 @@ def _erf_slope(x: Array, dtype: np.dtype) -> Array:
 @with_derivatives(_erf_slope)
 def erf(x: Array, dtype: np.dtype) -> Array:
     if is_low_precision(dtype):
-        return jnp.where(abs(x) > 2.8, copysign(1.0, x), x * ratio(x * x, fits.ERF))
+        return jnp.where(abs(x) > 2.8, copysign(1.0, x), x * ratio(x * x, fits.ERF[2]))
     if dtype == np.float64:
         # libdevice's takes an approximate power of two to be exact, which PTX does not promise.
         own = vector.double_erf(x)
         on_xla = if_feature(Feature.VECTOR_MATH, then=lax.erf(x), otherwise=own)
         return if_feature(Feature.STRICT, then=own, otherwise=on_xla)
-    near = mad(x, horner(x * x, fits.ERF_NEAR), x)
+    near = mad(x, horner(x * x, fits.ERF_NEAR[4]), x)
     # From this bound on, erf rounds to 1.
-    tail = jnp.where(abs(x) > 3.92, 0, horner(abs(x) - 1, fits.ERF_FAR) ** 4)
+    tail = jnp.where(abs(x) > 3.92, 0, horner(abs(x) - 1, fits.ERF_FAR[4]) ** 4)
     result = jnp.where(abs(x) < 1, near, copysign(1 - tail, x))
     # The vector formula underflows early, so it suits only targets that flush subnormals anyway.
     return variant(Feature.VECTOR_MATH, vector.single_erf, x, otherwise=result)
@@ -54,7 +54,7 @@ def _erfcx(x: Array, dtype: np.dtype, factor: float = 1) -> Array:
     """`factor erfc(a) exp(a²)` for a = |x|, until erfc(a) is 0. It nears factor / (1 + 2a)."""
     a = jnp.minimum(abs(x), cutoff(x) ** 0.5)
     if is_low_precision(dtype):
-        return ratio(a, fits.ERFCX) * factor
+        return ratio(a, fits.ERFCX[2]) * factor
     t = a * (approx_reciprocal(a + 3) if dtype == np.float32 else 1 / (a + 3))
     correction = t * horner(mad(t, 2, -1), fits.ERFCX_CORRECTION[x.dtype.itemsize])
     # The divisor's rounding error is exact, and joins the correction.
@@ -79,7 +79,7 @@ def scaled_inverse(x: Array, below: Array, above: Array, dtype: np.dtype) -> Arr
     if is_low_precision(dtype):
         # The factor keeps a subnormal operand out of the logarithm.
         s = approx_sqrt(32 - approx_log2(below * (above * 2.0**24)))
-        numerator, denominator = fits.ERFINV  # only the first may become infinite
+        numerator, denominator = fits.ERFINV[2]  # only the first may become infinite
         inverse = approx_reciprocal(horner(jnp.minimum(s, 16), denominator))
         return x * (horner(s, numerator) * inverse)  # in this order, a tiny x does not underflow
     size = x.dtype.itemsize

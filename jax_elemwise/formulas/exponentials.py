@@ -10,7 +10,7 @@ from jax_elemwise.formulas import activation_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.pairs import upper_half
 from jax_elemwise.formulas.polynomials import horner
-from jax_elemwise.formulas.precision import bits, is_low_precision
+from jax_elemwise.formulas.precision import is_low_precision
 from jax_elemwise.formulas.scaled_exponentials import (
     DROP,
     HEADROOM_BITS,
@@ -69,7 +69,7 @@ def exp2(x: Array, dtype: np.dtype, flush: bool = False) -> Array:
     bounded = jnp.clip(x, info.minexp - 60, info.maxexp)
     whole, negative = jnp.rint(bounded), x < 0
     r = bounded - whole
-    size = mad(r, horner(r, fits.EXP2M1[bits(x)]), 1)
+    size = mad(r, horner(r, fits.EXP2M1[x.dtype.itemsize]), 1)
     scaled = size * power_of_two(whole + jnp.where(negative, 64, -1), x.dtype)
     result = scaled * jnp.where(negative, 2.0**-64, jnp.full_like(x, 2))
     if not flush:

@@ -43,7 +43,7 @@ def _gaussian_times(a: Array, fit: dict[int, tuple[float, ...]], constant: float
         constant_times(-1 / (2 * EXACT_LN2), a), a, lambda a: a * a * (-LOG2E / 2), a
     )
     v = a * (approx_reciprocal(a + fits.KNEE) if bits(a) == 32 else 1 / (a + fits.KNEE))
-    polynomial = horner(v - 0.5, fit[bits(a)])
+    polynomial = horner(v - 0.5, fit[a.dtype.itemsize])
     h = mad(v, polynomial, constant) if constant else v * polynomial
     return Exponential(power.scale, power.fraction + mad(h, power.fraction, h))
 
@@ -59,7 +59,7 @@ def _erf_slope(x: Array, dtype: np.dtype) -> Array:
     a = jnp.minimum(abs(x), _normal_cutoff(x))
     zero, zero_low = split_constant(Fraction(fits.GELU_MINIMUM), digits(x))
     if is_low_precision(dtype):
-        slope = (zero - a) * approx_exp2(horner(a, fits.LOG2_GELU_SLOPE[16]))
+        slope = (zero - a) * approx_exp2(horner(a, fits.LOG2_GELU_SLOPE[2]))
     else:
         power = _gaussian_times(a, fits.GELU_SLOPE, float(1 / Fraction(fits.GELU_MINIMUM) - 1))
         rest = mad(zero - a, power.fraction, mad(power.fraction, zero_low, zero_low))
@@ -72,7 +72,7 @@ def _erf_slope(x: Array, dtype: np.dtype) -> Array:
 def erf_form(x: Array, dtype: np.dtype) -> Array:
     a = jnp.minimum(abs(x), _normal_cutoff(x))
     if is_low_precision(dtype):
-        probability = approx_exp2(horner(a, (-1, *fits.LOG2_NORMAL_TAIL[16])))
+        probability = approx_exp2(horner(a, (-1, *fits.LOG2_NORMAL_TAIL[2])))
         return mad(-a, probability, logistic.positive_part(x))
     tail = quotient(_gaussian_times(a, fits.NORMAL_TAIL, 0).times(a), 1, a)
     return mad(abs(tail), -0.5 * DROP, logistic.positive_part(x))

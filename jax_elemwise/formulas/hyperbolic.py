@@ -65,7 +65,7 @@ def _sech_squared(x: Array, dtype: np.dtype) -> Array:
 def tanh(x: Array, dtype: np.dtype) -> Array:
     if is_low_precision(dtype):
         # The hardware's tanh is promised only to 2^-11, which is too loose for float16.
-        return jnp.where(abs(x) > 5, copysign(1.0, x), x * ratio(x * x, fits.TANH))
+        return jnp.where(abs(x) > 5, copysign(1.0, x), x * ratio(x * x, fits.TANH[2]))
     # The quotient is under 1/2, which damps the errors of the approximate instructions.
     single = dtype == np.float32
     total = (approx_exp2(abs(x) * (2 * LOG2E)) if single else lax.exp(2 * abs(x))) + 1

@@ -107,5 +107,5 @@ def _power_terms(x: Array, base: float) -> tuple[Array, Array, Array]:
     else:
         r, low = mad(n, -_LN2_HIGH, x), n * -_LN2_LOW
     whole = r + low
-    q = mad(whole * whole, horner(whole, fits.EXP_TAIL), low)
+    q = mad(whole * whole, horner(whole, fits.EXP_TAIL[4]), low)
     return power_of_two(jnp.clip(n, -127, 0), x.dtype), r, q

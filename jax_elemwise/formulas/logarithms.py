@@ -11,7 +11,7 @@ from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner, odd_series
-from jax_elemwise.formulas.precision import bits, digits, is_low_precision
+from jax_elemwise.formulas.precision import digits, is_low_precision
 from jax_elemwise.formulas.scaled_exponentials import EXACT_LN2, EXACT_LN10, LN2, LOG2E
 from jax_elemwise.formulas.significands import bits_of, power_of_two
 from jax_elemwise.formulas.vector import logarithms as vector
@@ -28,7 +28,7 @@ def log2_near_one(d: Array, elsewhere: Array) -> Array:
 
     The hardware's error is 2^-22 in absolute terms near 1, so a series takes over there.
     """
-    return jnp.where(abs(d) < 1 / 16, d * horner(d, fits.LOG2), elsewhere)
+    return jnp.where(abs(d) < 1 / 16, d * horner(d, fits.LOG2[2]), elsewhere)
 
 
 def low_precision_log2(x: Array, dtype: np.dtype) -> Array:
@@ -39,7 +39,7 @@ def low_precision_log2(x: Array, dtype: np.dtype) -> Array:
     if dtype.itemsize == 1:
         return approx_log2(x)
     d = x - 1
-    return jnp.where(abs(d) < 1 / 32, d * horner(d, fits.LOG2_CLOSE), _hardware_log2(x, dtype))
+    return jnp.where(abs(d) < 1 / 32, d * horner(d, fits.LOG2_CLOSE[2]), _hardware_log2(x, dtype))
 
 
 def _hardware_log2(x: Array, dtype: np.dtype) -> Array:
@@ -78,8 +78,8 @@ def log1p_below_one(scaled: Array, e: Array, dtype: np.dtype) -> Array:
     It is a polynomial because the approximate logarithm's error near 1 is only absolute.
     """
     if is_low_precision(dtype):
-        return scaled * horner(e, (1, *activation_fits.LOG1P[16]))
-    return mad(scaled, e * horner(e, activation_fits.LOG1P[bits(e)]), scaled)
+        return scaled * horner(e, (1, *activation_fits.LOG1P[2]))
+    return mad(scaled, e * horner(e, activation_fits.LOG1P[e.dtype.itemsize]), scaled)
 
 
 @with_derivatives(lambda x: 1 / (1 + x))

@@ -192,7 +192,7 @@ def softplus(x: Array, dtype: np.dtype) -> Array:
     """max(x, 0) + log1p(e)."""
     if is_low_precision(dtype):
         e = approx_exp2(abs(x) * -LOG2E)
-        return mad(e, horner(e, (1, *fits.LOG1P[16])), jnp.maximum(x, 0))
+        return mad(e, horner(e, (1, *fits.LOG1P[2])), jnp.maximum(x, 0))
     scaled = decay(x)[1].value
     return mad(log1p_below_one(scaled, scaled * DROP, dtype), DROP, jnp.maximum(x, 0))
 

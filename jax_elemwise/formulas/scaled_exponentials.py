@@ -93,7 +93,7 @@ def exponential(
     ln2_high, ln2_low = split_constant(EXACT_LN2, digits(x) - 1 - int(jnp.finfo(x.dtype).nexp))
     r = mad(n, -ln2_high, x)
     r = mad(n, -ln2_low, r) if low is None else r + mad(n, -ln2_low, low)
-    return Exponential(scale, mad(r * r, horner(r, fits.EXPM1[bits(x)]), r))
+    return Exponential(scale, mad(r * r, horner(r, fits.EXPM1[x.dtype.itemsize]), r))
 
 
 def exp2_of_product(u: Pair, w: Pair | Array, product: Formula, x: Array) -> Exponential:
@@ -110,7 +110,7 @@ def exp2_of_product(u: Pair, w: Pair | Array, product: Formula, x: Array) -> Exp
     paired = mad(u.low, rounded, r)
     wide = in_float64(lambda x, n: product(x) - n, x, n, otherwise=paired)
     r = if_feature(Feature.FMA, then=paired, otherwise=wide)
-    return Exponential(scale, r * horner(r, fits.EXP2M1[bits(r)]))
+    return Exponential(scale, r * horner(r, fits.EXP2M1[r.dtype.itemsize]))
 
 
 def low_precision_exponential(x: Array, factor: Any = LOG2E) -> Array:

@@ -30,7 +30,7 @@ def _minus_multiple_of_pi(x: Array, count: Array, unit: float = 1) -> Array:
 
 def _low_precision_sine(r: Array, shifted: Array) -> Array:
     """sin(r + nπ) for |r| < 1.6, given n + `ROUNDER`. The fit may not overshoot 1."""
-    sine = jnp.clip(r * horner(r * r, fits.SIN), -1, 1)
+    sine = jnp.clip(r * horner(r * r, fits.SIN[2]), -1, 1)
     return flipped(sine, bits_of(shifted) << 31)
 
 
@@ -93,7 +93,7 @@ def tan(x: Array, dtype: np.dtype) -> Array:
     # tan(r + nπ/2) is tan(r) for an even n, and -1 / tan(r) for an odd one.
     shifted = mad(x, 2 / math.pi, ROUNDER)
     r = _minus_multiple_of_pi(x, shifted - ROUNDER, unit=0.5)
-    tangent = r * horner(r * r, fits.TAN)
+    tangent = r * horner(r * r, fits.TAN[2])
     rough = jnp.where(bits_of(shifted) & 1 == 0, tangent, approx_reciprocal(-tangent))
     return _within_reach(x, rough, lax.tan)
 
@@ -103,7 +103,7 @@ def _arcsin_slope(x: Array, dtype: np.dtype) -> Array:
 
 
 def _low_precision_arccos_of_size(x: Array) -> Array:
-    return approx_sqrt(1 - abs(x)) * horner(abs(x), fits.ARCCOS)
+    return approx_sqrt(1 - abs(x)) * horner(abs(x), fits.ARCCOS[2])
 
 
 @with_derivatives(_arcsin_slope)
@@ -138,7 +138,7 @@ def arctan(x: Array, dtype: np.dtype) -> Array:
     a = abs(x)
     if is_low_precision(dtype):
         t = jnp.minimum(a, approx_reciprocal(a))
-        angle = t * horner(t * t, fits.ARCTAN)
+        angle = t * horner(t * t, fits.ARCTAN[2])
         return copysign(jnp.where(a > 1, math.pi / 2 - angle, angle), x)
     angle = odd_series(jnp.minimum(a, 1 / a), fits.ARCTAN_TAIL)
     portable = copysign(jnp.where(a > 1, math.pi / 2 - angle, angle), x)
@@ -157,7 +157,7 @@ def arctan2(y: Array, x: Array, dtype: np.dtype) -> Array:
         return lax.atan2(y, x)
     larger = jnp.maximum(abs(x), abs(y))
     t = jnp.minimum(abs(x), abs(y)) * approx_reciprocal(larger)
-    angle = t * horner(t * t, fits.ARCTAN)
+    angle = t * horner(t * t, fits.ARCTAN[2])
     angle = jnp.where(abs(y) > abs(x), math.pi / 2 - angle, angle)
     angle = copysign(jnp.where(x < 0, math.pi - angle, angle), y)
     extreme = (larger < 2.0**-126) | (larger > 2.0**126)  # the reciprocal would be flushed

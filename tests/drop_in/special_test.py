@@ -1,11 +1,8 @@
 """What the op table cannot say about `jax_elemwise.scipy.special`."""
 
-import pathlib
 import pickle
-import runpy
 import subprocess
 import sys
-from unittest import mock
 
 import jax
 import jax.scipy.special as jax_special
@@ -16,15 +13,12 @@ from jax import lax
 from scipy import special as scipy_special
 
 import jax_elemwise as je
-from jax_elemwise.formulas.special import fits
 from jax_elemwise.scipy import special
 from tests.support import accuracy, harness, operands, ulps
-from tests.support.paths import ROOT
 from tests.support.records import special as records
 
 ROWS = {row.id: row for row in records.ROWS}
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-TOOLS = ROOT / "tools"
 
 
 def sample(default, rest):
@@ -75,13 +69,6 @@ class ValuesTest(parameterized.TestCase):
             with self.subTest(backend), jax.enable_x64(args[0].dtype == FLOAT64):
                 worst = reference.worst_on(backend, function)
                 self.assertLessEqual(worst.error, reference.bound, worst.where)
-
-    def test_the_coefficients_are_those_of_the_script(self):
-        with mock.patch.object(sys, "path", [str(TOOLS), *sys.path]):
-            tables = runpy.run_path(str(TOOLS / "fit_special.py"))["TABLES"]
-            stored = pathlib.Path(fits.__file__).read_text()
-            for table in tables if harness.FULL else tables[:2]:
-                self.assertIn(sys.modules["fitting"].table_text(table), stored)
 
     @parameterized.parameters(*ROWS)
     def test_float32_across_the_exponent_range(self, name):

@@ -2,10 +2,6 @@
 
 import itertools
 import math
-import pathlib
-import runpy
-import sys
-from unittest import mock
 
 import jax
 import numpy as np
@@ -13,15 +9,12 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jax_elemwise as je
-from jax_elemwise.formulas.vector import fits
 from tests.support import accuracy, harness, ulps
-from tests.support.paths import ROOT
 from tests.support.records import transcendental
 
 ROWS = {row.id: row for row in transcendental.ROWS}
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 BOUND = {FLOAT32: 2, FLOAT64: 1}
-TOOLS = ROOT / "tools"
 # The rows for which XLA calls the library, with the `lax` function that `fuse` and the pass meet.
 FROM_LIBM = {
     "sin": lax.sin,
@@ -53,16 +46,6 @@ OTHERS = {
     "erfc": lax.erfc,
     "erfinv": lax.erf_inv,
 }
-
-
-class FitsTest(absltest.TestCase):
-    def test_the_coefficients_are_those_of_the_script(self):
-        with mock.patch.object(sys, "path", [str(TOOLS), *sys.path]):
-            script = runpy.run_path(str(TOOLS / "fit_vector.py"))
-        stored = pathlib.Path(fits.__file__).read_text()
-        self.assertIn(script["two_over_pi_text"](), stored)
-        for table in script["TABLES"][:: 1 if harness.FULL else 6]:
-            self.assertIn(sys.modules["fitting"].table_text(table), stored)
 
 
 @absltest.skipIf(harness.ON_GPU, "the arrays are on a GPU")

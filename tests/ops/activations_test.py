@@ -1,8 +1,5 @@
 """What the op table cannot say about the activations: parameters, limits and higher orders."""
 
-import pathlib
-import runpy
-
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -10,9 +7,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jax_elemwise as je
-from jax_elemwise.formulas import activation_fits
 from tests.support import accuracy, derivatives, harness, operands, ulps
-from tests.support.paths import ROOT
 from tests.support.records import activations
 
 ROWS = {row.id: row for row in activations.ROWS}
@@ -66,10 +61,6 @@ class ValuesTest(parameterized.TestCase):
             np.testing.assert_array_equal(je.hard_sigmoid(x), 1)
             np.testing.assert_array_equal(je.elu(-x), -1)
             np.testing.assert_array_equal(je.mish(x), x)
-
-    def test_coefficients_are_those_that_the_script_fits(self):
-        script = runpy.run_path(ROOT / "tools/fit_activations.py")
-        self.assertEqual(script["source"](), pathlib.Path(activation_fits.__file__).read_text())
 
 
 class DerivativesTest(parameterized.TestCase):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import runpy
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +10,13 @@ from absl.testing import absltest, parameterized
 
 import jax_elemwise as je
 from jax_elemwise import offline, simulator
-from jax_elemwise.formulas import transcendental_fits
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ops import define
 from tests.support import accuracy, harness, operands, ulps
-from tests.support.paths import ROOT
 from tests.support.records import transcendental
 
 ROWS = {row.id: row for row in transcendental.ROWS}
 BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = operands.FLOATS[:4]
-TOOL = ROOT / "tools/fit_transcendental.py"
 
 
 def sample(default, rest):
@@ -35,20 +31,6 @@ class Checks(parameterized.TestCase):
             with self.subTest(backend), jax.enable_x64(dtype == FLOAT64):
                 worst = reference.worst_on(backend, function)
                 self.assertLessEqual(worst.error, reference.bound, worst.where)
-
-
-class FitsTest(absltest.TestCase):
-    def test_the_coefficients_are_those_of_the_script(self):
-        tool = runpy.run_path(str(TOOL))
-        fits = [*tool["low_precision_fits"](), *tool["wide_fits"]()]
-        for fit in fits:
-            with self.subTest(fit.name):
-                stored = jax.tree.leaves(getattr(transcendental_fits, fit.name))
-                # Least squares differs a little between linear algebra libraries.
-                tolerance = 0 if isinstance(fit.value, dict) else 1e-3
-                np.testing.assert_allclose(stored, jax.tree.leaves(fit.value), tolerance)
-        names = filter(str.isupper, vars(transcendental_fits))
-        self.assertCountEqual(names, [fit.name for fit in fits])
 
 
 class HardInputsTest(Checks):

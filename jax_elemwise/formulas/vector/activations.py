@@ -99,7 +99,7 @@ def gelu(x: Array, size: int) -> Array:
     """
     if size < 4:
         a = at_most(abs(x), 13.0)  # there 2^n is the first power to be zero
-        exponent = horner(a, (-1, *activation_fits.LOG2_NORMAL_TAIL[16]))
+        exponent = horner(a, (-1, *activation_fits.LOG2_NORMAL_TAIL[2]))
         significand, scale = exp_parts(exponent, size, rate=EXACT_LN2)
         return mad(-(a * significand), scale, positive_part(x))
     a = at_most(abs(x), math.sqrt(2 * (bias(x) - 1) * LN2))
