@@ -113,12 +113,11 @@ class Case:
         got, want = ([str(y.dtype) for y in ys] for ys in (jax.tree.leaves(results), self.results))
         if got != want:
             raise WrongResult(f"the results are {got}, and JAX's are {want}")
-        dtype = self.results[0].dtype
-        if jnp.issubdtype(dtype, jnp.floating):
-            is_xlas_own = on_xla and self.name in _LEFT_TO_XLA
-            bound = 4 if dtype.itemsize >= 4 else 2 if is_xlas_own else 1
-        else:
-            bound = 1 if self.group == "quantized" else 0
+        bound = measuring.promised_ulp(self.results[0].dtype)
+        if bound and on_xla and self.name in _LEFT_TO_XLA:
+            bound = max(bound, 2)
+        elif self.group == "quantized":
+            bound = max(bound, 1)
         if error > bound:
             raise WrongResult(f"the error is {error:.3g} ULP, and the bound is {bound}")
         return error

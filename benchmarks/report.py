@@ -96,12 +96,7 @@ def compare(before: Results, after: Results) -> str:
 
 def ratios(rows: Iterable[Row], column: str, others: Sequence[str]) -> dict[str, float]:
     """`column` over the smallest of `others`, for the rows that have both."""
-    found = {}
-    for row in rows:
-        rivals = [row.figures[name] for name in others if row.figures.get(name)]
-        if rivals and row.figures.get(column):
-            found[row.id] = row.figures[column] / min(rivals)
-    return found
+    return {key: 1 / x for key, x in cpu.speedups(list(rows), column, others).items()}
 
 
 def summary(mode: str, rows: list[Row]) -> Iterator[str]:

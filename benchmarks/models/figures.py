@@ -1,21 +1,16 @@
 """What can be read from a compiled program without running it."""
 
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 
+from jax_elemwise.core import targets
 from jax_elemwise.plugin import hlo
 from jax_elemwise.plugin.hlo.proto import Message
 from jax_elemwise.plugin.passes.swap import Decision
 
 _COLLECTIVE = re.compile(r"(all-(gather|reduce|to-all)|reduce-scatter|collective-\w+)(-start)?")
-
-
-def graph_of(compiled: jax.stages.Compiled) -> hlo.Graph:
-    executable: Any = compiled.runtime_executable()
-    return hlo.Graph(executable.hlo_modules()[0].as_serialized_hlo_module_proto())
 
 
 def of(compiled: jax.stages.Compiled, decisions: Sequence[Decision] = ()) -> dict[str, float]:
@@ -24,11 +19,11 @@ def of(compiled: jax.stages.Compiled, decisions: Sequence[Decision] = ()) -> dic
     `share` is the part of the bytes outside matrix products and convolutions that our kernels move.
     `translatable` is the part of the loop fusions' bytes for which the pass has a kernel.
     """
-    graph, memory = graph_of(compiled), compiled.memory_analysis()
+    graph, memory = hlo.Graph.of(compiled), compiled.memory_analysis()
     assert memory is not None
     decided = {decision.name: decision for decision in decisions}
     kernels = collectives = ours = outside_products = translated = in_loop_fusions = 0
-    for instruction, operands, runs in _executed(graph, graph.entry, 1):
+    for instruction, operands, runs in graph.executed(graph.entry):
         collectives += bool(_COLLECTIVE.fullmatch(instruction.opcode))
         if instruction.opcode not in ("fusion", "custom-call", "copy"):
             continue
@@ -36,7 +31,7 @@ def of(compiled: jax.stages.Compiled, decisions: Sequence[Decision] = ()) -> dic
         decision = decided.get(instruction.name)
         whole = sum(hlo.nbytes(x.shape) for x in (instruction, *operands))
         nbytes = runs * (decision.nbytes if decision else whole)
-        is_ours = instruction.custom_call_target.startswith(("mosaic_gpu", "jax_elemwise"))
+        is_ours = targets.is_kernel_call(instruction.custom_call_target)
         ours += nbytes * is_ours
         outside_products += nbytes * (is_ours or not _is_product(graph, instruction))
         if decision and decision.kind == "kLoop":
@@ -51,21 +46,6 @@ def of(compiled: jax.stages.Compiled, decisions: Sequence[Decision] = ()) -> dic
         "share": ours / outside_products if outside_products else 0.0,
         "translatable": translated / in_loop_fusions if in_loop_fusions else 1.0,
     }
-
-
-def _executed(
-    graph: hlo.Graph, computation: Message, runs: int
-) -> Iterator[tuple[Message, list[Message], int]]:
-    """Each instruction with its operands, and how often it runs where XLA knows that."""
-    inside = graph.instructions(computation)
-    for instruction in inside.values():
-        yield instruction, [inside[i] for i in instruction.operand_ids], runs
-        if instruction.opcode in (*hlo.CONTROL_FLOW, "async-start"):
-            trips = re.search(
-                rb'"known_trip_count":\{"n":"(\d+)"', graph.backend_config(instruction)
-            )
-            for inner in graph.called(instruction):
-                yield from _executed(graph, inner, runs * (int(trips[1]) if trips else 1))
 
 
 def _is_product(graph: hlo.Graph, instruction: Message) -> bool:

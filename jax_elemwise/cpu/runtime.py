@@ -203,11 +203,9 @@ class _TileLoop:
         stale |= length > access_tile[_AccessTile.length]
         with function.when(staged & access[Access.written].eq(0) & stale):
             self._copy(access, scratch, start)
-            (
-                access_tile[_AccessTile.held],
-                access_tile[_AccessTile.rows],
-                access_tile[_AccessTile.length],
-            ) = start, rows, length
+            access_tile[_AccessTile.held] = start
+            access_tile[_AccessTile.rows] = rows
+            access_tile[_AccessTile.length] = length
 
     def _copy(self, access: Value, target: Value, source: Value) -> None:
         copy = _routine(self._kernel, access[Access.copy])

@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 
@@ -30,11 +29,12 @@ class Launches:
     """Whatever moves bytes in a program, in its loops and branches too."""
 
     def __init__(self, compiled: jax.stages.Compiled) -> None:
-        executable: Any = compiled.runtime_executable()
-        self._graph = graph = hlo.Graph(
-            executable.hlo_modules()[0].as_serialized_hlo_module_proto()
-        )
-        self._all = list(self._within(graph.entry))
+        graph = hlo.Graph.of(compiled)
+        self._all = [
+            (x, _bytes_moved(x, operands))
+            for x, operands, _ in graph.executed(graph.entry)
+            if x.opcode not in _FREE and not x.opcode.endswith("-done")
+        ]
 
     def count(self, target_prefix: str) -> int:
         return sum(x.custom_call_target.startswith(target_prefix) for x, _ in self._all)
@@ -82,16 +82,11 @@ class Launches:
                     instruction.custom_call_target or instruction.name, status, "", sum(sizes)
                 )
 
-    def _within(self, computation: Message) -> Iterator[tuple[Message, tuple[int, ...]]]:
-        """Each instruction with the bytes of its operands and results, sorted."""
-        inside = self._graph.instructions(computation)
-        for x in inside.values():
-            if x.opcode in (*hlo.CONTROL_FLOW, "async-start"):
-                for inner in self._graph.called(x):
-                    yield from self._within(inner)
-            elif x.opcode not in _FREE and not x.opcode.endswith("-done"):
-                read = (a for i in x.operand_ids for _, a in hlo.leaves(inside[i].shape))
-                yield x, tuple(sorted(map(hlo.nbytes, (*read, *_results(x)))))
+
+def _bytes_moved(instruction: Message, operands: Sequence[Message]) -> tuple[int, ...]:
+    """Those of each operand and result, sorted."""
+    read = (shape for x in operands for _, shape in hlo.leaves(x.shape))
+    return tuple(sorted(map(hlo.nbytes, (*read, *_results(instruction)))))
 
 
 def _results(instruction: Message) -> list[Message]:

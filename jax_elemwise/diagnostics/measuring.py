@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_elemwise._jax import imported_buffers
@@ -73,8 +74,13 @@ def _worst_error(
     return jnp.stack([jnp.max(errors(got, want, floor), initial=0) for got, want in pairs]).max()
 
 
-def widened(arrays: Sequence[Array]) -> list[Array]:
-    return [x.astype(jnp.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arrays]
+def promised_ulp(dtype: np.dtype) -> float:
+    """The error bound of a result of this dtype, for an op that documents no other."""
+    return 0 if not jnp.issubdtype(dtype, jnp.floating) else 4 if dtype.itemsize >= 4 else 1
+
+
+def widened(arrays: Sequence[Any]) -> list[Any]:
+    return [x.astype(np.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arrays]
 
 
 def errors(got: Array, want: Array, floor: Array | float) -> Array:

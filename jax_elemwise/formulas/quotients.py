@@ -125,7 +125,7 @@ def float_remainder(x: Array, y: Array) -> Array:
     """`x - y * floor(x / y)`, rounded once, with the sign of y."""
     unusual, _, rest = _small_quotient(x, y)
     truncated = lax.rem(x, y)
-    size = bits_of(truncated) & jnp.iinfo(significands.signed(x.dtype)).max
+    size = bits_of(truncated) & jnp.iinfo(dtypes.signed(x.dtype)).max
     wraps = (size != 0) & ((bits_of(x) ^ bits_of(y)) < 0)
     # A CPU would take a subnormal `truncated` for zero. Its bits, scaled up, say what it is.
     info = jnp.finfo(x.dtype)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import importlib
 import re
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -34,7 +33,7 @@ class _Specialization:
     compiled: jax.stages.Compiled
     operands: tuple[Any, ...]
     results: Any
-    recording: Recording | str
+    recording: Recording | UnsupportedError
     platform: str
     simulated: bool = False
 
@@ -124,8 +123,8 @@ class Prepared:
     def save(self, path: recordings.Path) -> None:
         """Writes the specialised operator to a file for `load_recording`, atomically."""
         recording = self._specialization().recording
-        if isinstance(recording, str):
-            raise ValueError(f"{self.__name__} cannot be recorded: {recording}")
+        if isinstance(recording, UnsupportedError):
+            raise ValueError(f"{self.__name__} cannot be recorded: {recording}") from recording
         recordings.write(path, recording)
 
     def __repr__(self) -> str:
@@ -255,14 +254,14 @@ def _specialized(
     device, *others = devices or [_default_device()]
     simulated = backends.current() == "simulate"
     if simulated:
-        reason = "the 'simulate' backend runs its kernels in Python"
+        reason = UnsupportedError("the 'simulate' backend runs its kernels in Python")
     elif others or not jax.sharding.get_abstract_mesh().empty:
-        reason = "it is specialized to a mesh, and a recording is for one device"
+        reason = UnsupportedError("it is specialized to a mesh, and a recording is for one device")
     else:
         try:
             exported, capability = _exported(jitted, args, device)
         except UnsupportedError as error:
-            reason = str(error)
+            reason = error
         else:
             # The operator runs its own recording, so that a replay gives the same bits.
             layouts = tuple(operand_layouts), tuple(result_layouts)
@@ -284,25 +283,18 @@ def _exported(
     unplaced = jax.tree.map(lambda x: x.update(sharding=None), args)
     capability = compat.capability_of(device)
     with compat.mosaic_architecture(capability) if capability else lowering.for_recording():
-        exported = _export(jitted, unplaced, _platform(device))
+        try:
+            exported = export.export(jitted, platforms=[_platform(device)])(*unplaced)
+        except (NotImplementedError, ValueError) as error:
+            # JAX refuses a program with these. A fault in a rule comes again when the caller lowers
+            # the function as it is, or else from `save`, as the cause.
+            raise UnsupportedError(str(error)) from error
     if exported.nr_devices > 1:
         raise UnsupportedError("it runs on a mesh, and a recording is for one device")
     if f"@{CALL_PREFIX}" not in exported.mlir_module():
         return exported, None
     # Kernels are lowered for this process's own GPUs where it has some.
     return exported, min(filter(None, map(compat.capability_of, jax.devices())), default=capability)
-
-
-def _export(jitted: Any, args: tuple[Any, ...], platform: str) -> export.Exported:
-    """JAX's refusal of a program becomes an `UnsupportedError`. A fault in a rule stays a fault."""
-    try:
-        return export.export(jitted, platforms=[platform])(*args)
-    except (NotImplementedError, ValueError) as error:
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        # Where JAX has removed its own frames, this one is the last.
-        if not frame.f_globals.get("__name__", "").startswith(("jax.", __name__)):
-            raise
-        raise UnsupportedError(str(error)) from error
 
 
 def _replayed(recording: Recording, device: jax.Device) -> _Specialization:

@@ -13,6 +13,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import traceback
 import tracemalloc
 from unittest import mock
 
@@ -280,17 +281,30 @@ class RecordingTest(parameterized.TestCase):
             je.prepare(lambda p: p.x + p.y).specialize(Pair(X, X)).save(self.path)
         self.assertEmpty(list(self.folder.iterdir()))
 
-    def test_a_fault_while_recording_is_not_taken_for_a_refusal(self):
-        def faulty(ctx, x):
-            if ctx.module_context.lowering_parameters.for_export:
-                raise NotImplementedError("a fault")
-            return [x]
+    def test_a_fault_in_a_lowering_rule_is_not_hidden(self):
+        def prepared(always):
+            def faulty(ctx, x):
+                if always or ctx.module_context.lowering_parameters.for_export:
+                    raise NotImplementedError("a fault")
+                return [x]
 
-        identity = core.Primitive("identity")
-        identity.def_abstract_eval(lambda x: x)
-        mlir.register_lowering(identity, faulty)
+            identity = core.Primitive("identity")
+            identity.def_abstract_eval(lambda x: x)
+            mlir.register_lowering(identity, faulty)
+            return je.prepare(lambda x: identity.bind(x)).specialize(X)
+
         with self.assertRaisesRegex(NotImplementedError, "a fault"):
-            je.prepare(lambda x: identity.bind(x)).specialize(X)
+            prepared(always=True)
+        with self.assertRaises(ValueError) as raised:
+            prepared(always=False).save(self.path)
+        self.assertIn("in faulty", "".join(traceback.format_exception(raised.exception)))
+
+    def test_a_function_that_needs_its_operands_mesh_of_one_device_runs(self):
+        mesh = jax.make_mesh((1,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+        rows = PartitionSpec("x")
+        mapped = jax.shard_map(jnp.negative, mesh=mesh, in_specs=rows, out_specs=rows)
+        x = jax.device_put(X, NamedSharding(mesh, rows))
+        np.testing.assert_array_equal(je.prepare(lambda x: mapped(x)).specialize(x)(x), -X)
 
     def test_what_jax_cannot_export_still_runs(self):
         op = je.prepare(lambda x: jax.pure_callback(np.negative, x, x)).specialize(X)

@@ -93,11 +93,10 @@ def _checked(case: Case, backend: backends.Backend) -> Outcome:
         results, kernels = _run(case, operands, simulated=backend == "simulate")
     if case.baseline:
         arrays, results = ([_ends(x) for x in group] for group in (arrays, results))
-    wide = (x.astype(np.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arrays)
     with np.errstate(all="ignore"):
-        expected = jax.tree.leaves(case.reference(*wide))
+        expected = jax.tree.leaves(case.reference(*measuring.widened(arrays)))
     error = measuring.distance(results, expected, floor=case.floor)
-    bound = _promised_ulp(results[0].dtype) if case.bound is None else case.bound
+    bound = measuring.promised_ulp(results[0].dtype) if case.bound is None else case.bound
     failed = functools.partial(Outcome, case.id, "failed", error=error, kernels=kernels)
     if not error <= bound:
         return failed(f"the error is {error:.3g} ULP, and the bound is {bound}")
@@ -106,10 +105,6 @@ def _checked(case: Case, backend: backends.Backend) -> Outcome:
     with _on_route(case, backend):
         times = _microseconds(case.function, case.baseline, *operands) if case.baseline else {}
     return Outcome(case.id, "passed", "", error, kernels, times)
-
-
-def _promised_ulp(dtype: np.dtype) -> float:
-    return 0 if not jnp.issubdtype(dtype, jnp.floating) else 4 if dtype.itemsize >= 4 else 1
 
 
 def _ends(x: Any) -> np.ndarray:

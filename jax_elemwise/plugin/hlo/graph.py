@@ -4,7 +4,9 @@ import collections
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -152,6 +154,11 @@ class Graph:
         self._instructions: dict[int, dict[int, Message]] = {}
         self._readers: dict[int, dict[Origin, set[int | None]]] = {}
 
+    @classmethod
+    def of(cls, compiled: Any) -> "Graph":
+        """The optimised module of a `jax.stages.Compiled`."""
+        return cls(compiled.runtime_executable().hlo_modules()[0].as_serialized_hlo_module_proto())
+
     def verified(self) -> bytes:
         """The serialized module. It raises here if XLA cannot parse it, and not in the compile."""
         serialized = bytes(self.module.SerializeToString())
@@ -194,6 +201,22 @@ class Graph:
 
     def called(self, instruction: Message) -> list[Message]:
         return [self.computations[i] for i in instruction.called_computation_ids]
+
+    def executed(
+        self, computation: Message, runs: int = 1
+    ) -> Iterator[tuple[Message, list[Message], int]]:
+        """Each instruction with its operands, and how often it runs where XLA knows that.
+
+        Loops, branches and asynchronous calls give the instructions inside them.
+        """
+        inside = self.instructions(computation)
+        for x in inside.values():
+            if x.opcode not in (*CONTROL_FLOW, "async-start"):
+                yield x, [inside[i] for i in x.operand_ids], runs
+                continue
+            trips = re.search(rb'"known_trip_count":\{"n":"(\d+)"', self.backend_config(x))
+            for inner in self.called(x):
+                yield from self.executed(inner, runs * (int(trips[1]) if trips else 1))
 
     def backend_config(self, instruction: Message) -> bytes:
         payload = instruction.backend_config_payload
