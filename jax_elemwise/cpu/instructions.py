@@ -150,18 +150,8 @@ _ON_BITS: dict[str, Rule] = {
     "neg": lambda x: x ^ _sign_bit(x),
     "abs": lambda x: x & (_sign_bit(x) - 1),
 }
-_EXACT = {
-    *_ON_BITS,
-    "max",
-    "min",
-    "clamp",
-    "sign",
-    "floor",
-    "ceil",
-    "round",
-    "truncate",
-    "with_sign_of",
-}
+_SELECTING = ("max", "min", "clamp")
+_EXACT = {*_SELECTING, *_ON_BITS, "sign", "floor", "ceil", "round", "truncate", "with_sign_of"}
 # Their NaN is an operand's or the processor's default, so a bfloat16's lower half stays zero.
 _ONE_INSTRUCTION = {"add", "add_any", "sub", "mul", "div", "square", "sqrt"}
 
