@@ -98,6 +98,9 @@ def _host_costs(rows: list[Row]) -> str:
         f"An eager call on a few elements takes {median('ours'):.1f} µs, and JAX's"
         f" {median('xla'):.1f} µs, as medians over {len(rows)} ops."
     )
+    if all("ours first s" in row.figures for row in rows):
+        ours, reference = (1e3 * median(f"{column} first s") for column in ("ours", "xla"))
+        text += f" At this size the first call takes {ours:.0f} ms, and JAX's {reference:.0f} ms."
     if all("H100 compile s" in row.figures for row in rows):
         text += f" Compiling an op's kernel for an H100 takes {median('H100 compile s'):.2f} s."
     return text

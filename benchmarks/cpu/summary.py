@@ -72,7 +72,7 @@ def markdown(rows: Sequence[Row]) -> Iterator[str]:
     if fused := [(x, found) for x in TARGETS if (found := _target_speedups(x, rows))]:
         yield "\n| Fused functions, under `jit` | Against | Speed-up |\n|---|---|---|"
         yield from (f"| {x.subject} | {x.opponent} | {_cell(found)} |" for x, found in fused)
-    sentences = [*_first_calls(rows), *_memory(rows)]
+    sentences = [*(f"{x} over all these cases" for x in _first_calls(rows)), *_memory(rows)]
     if growth := [x for x in _growth(rows).values() if {"ours", "copy"} <= x.keys()]:
         ours, copy = (statistics.median(x[column] for x in growth) for column in ("ours", "copy"))
         sentences.append(
