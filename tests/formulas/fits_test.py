@@ -23,10 +23,12 @@ class FitsTest(parameterized.TestCase):
         with mock.patch.object(sys, "path", [str(TOOLS), *sys.path]):
             script = runpy.run_path(str(TOOLS / name))
         stored, tables = script["TARGET"].read_text(), script["TABLES"]
-        for table in tables[:: 1 if harness.FULL else one_in]:
-            self.assertIn(sys.modules["fitting"].table_text(table), stored)
-        for part in other_parts:
-            self.assertIn(script[part](), stored)
+        fitting, parts = sys.modules["fitting"], [script[part]() for part in other_parts]
+        if harness.FULL or one_in == 1:
+            self.assertEqual("\n".join([fitting.module_text(name, tables), *parts]), stored)
+        else:
+            for text in (*map(fitting.table_text, tables[::one_in]), *parts):
+                self.assertIn(text, stored)
         defined = runpy.run_path(str(script["TARGET"]))
         names = [key for key, value in defined.items() if key.isupper() and isinstance(value, dict)]
         self.assertCountEqual(names, [table.name for table in tables])

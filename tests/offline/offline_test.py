@@ -198,12 +198,17 @@ class CacheTest(absltest.TestCase):
         def config(target):
             x = np.ones(4, np.float32)
             built = offline.build(lambda x: launch.call(unary(halve, 4), [x]), x, target=target)
-            return mosaic_calls.configs_in_hlo(built.hlo)[0]
+            (found,) = mosaic_calls.configs_in_hlo(built.hlo)
+            return found
 
+        for_hopper, for_ampere = config("h100"), config("a100")
+        # An empty cache, so that the second request reaches a worker too.
+        folder = self.enter_context(tempfile.TemporaryDirectory())
+        self.enter_context(mock.patch.dict(os.environ, JAX_ELEMWISE_CACHE_DIR=folder))
         # Code lowered for Hopper makes LLVM abort when it is compiled for Ampere.
         with self.assertRaisesRegex(offline.CompileError, "(?s)ended with status.*LLVM ERROR"):
-            compiler.mosaic_ptx(config("h100"), "a100")
-        self.assertIn(".entry", compiler.mosaic_ptx(config("a100"), "a100"))
+            compiler.mosaic_ptx(for_hopper, "a100")
+        self.assertIn(".entry", compiler.mosaic_ptx(for_ampere, "a100"))
 
     @pytest.mark.slow
     def test_a_worker_outlives_an_error_but_not_its_parent(self):
