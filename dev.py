@@ -15,7 +15,10 @@ import subprocess
 import sys
 import time
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+
+# Names interpreters one by one, since finding the later ones starts `pyenv`.
+Candidates = Callable[[], Iterable[str]]
 
 ROOT = pathlib.Path(__file__).resolve().parent
 # Each JAX version that has a lock file, in order of preference, and the oldest Python it runs on.
@@ -63,12 +66,12 @@ def interpreters() -> Iterator[str]:
     yield from map(str, sorted(pathlib.Path(pyenv).expanduser().glob("versions/3.1*/bin/python")))
 
 
-def find_python(oldest: tuple[int, int], candidates: list[str]) -> str | None:
+def find_python(oldest: tuple[int, int], candidates: Candidates) -> str | None:
     probe = f"import ensurepip, sys; print(sys.executable * (sys.version_info >= {oldest}))"
-    return next(filter(None, (output_of(name, "-c", probe) for name in candidates)), None)
+    return next(filter(None, (output_of(name, "-c", probe) for name in candidates())), None)
 
 
-def choose_jax(wanted: str | None, candidates: list[str]) -> tuple[str, str]:
+def choose_jax(wanted: str | None, candidates: Candidates) -> tuple[str, str]:
     """A JAX version, and the first of the interpreters that can run it."""
     versions = [wanted] if wanted else list(OLDEST_PYTHON)
     for version in versions:
@@ -211,7 +214,7 @@ def main() -> None:
         if missing := missing_packages([] if options.command == "python" else extras):
             print(f"{python} lacks {', '.join(missing)}: what needs them will fail.", flush=True)
     else:
-        version, base_python = choose_jax(options.jax, list(interpreters()))
+        version, base_python = choose_jax(options.jax, interpreters)
         # `simulate` brings the CUDA 13 plugin, which cannot stand beside that for CUDA 12.
         platform = {"cuda12": ["cuda12"], "cuda13": ["cuda13", "simulate"], None: ["simulate"]}
         extras = extras if version in CPU_ONLY else platform[cuda] + extras

@@ -7,7 +7,7 @@ import functools
 import pathlib
 
 import mpmath as mp
-from fitting import Function, Problem, Table, module_text, table
+from fitting import Function, Problem, Table, exp_tail, module_text, table
 
 TARGET = pathlib.Path(__file__).parents[1] / "jax_elemwise/formulas/activation_fits.py"
 # The fits of the normal distribution's tail are in v = a / (a + KNEE), which maps it to [0, 1).
@@ -48,7 +48,7 @@ TABLES = [
     table(
         "EXPM1",
         "expm1(r) = r + r^2 P(r) for |r| <= ln(2) / 2",
-        lambda r: (mp.expm1(r) - r) / r**2,
+        exp_tail,
         (-0.347, 0.347),
         {4: 5, 8: 11},
         abs,

@@ -6,7 +6,7 @@ Run it as `python tools/fit_transcendental.py`.
 import pathlib
 
 import mpmath as mp
-from fitting import Function, Problem, Table, module_text, table
+from fitting import Function, Problem, Table, cubic_tail, exp_tail, module_text, odd, table
 
 TARGET = pathlib.Path(__file__).parents[1] / "jax_elemwise/formulas/transcendental_fits.py"
 
@@ -16,11 +16,6 @@ def absolute(_: mp.mpf) -> int:
     return 1
 
 
-def odd(f: Function) -> Function:
-    """`f(x) / x` as a function of `x * x`."""
-    return lambda s: f(mp.sqrt(s)) / mp.sqrt(s)
-
-
 def odd_table(name: str, f: Function, end: float, terms: int | tuple[int, int]) -> Table:
     meaning = f"{name.lower()}(x) / x in x² for |x| < {end}"
     return table(name, meaning, odd(f), (0, end**2), {2: terms})
@@ -28,8 +23,7 @@ def odd_table(name: str, f: Function, end: float, terms: int | tuple[int, int]) 
 
 def odd_tail(name: str, f: Function, end: float, terms: dict[int, int]) -> Table:
     meaning = f"({name.lower()}(x) - x) / x³ in x² for |x| < {end}"
-    tail = lambda s: (odd(f)(s) - 1) / s
-    return table(f"{name}_TAIL", meaning, tail, (0, end**2), terms, absolute)
+    return table(f"{name}_TAIL", meaning, cubic_tail(f), (0, end**2), terms, absolute)
 
 
 def log2_ratio(d: mp.mpf) -> mp.mpf:
@@ -96,7 +90,7 @@ TABLES = [
     table(
         "EXP_TAIL",
         "(exp(r) - 1 - r) / r² for |r| < 0.35",
-        lambda r: (mp.expm1(r) - r) / r**2,
+        exp_tail,
         (-0.35, 0.35),
         {4: 6},
         absolute,

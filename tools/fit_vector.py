@@ -6,7 +6,7 @@ Run it as `python tools/fit_vector.py`.
 import pathlib
 
 import mpmath as mp
-from fitting import Function, Problem, Table, module_text, table
+from fitting import Function, Problem, Table, cubic_tail, exp_tail, module_text, table
 
 TARGET = pathlib.Path(__file__).parents[1] / "jax_elemwise/formulas/vector/fits.py"
 # A little over ln(2) / 2 and π / 4, as the quotient that picks the interval is rounded.
@@ -15,7 +15,7 @@ ROOT_HALF = 0.5**0.5
 
 
 def odd_tail(name: str, f: Function, ends: dict[int, float], terms: dict[int, int]) -> Table:
-    tail = lambda z: (f(mp.sqrt(z)) / mp.sqrt(z) - 1) / z
+    tail = cubic_tail(f)
     weight = lambda z: z * mp.sqrt(z) / f(mp.sqrt(z))
     problems = (Problem(tail, 0, ends[size] ** 2, n, size, weight) for size, n in terms.items())
     reach = " and ".join(dict.fromkeys(map(str, ends.values())))
@@ -56,10 +56,6 @@ def mills_table() -> Table:
 def exp2_table(name: str, terms: dict[int, int]) -> Table:
     slope = lambda r: (2**r - 1) / r
     return table(name, "(2^r - 1) / r on [0, 1]", slope, (0, 1), terms, lambda r: r / 2**r)
-
-
-def exp_tail(r: mp.mpf) -> mp.mpf:
-    return (mp.expm1(r) - r) / r**2
 
 
 def erfc_root(d: mp.mpf) -> mp.mpf:

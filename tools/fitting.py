@@ -60,6 +60,20 @@ def table(
     return Table(name, meaning, tuple(problems))
 
 
+def odd(f: Function) -> Function:
+    """`f(x) / x` as a function of `x * x`."""
+    return lambda z: f(mp.sqrt(z)) / mp.sqrt(z)
+
+
+def cubic_tail(f: Function) -> Function:
+    """`(f(x) - x) / x³` as a function of `x * x`."""
+    return lambda z: (odd(f)(z) - 1) / z
+
+
+def exp_tail(r: mp.mpf) -> mp.mpf:
+    return (mp.expm1(r) - r) / r**2
+
+
 def solve(problem: Problem) -> tuple[Coefficients, Coefficients, float]:
     """The numerator, the denominator and the worst weighted error.
 

@@ -13,7 +13,7 @@ from benchmarks.models import measurement, networks
 from jax_elemwise import offline
 from jax_elemwise.core import targets
 from jax_elemwise.diagnostics import measuring
-from jax_elemwise.pallas.target import CALL_TARGET
+from jax_elemwise.diagnostics.launches import Launches
 
 LAYERS = 24
 MOST_GROWTH = 1.2
@@ -60,4 +60,4 @@ def _compile(name: str, variant: str, target: str, small: bool) -> Compile:
         start = time.perf_counter()
         compiled = jax.jit(step, donate_argnums=donated).lower(*arguments).compile(options)
         seconds = time.perf_counter() - start
-    return Compile(seconds, (compiled.as_text() or "").count(f'"{CALL_TARGET}"'))
+    return Compile(seconds, Launches(compiled).pallas_kernels)

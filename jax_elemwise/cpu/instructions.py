@@ -17,7 +17,7 @@ from jax_elemwise.cpu.conversions import narrowed, widened
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir import composites, intrinsics
 from jax_elemwise.ir.basic_block import Instruction
-from jax_elemwise.ir.composites import Basics, Rule, Unchecked
+from jax_elemwise.ir.composites import SELECTING, Basics, Rule, Unchecked
 from jax_elemwise.ir.dtypes import BF16, BOOL, F32, F64, FLOATS, has_exact_reciprocal, signed
 
 # The parameter of a rounding to bfloat16 whose operand has no NaN with bits in its lower half.
@@ -150,8 +150,7 @@ _ON_BITS: dict[str, Rule] = {
     "neg": lambda x: x ^ _sign_bit(x),
     "abs": lambda x: x & (_sign_bit(x) - 1),
 }
-_SELECTING = ("max", "min", "clamp")
-_EXACT = {*_SELECTING, *_ON_BITS, "sign", "floor", "ceil", "round", "truncate", "with_sign_of"}
+_EXACT = {*SELECTING, *_ON_BITS, "sign", "floor", "ceil", "round", "truncate", "with_sign_of"}
 # Their NaN is an operand's or the processor's default, so a bfloat16's lower half stays zero.
 _ONE_INSTRUCTION = {"add", "add_any", "sub", "mul", "div", "square", "sqrt"}
 

@@ -12,6 +12,9 @@ import numpy as np
 
 Rule = Callable[..., Any]
 
+# Their result is an operand, so rounding leaves it as it is.
+SELECTING = ("max", "min", "clamp")
+
 
 class Basics(NamedTuple):
     """A generator's rules by name, with `constant(beside, number)` and `select(if, then, else)`.

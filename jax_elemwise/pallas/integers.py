@@ -47,6 +47,7 @@ _BOOLEAN_COMPARISONS: dict[str, Rule] = {
 }
 
 
+@functools.cache
 def basics(dtype: np.dtype) -> Basics:
     sign = _sign(dtype)
     own = {

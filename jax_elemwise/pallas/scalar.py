@@ -11,7 +11,7 @@ from jaxlib.mlir.dialects import math as mlir_math
 
 from jax_elemwise.ir import composites
 from jax_elemwise.ir.basic_block import BasicBlock, Constant, Instruction, Operand
-from jax_elemwise.ir.composites import Basics, Rule
+from jax_elemwise.ir.composites import SELECTING, Basics, Rule
 from jax_elemwise.ir.dtypes import BOOL, F32, F64, FLOATS
 from jax_elemwise.pallas import builder as b
 from jax_elemwise.pallas import integers, intrinsics, narrow
@@ -67,7 +67,7 @@ class Emitter:
         if inst.result.dtype == BOOL:
             return result
         rounded = convert(result, wide, dtype)
-        if name in _SELECTING:
+        if name in SELECTING:
             self._unrounded[rounded] = result
         return rounded
 
@@ -162,7 +162,6 @@ _SAME_IN_LIBDEVICE = (
     *("sinh", "tan", "tanh"),
 )
 _COMPARISONS = {"eq": "OEQ", "ne": "UNE", "lt": "OLT", "le": "OLE", "gt": "OGT", "ge": "OGE"}
-_SELECTING = {"max", "min", "clamp"}  # the result is an operand, so rounding leaves it as it is
 # The hardware has these for float16 and bfloat16, two lanes at a time.
 _IN_16_BITS = {"add", "add_any", "sub", "mul", "max", "min", "clamp", "square", *_COMPARISONS}
 _OWN_FLOAT: dict[str, Rule] = {

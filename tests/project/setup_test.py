@@ -47,16 +47,16 @@ class SetupTest(parameterized.TestCase):
         return name
 
     def test_interpreters_that_are_missing_or_too_old_are_passed_over(self):
-        candidates = ["no-such-python", sys.executable]
+        candidates = lambda: ["no-such-python", sys.executable]
         self.assertEqual(DEV["find_python"]((3, 11), candidates), sys.executable)
         self.assertIsNone(DEV["find_python"]((4, 0), candidates))
 
     def test_python_3_11_alone_gets_the_oldest_jax(self):
         as_3_11 = "import ensurepip, sys; sys.version_info = 3, 11"
         python = self.program("python3.11", f'exec "{sys.executable}" -c "{as_3_11}; $2"')
-        self.assertEqual(DEV["choose_jax"](None, [python]), ("0.10.2", sys.executable))
+        self.assertEqual(DEV["choose_jax"](None, lambda: [python]), ("0.10.2", sys.executable))
         with self.assertRaisesRegex(SystemExit, "no Python 3.12 or later"):
-            DEV["choose_jax"]("0.11.2", [python])
+            DEV["choose_jax"]("0.11.2", lambda: [python])
 
     @parameterized.parameters(("", None), ("570.86.15", "cuda12"), ("580.65\n580.65", "cuda13"))
     def test_extra_follows_the_driver(self, reported, extra):
