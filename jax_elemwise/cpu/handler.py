@@ -9,7 +9,7 @@ import ctypes
 from typing import Any
 
 from jax_elemwise.cpu import ffi, runtime
-from jax_elemwise.cpu.builder import I64, Function, Module, Operand, Value
+from jax_elemwise.cpu.builder import CACHE_LINE, I64, Function, Module, Operand, Value
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.cpu.plan import Header
 from jax_elemwise.cpu.runtime import Kernel
@@ -99,8 +99,8 @@ def _attempt(api: Value, record: Any, **fields: Operand) -> Value:
 
 
 def _cursor(job: Value, part: Value) -> Value:
-    """Where the number of a part's next unclaimed tile is."""
-    return job + ctypes.sizeof(_Job) + part * 8
+    """Where the number of a part's next unclaimed tile is. Each has a cache line to itself."""
+    return job + ctypes.sizeof(_Job) + (part + 1) * CACHE_LINE
 
 
 def _first_tile(job: Value, part: Value) -> Value:
@@ -124,18 +124,23 @@ def _release(job: Value) -> None:
 def _define_work(module: Module, run: Function) -> Function:
     function = module.function("work", 1)
     (job,) = function.arguments
-    threads = job[_Job.threads]
     own = (job + _Job.started.offset).atomic("add", 1)
+    threads, kernel, origins = job[_Job.threads], job[_Job.kernel], _origins(job)
     with function.loop(own, own + threads) as turn:
         part = turn % threads
         cursor, limit = _cursor(job, part), _first_tile(job, part + 1)
+        done = function.variable(0)
         with function.repeat() as stop_if:
-            count = ((limit - cursor.atomic("add", 0)) / 2).at_least(1).at_most(_MOST_TILES_A_CLAIM)
+            left = limit - cursor.atomic("add", 0)
+            stop_if(left <= 0)
+            count = (left / 2).at_least(1).at_most(_MOST_TILES_A_CLAIM)
             first = cursor.atomic("add", count)
             stop_if(first >= limit)
             end = (first + count).at_most(limit)
-            function.call(run, job[_Job.kernel], _origins(job), first, end)
-            _count_off(job, end - first)
+            function.call(run, kernel, origins, first, end)
+            done.store(done.load() + end - first)
+        with function.when(done.load() > 0):
+            _count_off(job, done.load())
     return function
 
 
@@ -171,8 +176,8 @@ def _define_execute(module: Module, isa: InstructionSet, type_id: int, execution
             function.call(run, kernel, origins, 0, table[Header.tiles])
         function.leave()
 
-    words = threads + table[Header.access_count]
-    job = function.call("malloc", words * 8 + ctypes.sizeof(_Job), result=I64)
+    nbytes = _cursor(function.constant(0), threads) + table[Header.access_count] * 8
+    job = function.call("malloc", nbytes, result=I64)
     job[_Job.started], job[_Job.unfinished] = 0, table[Header.tiles] + 1
     job[_Job.tiles], job[_Job.owners], job[_Job.threads] = table[Header.tiles], threads, threads
     job[_Job.kernel], job[_Job.api] = kernel, api
