@@ -133,6 +133,7 @@ def _tanh_slope_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
 
 
 @with_derivatives(_tanh_slope_of_sum, _tanh_slope_of_sum)
+@on_vector_unit(vector.tanh_of_sum)
 def tanh_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
     """tanh|s| = -m / (2 + m) with m = expm1(-2 |s|)."""
     total, low = sum_pair(a, b)

@@ -398,7 +398,7 @@ def add_sigmoid(a: ArrayLike, b: ArrayLike) -> Array:
 
 @op()
 def add_tanh(a: ArrayLike, b: ArrayLike) -> Array:
-    """`tanh(a + b)`, without rounding the sum.
+    """`tanh(a + b)`, with an error bound that covers the sum too.
 
     >>> je.add_tanh(jnp.array([-1.0, 99.0]), 1.0)
     Array([0., 1.], dtype=float32)

@@ -10,7 +10,7 @@ from jax_elemwise.formulas.pairs import split_constant
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.scaled_exponentials import EXACT_LN2, LN2, nearest_power
 from jax_elemwise.formulas.vector import fits
-from jax_elemwise.formulas.vector.exponentials import exp_parts, exp_terms, reduced
+from jax_elemwise.formulas.vector.exponentials import exp_parts, exp_terms, reduced, tanh
 from jax_elemwise.formulas.vector.words import at_least, at_most, bias, by_width, select
 from jax_elemwise.ir.intrinsics import mad
 
@@ -67,6 +67,11 @@ def elu(x: Array, alpha: Array, size: int) -> Array:
     slope = horner(r, (1, *fits.EXPM1[max(size, 2)]))
     # The last term is -0 where n is 0, which keeps the sign of zero.
     return select(x > 0, x, alpha * mad(scale * r, slope, -(1 - scale)))
+
+
+def tanh_of_sum(a: Array, b: Array, size: int) -> Array:
+    """tanh magnifies no relative error, so rounding the sum adds under 1 ULP."""
+    return tanh(a + b)
 
 
 def _plus_log1p(base: Array, e: Array, size: int) -> Array:
