@@ -55,7 +55,7 @@ AVX512 = dataclasses.replace(
 AVX512_BF16 = dataclasses.replace(
     AVX512,
     name="avx512bf16",
-    features=_V4 | {"avx512bf16", "avx512vbmi"},
+    features=_V4 | {"avx512bf16", "avx512vbmi", "avx512bitalg", "avx512vpopcntdq", "gfni"},
     byte_shuffle=("llvm.x86.avx512.permvar.qi.512", 64, 64),
     bfloat16_rounding="llvm.x86.avx512bf16.cvtne2ps2bf16.512",
 )

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_elemwise.cpu import lookup, loops, rows
+from jax_elemwise.cpu import bit_patterns, lookup, loops, rows
 from jax_elemwise.cpu.dialect import DIALECT
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir import axes, spec
@@ -23,7 +23,8 @@ from jax_elemwise.ir import axes, spec
 _TILE_POINTS = 8192
 # It takes more where a point costs next to nothing, or a tile of rows allocates scratch memory.
 _LARGE_TILE_POINTS = 4 * _TILE_POINTS
-_LAST_LEVEL_CACHE_BYTES = 32 << 20
+# A last-level cache of 32 MiB still keeps most of this.
+_MOSTLY_CACHED_BYTES = 40 << 20
 # The staged copies of a tile should stay in the first-level cache.
 _STAGED_BYTES = 32 << 10
 # From this length on, a ragged row's tail costs less than joining rows and staging.
@@ -95,17 +96,20 @@ def nests(kernel: spec.Kernel, isa: InstructionSet) -> list[TiledNest]:
 
 
 def is_cache_bound(kernel: spec.Kernel) -> bool:
-    """Whether it does little but copy arrays that the last-level cache can hold."""
+    """Whether it does little but copy arrays that the last-level cache can mostly hold."""
     short = (loops.is_memory_bound(x.program.hot_path(DIALECT)) for x in kernel.nests)
     sums = any(x.summed or x.reductions for x in kernel.nests)
-    return not sums and all(short) and spec.traffic(kernel) <= _LAST_LEVEL_CACHE_BYTES
+    return not sums and all(short) and spec.traffic(kernel) <= _MOSTLY_CACHED_BYTES
 
 
 def _tiled(
     kernel: spec.Kernel, nest: spec.LoopNest, isa: InstructionSet, cache_bound: bool
 ) -> TiledNest:
     stored = tuple(kernel.results[view.buffer or 0].dtype for view in nest.writes)
-    loop = loops.Loop.of(nest.program, stored, nest.summed, isa)
+    program = nest.program
+    if not (nest.summed or nest.reductions) and (on_bits := bit_patterns.rewritten(program)):
+        program, stored = on_bits, tuple(x.dtype for x in on_bits.outputs)
+    loop = loops.Loop.of(program, stored, nest.summed, isa)
     used = (var for var in loop.inputs if var.index < len(nest.reads))
     reads = [(nest.reads[var.index], var.dtype, False) for var in used]
     uses = reads + [(view, dtype, True) for view, dtype in zip(nest.writes, stored, strict=True)]

@@ -77,6 +77,8 @@ def cases():
     kernels += cpu_kernels.described(je.mish, np.zeros(5003, jnp.float8_e4m3fn))  # one of bytes
     pairs = je.fuse(lambda a, b: (a * b, je.silu(a) - b, je.maximum(a, b)))
     kernels += cpu_kernels.described(pairs, *np.zeros((2, 5003), jnp.bfloat16))
+    chosen = je.fuse(lambda a, b: (je.relu6(a), je.heaviside(a, b), je.isinf(b)))  # on their bits
+    kernels += cpu_kernels.described(chosen, *np.zeros((2, 5003), np.float16))
     per_channel = je.QuantizedArray(np.zeros((3, 1100), np.int8), np.ones((3, 1), np.float32), 0)
     kernels += cpu_kernels.described(je.quantized(je.tanh, 0.01, 0, jnp.int8), per_channel)
     for function in (row_functions.layer_norm, row_functions.with_statistics):

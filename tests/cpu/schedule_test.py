@@ -75,6 +75,7 @@ class ScheduleTest(parameterized.TestCase):
             return nest.tile[0], rule.streams(kernel) > 0, prefetches
 
         self.assertEqual(choices(mapping(jnp.negative, 2**22)), (32768, False, False))
+        self.assertEqual(choices(mapping(jnp.negative, 5 * 2**20)), (32768, False, False))
         self.assertEqual(choices(mapping(jnp.negative, 2**23)), (8192, True, False))
         self.assertEqual(choices(mapping(jnp.tanh, 2**22)), (8192, True, True))
         x = numbers(100_003, F32)
