@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jax_elemwise.cpu.dialect import DIALECT
 from jax_elemwise.ir import program as programs
-from jax_elemwise.ir.basic_block import BasicBlock, Constant, Instruction, replay
+from jax_elemwise.ir.basic_block import BasicBlock, Constant, Instruction, Var, replay
 from jax_elemwise.ir.dtypes import BF16, F16, F32, FLOATS
 from jax_elemwise.ir.program import Program
 
@@ -39,13 +39,15 @@ def rewritten(program: Program) -> Program | None:
 
 def _needs_no_value(inst: Instruction) -> bool:
     floats = {x.dtype for x in (*inst.operands, inst.result)} & FLOATS
-    if not floats.issubset(_HALVES):
-        return False
-    if not floats or inst.name in _ANY_OPERANDS:
+    if not floats:
         return True
-    numbers = [x for x in inst.operands if isinstance(x, Constant) and not np.isnan(x.value)]
-    of_one_value = len(set(inst.operands).difference(numbers)) == 1
-    return of_one_value and inst.name in (*_RELATIONS, *_EXTREMA)
+    variables = {x for x in inst.operands if isinstance(x, Var)}
+    if not variables or not floats.issubset(_HALVES):
+        return False
+    if inst.name in (*_RELATIONS, *_EXTREMA):
+        constants = (x.value for x in inst.operands if isinstance(x, Constant))
+        return len(variables) == 1 and not any(map(np.isnan, constants))
+    return inst.name in _ANY_OPERANDS
 
 
 def _held(dtype: np.dtype) -> np.dtype:

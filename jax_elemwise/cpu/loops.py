@@ -83,8 +83,7 @@ class Loop:
     def _selects_halves(self) -> bool:
         """Whether it is short and selects among float16 values, which fill half a register."""
         selected = [x.result.dtype for x in self.hot.instructions if x.name == "select_n"]
-        floats = all(x.dtype == F16 for x in self.inputs)
-        return F16 in selected and floats and len(self.hot.instructions) <= 12
+        return F16 in selected and len(self.hot.instructions) <= 12
 
     @property
     def unroll(self) -> int:

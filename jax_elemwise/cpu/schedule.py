@@ -23,7 +23,7 @@ from jax_elemwise.ir import axes, spec
 _TILE_POINTS = 8192
 # It takes more where a point costs next to nothing, or a tile of rows allocates scratch memory.
 _LARGE_TILE_POINTS = 4 * _TILE_POINTS
-# A last-level cache of 32 MiB still keeps most of this.
+# Arrays of up to this size in all mostly stay in a last-level cache of 32 MiB.
 _MOSTLY_CACHED_BYTES = 40 << 20
 # The staged copies of a tile should stay in the first-level cache.
 _STAGED_BYTES = 32 << 10

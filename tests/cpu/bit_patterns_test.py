@@ -1,13 +1,15 @@
 """Programs that only compare and select 16-bit floats, on every bit pattern against NumPy."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 
+import jax_elemwise as je
 from jax_elemwise.cpu import schedule
 from jax_elemwise.ir.spec import LoopNest, View
-from tests.support import cpu_kernels
+from tests.support import cpu_kernels, operands
 from tests.support.descriptions import BF16, F32, kernel_of, traced
 
 F16 = np.dtype(np.float16)
@@ -75,11 +77,23 @@ class BitPatternsTest(parameterized.TestCase):
         (lambda xp, v: v < -v,),
         (lambda xp, v: xp.maximum(v, np.float16(np.nan)),),
         (lambda xp, v: abs(v).astype(F32),),
+        (lambda xp, v: xp.where(v > 0, v, xp.maximum(np.float16(np.nan), np.float16(1))),),
+        (lambda xp, v: (v > 0) | xp.less(np.float16(np.nan), np.float16(1)),),
+        (lambda xp, v: (v > 0) | xp.isfinite(xp.negative(np.float16(np.inf))),),
     )
     def test_a_program_that_needs_values_keeps_its_floats(self, function):
         x = np.linspace(-9, 9, 301, dtype=F16)
         (got,) = self.run_on(x, lambda v: function(jnp, v), on_bits=False)
         np.testing.assert_array_equal(got, function(np, x))
+
+    @parameterized.product(dtype=(F16, BF16), fill=(np.nan, -3.0))
+    def test_padding_goes_through_the_op_as_a_constant(self, dtype, fill):
+        x = np.linspace(-4, 4, 4096).astype(dtype)
+        padded = jax.jit(lambda v: je.relu(jnp.pad(v, 3, constant_values=fill)))
+        with jax.default_device(jax.devices("cpu")[0]), operands.cpu_kernel_runs():
+            got = np.asarray(padded(x), F32)
+        want = np.maximum(np.pad(x.astype(F32), 3, constant_values=fill), 0)
+        np.testing.assert_array_equal(got, want)
 
 
 if __name__ == "__main__":
