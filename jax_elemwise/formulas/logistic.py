@@ -133,6 +133,7 @@ def sigmoid_slope_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
 
 
 @with_derivatives(sigmoid_slope_of_sum, sigmoid_slope_of_sum)
+@on_vector_unit(vector.sigmoid_of_sum)
 def sigmoid_of_sum(a: Array, b: Array, dtype: np.dtype) -> Array:
     """In the tail, the sum's rounding error would be magnified by its size."""
     return _sigmoid(*sum_pair(a, b), dtype)

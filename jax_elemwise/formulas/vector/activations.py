@@ -6,7 +6,7 @@ from fractions import Fraction
 from jax import Array, lax
 
 from jax_elemwise.formulas import activation_fits
-from jax_elemwise.formulas.pairs import split_constant
+from jax_elemwise.formulas.pairs import split_constant, sum_pair
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.scaled_exponentials import EXACT_LN2, LN2, nearest_power
 from jax_elemwise.formulas.vector import fits
@@ -26,13 +26,24 @@ def positive_part(x: Array) -> Array:
     return at_least(x, -0.0)
 
 
+def _unsaturated(x: Array) -> Array:
+    return at_most(at_least(x, -(bias(x) + 1) * LN2), _SATURATED)
+
+
 def sigmoid_divisor(x: Array, size: int) -> Array:
-    x = at_most(at_least(x, -(bias(x) + 1) * LN2), _SATURATED)
-    return mad(*exp_parts(x, size, rate=-1), 1)
+    return mad(*exp_parts(_unsaturated(x), size, rate=-1), 1)
 
 
 def sigmoid(x: Array, size: int) -> Array:
     return 1 / sigmoid_divisor(x, size)
+
+
+def sigmoid_of_sum(a: Array, b: Array, size: int) -> Array:
+    total, low = sum_pair(a, b)
+    x = _unsaturated(total)
+    r, scale = reduced(x, size, rate=-1)
+    r = r + select(x == total, low, 0)
+    return 1 / mad(horner(r, exp_terms(size, rate=-1)), scale, 1)
 
 
 def silu(x: Array, size: int) -> Array:
