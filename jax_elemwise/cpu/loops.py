@@ -24,8 +24,6 @@ from jax_elemwise.ir.program import Program
 
 # The hardware's own prefetcher stops at the end of each page.
 _PREFETCH_BYTES = 4096
-# With no more instructions than this, the processor runs far enough ahead without prefetches.
-_MEMORY_BOUND_INSTRUCTIONS = 8
 
 Values = dict[Operand, Value]
 
@@ -56,6 +54,7 @@ class Loop:
     isa: InstructionSet
     per_row: tuple[bool, ...] = ()
     most_unroll: int = 4
+    prefetches: bool = True
 
     @classmethod
     def of(
@@ -165,10 +164,6 @@ def load(address: Value, dtype: np.dtype, lanes: int, index: Value | int = 0) ->
     return conversions.from_memory(stored, dtype)
 
 
-def is_memory_bound(hot: BasicBlock) -> bool:
-    return len(hot.instructions) <= _MEMORY_BOUND_INSTRUCTIONS
-
-
 def prefetch(start: Value, nbytes: int) -> None:
     """Asks for the block that a later iteration will load in the place of this one."""
     for offset in range(0, nbytes, CACHE_LINE):
@@ -251,7 +246,7 @@ class _Generator:
     def _load_block(self, x: Var, column: Value) -> list[Value]:
         address, lanes, block = self._sources[x], self._lanes, self._loop.block
         start = address + column * x.dtype.itemsize
-        if self._loop.summed or not is_memory_bound(self._loop.hot):
+        if self._loop.prefetches:
             prefetch(start, block * x.dtype.itemsize)
         if not self._paired:
             return [load(start, x.dtype, lanes, i) for i in range(0, block, lanes)]

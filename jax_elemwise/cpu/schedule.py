@@ -23,8 +23,10 @@ from jax_elemwise.ir import axes, spec
 _TILE_POINTS = 8192
 # It takes more where a point costs next to nothing, or a tile of rows allocates scratch memory.
 _LARGE_TILE_POINTS = 4 * _TILE_POINTS
-# Arrays of up to this size in all mostly stay in a last-level cache of 32 MiB.
-_MOSTLY_CACHED_BYTES = 40 << 20
+# What a kernel can count on of a last-level cache of 32 MiB, which other programs use too.
+_LAST_LEVEL_CACHE_BYTES = 28 << 20
+# With no more instructions than this, a loop is bound by its loads and stores.
+_COPYING_INSTRUCTIONS = 8
 # The staged copies of a tile should stay in the first-level cache.
 _STAGED_BYTES = 32 << 10
 # From this length on, a ragged row's tail costs less than joining rows and staging.
@@ -96,10 +98,11 @@ def nests(kernel: spec.Kernel, isa: InstructionSet) -> list[TiledNest]:
 
 
 def is_cache_bound(kernel: spec.Kernel) -> bool:
-    """Whether it does little but copy arrays that the last-level cache can mostly hold."""
-    short = (loops.is_memory_bound(x.program.hot_path(DIALECT)) for x in kernel.nests)
+    """Whether it does little but copy arrays that the last-level cache can hold."""
+    lengths = (len(x.program.hot_path(DIALECT).instructions) for x in kernel.nests)
+    short = all(n <= _COPYING_INSTRUCTIONS for n in lengths)
     sums = any(x.summed or x.reductions for x in kernel.nests)
-    return not sums and all(short) and spec.traffic(kernel) <= _MOSTLY_CACHED_BYTES
+    return not sums and short and spec.traffic(kernel) <= _LAST_LEVEL_CACHE_BYTES
 
 
 def _tiled(
@@ -148,7 +151,8 @@ def _tiled(
     height = min(extents[width], max(height, points // math.prod(row)))
     tile = (*row, height, *[1] * (len(extents) - width - 1))
     per_row = tuple(x.per_row for x in accesses[: len(reads)])
-    return TiledNest(dataclasses.replace(loop, per_row=per_row), extents, tile, width, accesses)
+    loop = dataclasses.replace(loop, per_row=per_row, prefetches=not cache_bound)
+    return TiledNest(loop, extents, tile, width, accesses)
 
 
 def _reducing_nest(

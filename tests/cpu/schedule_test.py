@@ -74,10 +74,9 @@ class ScheduleTest(parameterized.TestCase):
             prefetches = "llvm.prefetch" in str(nest.loop.generate())
             return nest.tile[0], rule.streams(kernel) > 0, prefetches
 
-        self.assertEqual(choices(mapping(jnp.negative, 2**22)), (32768, False, False))
-        self.assertEqual(choices(mapping(jnp.negative, 5 * 2**20)), (32768, False, False))
-        self.assertEqual(choices(mapping(jnp.negative, 2**23)), (8192, True, False))
-        self.assertEqual(choices(mapping(jnp.tanh, 2**22)), (8192, True, True))
+        self.assertEqual(choices(mapping(jnp.negative, 3 * 2**20)), (32768, False, False))
+        self.assertEqual(choices(mapping(jnp.negative, 2**22)), (8192, True, True))
+        self.assertEqual(choices(mapping(jnp.tanh, 3 * 2**20)), (8192, True, True))
         x = numbers(100_003, F32)
         self.assert_gives(mapping(jnp.negative, x.size), [x], -x)
 
