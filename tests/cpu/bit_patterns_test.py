@@ -8,17 +8,14 @@ from jax import lax
 
 import jax_elemwise as je
 from jax_elemwise.cpu import schedule
+from jax_elemwise.ir.dtypes import BF16, F16, F32
 from jax_elemwise.ir.spec import LoopNest, View
 from tests.support import cpu_kernels, operands
-from tests.support.descriptions import BF16, F32, kernel_of, traced
+from tests.support.descriptions import kernel_of, traced
+from tests.support.ulps import every
 
-F16 = np.dtype(np.float16)
 BOUNDS = (0.0, -0.0, 1.5, -6.0, 2.0**-24, 65280.0, np.inf, -np.inf)
 RELATIONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-
-
-def every(dtype):
-    return np.arange(1 << 16, dtype="u2").view(dtype)
 
 
 def flushed(x):
