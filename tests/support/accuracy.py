@@ -96,7 +96,9 @@ class Reference:
             error = ulps.errors(got, self.value, residue=self.residue, **allowed)
         if flushing:
             floats = [x for x in self.args if x.dtype == self.dtype]
-            flushed = [ulps.subnormal(x, self.dtype) for x in (*floats, self.value)]
+            flushed = [ulps.subnormal(x, self.dtype) for x in floats]
+            vanished = abs(ulps.widen(got)) <= ulps.smallest_kept(self.dtype)
+            flushed.append(ulps.subnormal(self.value, self.dtype) & vanished)
             # The CPU flushes before it rounds up to the smallest normal number.
             at_edge = abs(ulps.widen(self.value)) == ulps.smallest_kept(self.dtype)
             flushed.append(at_edge & (got == 0))
