@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jax_elemwise.cpu import conversions, instructions
+from jax_elemwise.cpu import conversions, instructions, ordering
 from jax_elemwise.cpu.builder import CACHE_LINE, U32, Function, Module, Value, joined
 from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.dialect import DIALECT
@@ -24,6 +24,8 @@ from jax_elemwise.ir.program import Program
 
 # The hardware's own prefetcher stops at the end of each page.
 _PREFETCH_BYTES = 4096
+# Reordering pays on AVX2 and AVX-512 up to here. Beyond, spills can double a loop's time.
+_MOST_LIVE_VECTORS = 28
 
 Values = dict[Operand, Value]
 
@@ -213,12 +215,13 @@ class _Generator:
             if x not in self._streamed
         }
         fixed, varying = hoist(function, loop.hot, scalars, loop.isa, lanes)
+        steps = ordering.ordered(varying, _MOST_LIVE_VECTORS // loop.unroll)
         with function.loop(0, length, loop.block) as column:
             parts = [dict(fixed) for _ in range(loop.unroll)]
             for x in self._streamed:
                 for values, vector in zip(parts, self._load_block(x, column), strict=True):
                     values[x] = vector
-            evaluate(function, varying, parts, loop.isa, lanes)
+            evaluate(function, steps, parts, loop.isa, lanes)
             results, is_cold = hot_results(function, loop.hot, parts, lanes)
             if is_cold is None:
                 self._store_block(results, column, streams)
