@@ -4,9 +4,11 @@ Run it as `python tools/fit_vector.py`.
 """
 
 import pathlib
+from decimal import Decimal
 
 import mpmath as mp
-from fitting import Function, Problem, Table, cubic_tail, exp_tail, module_text, table
+import numpy as np
+from fitting import Function, Problem, Table, cubic_tail, exp_tail, module_text, solve, table
 
 TARGET = pathlib.Path(__file__).parents[1] / "jax_elemwise/formulas/vector/fits.py"
 # A little over ln(2) / 2 and π / 4, as the quotient that picks the interval is rounded.
@@ -44,13 +46,26 @@ def log_table(name: str, low: float, high: float, terms: dict[int, int]) -> Tabl
     return Table(name, meaning, (*singles, double))
 
 
-def mills_table() -> Table:
-    inverse = lambda a: mp.exp(-a * a / 2) / (2 * mp.ncdf(-a))
-    tail, weight = lambda a: (inverse(a) - 1) / a - 1, lambda a: a / inverse(a)
-    sizes = ((4, 13.3, (5, 5)), (8, 37.7, (11, 11)))
-    problems = tuple(Problem(tail, 0, end, terms, size, weight) for size, end, terms in sizes)
-    meaning = "N / D with 2 Phi(-a) = exp(-a²/2) / (1 + a + a N / D), until that underflows"
-    return Table("MILLS", meaning, problems)
+def inverse_mills(a: mp.mpf) -> mp.mpf:
+    return mp.exp(-a * a / 2) / (2 * mp.ncdf(-a))
+
+
+def factored_mills_table() -> Table:
+    def form(a: np.ndarray, *parameters: Decimal) -> np.ndarray:
+        c, w1, w0, d1, d0, n2, n1, n0 = parameters
+        w = (a + w1) * a + w0
+        return 1 + c * a - a * ((w + n2) * (a + n1) + n0) / ((w + d1 - a) * w + d0)
+
+    def target(a: mp.mpf) -> mp.mpf:
+        return inverse_mills(a) * mp.exp((float(np.float32(mp.ln2)) / mp.ln2 - 1) * a * a / 2)
+
+    weight = lambda a: (1 + 4 / (1 + 4 * a * a)) / target(a)  # rounding costs most under 1/2
+    guess = (1.2533, 5.219, 4.217, 10.676, 41.95, 9.469, 2.971, 7.04)
+    meaning = (
+        "The parameters of float32 gelu's divisor, which also makes up for the rounding of ln(2)"
+    )
+    problem = Problem(target, 0, 12.9, len(guess), 4, weight, form=form, guess=guess)
+    return Table("FACTORED_MILLS", meaning, (problem,))
 
 
 def exp2_table(name: str, terms: dict[int, int]) -> Table:
@@ -152,7 +167,15 @@ TABLES = [
     ),
     odd_tail("ASIN", mp.asin, both(0.5), {4: 5, 8: 13}),
     odd_tail("ATAN", mp.atan, {4: 1, 8: 0.5}, {4: 9, 8: 12}),
-    mills_table(),
+    table(
+        "MILLS",
+        "N / D with 2 Phi(-a) = exp(-a²/2) / (1 + a + a N / D), until that underflows",
+        lambda a: (inverse_mills(a) - 1) / a - 1,
+        (0, 37.7),
+        {8: (11, 11)},
+        lambda a: a / inverse_mills(a),
+    ),
+    factored_mills_table(),
     table(
         "ERF_NEAR",
         "erf(x) / x - 1 in x², for |x| up to 1",
@@ -180,6 +203,26 @@ TABLES = [
 ]
 
 
+def eighths_text() -> str:
+    """K exp(r) as a cubic, and 2^(j/8) / K, for the K that leaves these nearest to float32s.
+
+    The cubic stays just under 2, where its rounding costs least.
+    """
+    end = HALF_LN2 / 8
+    cubic = np.array(solve(Problem(mp.exp, -end, end, 4, 8))[0])
+    firsts = np.arange(1.875, 1.915, 2.0**-23, np.float64).astype(np.float32)
+    factors = firsts / cubic[0]
+    powers = np.array([float(mp.mpf(2) ** (j / 8)) for j in range(8)]) / factors[:, None]
+    best = abs(powers.astype(np.float32) / powers - 1).max(axis=1).argmin()
+    terms, entries = (
+        ", ".join(map(str, x.astype(np.float32))) for x in (cubic * factors[best], powers[best])
+    )
+    return (
+        "# K exp(r) for |r| up to ln(2) / 16, and 2^(j/8) / K for j from 0 to 7, in float32.\n"
+        f"EXP_EIGHTH = ({terms})\nEIGHTH_POWERS = (\n    {entries},\n)\n"
+    )
+
+
 def two_over_pi_text() -> str:
     with mp.workprec(1400):
         words = [f"0x{int(mp.ldexp(2 / mp.pi, 64 * k)) % 2**64:016X}," for k in range(20)]
@@ -190,4 +233,5 @@ def two_over_pi_text() -> str:
 
 
 if __name__ == "__main__":
-    TARGET.write_text(module_text("fit_vector.py", TABLES) + "\n" + two_over_pi_text())
+    parts = module_text("fit_vector.py", TABLES), eighths_text(), two_over_pi_text()
+    TARGET.write_text("\n".join(parts))

@@ -18,6 +18,7 @@ Function = Callable[[Any], Any]
 Coefficients = tuple[float, ...]
 _DIGITS = 90
 _ROUNDS = 12
+_NUDGE = Decimal("1e-40")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Problem:
     `terms` counts the coefficients of a polynomial, or of a numerator and a denominator. The
     default weight gives the relative error. The coefficients are float64 if `size`, the key of
     the fit in its table, is 8, and otherwise float32. With a `pole`, the samples are
-    spread in 1 / (x - pole), so `high` may be infinite.
+    spread in 1 / (x - pole), so `high` may be infinite. With a `form`, the approximation is
+    `form(x, *parameters)`, and `guess` has rough values of its `terms` parameters.
     """
 
     function: Function
@@ -37,6 +39,8 @@ class Problem:
     size: int
     weight: Function | None = None
     pole: float | None = None
+    form: Callable[..., np.ndarray] | None = None
+    guess: Coefficients = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +83,8 @@ def solve(problem: Problem) -> tuple[Coefficients, Coefficients, float]:
 
     Lawson's iteration: least squares on `P - f Q`, reweighted by each round's errors.
     """
+    if problem.form:
+        return _solve_form(problem, problem.form)
     above, below = problem.terms if isinstance(problem.terms, tuple) else (problem.terms, 1)
     with decimal.localcontext(prec=_DIGITS):
         x, y, weight = _samples(problem, 4 * (above + below) + 8)
@@ -97,6 +103,25 @@ def solve(problem: Problem) -> tuple[Coefficients, Coefficients, float]:
             if step >= 2:
                 emphasis = emphasis * (error / error.max() + Decimal("0.01"))
     return _printed(p, problem.size), _printed(q, problem.size), float(error.max())
+
+
+def _solve_form(
+    problem: Problem, form: Callable[..., np.ndarray]
+) -> tuple[Coefficients, Coefficients, float]:
+    """Least squares by Gauss-Newton steps. After each rounding, the rest are refitted."""
+    with decimal.localcontext(prec=_DIGITS):
+        x, y, weight = _samples(problem, 8 * len(problem.guess))
+        found = np.array([Decimal(str(c)) for c in problem.guess])
+        nudges = np.identity(len(found), int) * _NUDGE
+        for k in range(len(found)):
+            for _ in range(4):
+                value = form(x, *found)
+                design = np.stack([(form(x, *(found + d)) - value) / _NUDGE for d in nudges[k:]], 1)
+                weighted = design.T * weight**2
+                found[k:] += _solved(weighted @ design, weighted @ (y - value), None)
+            found[k] = Decimal(float(_rounded(found[k], problem.size)))
+        error = abs(form(x, *found) - y) * weight
+    return _printed(found, problem.size), (1.0,), float(error.max())
 
 
 def _samples(problem: Problem, count: int) -> list[np.ndarray]:

@@ -276,9 +276,12 @@ class Function:
         name = f"splat ({type_name(dtype, 0)} {text})" if lanes else text
         return Value(self, dtype, lanes, name, number)
 
+    def vector(self, dtype: np.dtype, numbers: Sequence[int]) -> Value:
+        lanes = ", ".join(str(self.constant(number, dtype)) for number in numbers)
+        return Value(self, dtype, len(numbers), f"<{lanes}>")
+
     def lane_numbers(self, dtype: np.dtype, lanes: int) -> Value:
-        numbers = ", ".join(f"{type_name(dtype, 0)} {i}" for i in range(lanes))
-        return Value(self, dtype, lanes, f"<{numbers}>")
+        return self.vector(dtype, range(lanes))
 
     def call(
         self,

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jax_elemwise.cpu import conversions
-from jax_elemwise.cpu.builder import I32, Value
+from jax_elemwise.cpu.builder import I32, U8, Value, joined
 from jax_elemwise.cpu.conversions import narrowed, widened
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir import composites, intrinsics
@@ -25,13 +25,15 @@ SHORT_NANS = ("short_nans", True)
 
 
 def covers(inst: Instruction) -> bool:
-    return inst.name in _ANY_DTYPE or inst.name in _rules(inst.operands[0].dtype)
+    return inst.name in (*_ANY_DTYPE, "one_of_eight", *_rules(inst.operands[0].dtype))
 
 
 def emit(inst: Instruction, operands: Sequence[Value], isa: InstructionSet) -> Value:
     name, dtype = inst.name, inst.operands[0].dtype
     if inst.result.dtype == BF16 and SHORT_NANS in inst.params:
         return conversions.rounded_bfloat16(*operands)
+    if name == "one_of_eight":
+        return _one_of_eight(operands[0], [x.number for x in operands[1:]], isa)
     if name in _ANY_DTYPE:
         return _ANY_DTYPE[name](inst, *operands)
     rule = functools.partial(_rules(dtype, isa.ieee_extrema)[name], *inst.static_arguments)
@@ -80,6 +82,23 @@ def _select(inst: Instruction, which: Value, *cases: Value) -> Value:
     if which.dtype == BOOL:
         return which.select(cases[-1], cases[0])
     return composites.select_by_index(_INTEGER, which, cases)
+
+
+def _one_of_eight(index: Value, entries: Sequence[int], isa: InstructionSet) -> Value:
+    """Shuffles a register that holds the entries, or on NEON the bytes of two."""
+    function, (intrinsic, lanes) = index.function, isa.word_shuffle
+    table = function.vector(I32, [entries[i % 8] for i in range(max(lanes, 8))])
+
+    def shuffled(part: Value) -> Value:
+        if isa.architecture == "x86_64":
+            return function.call(intrinsic, table, part, result=I32, lanes=lanes)
+        halves = (table.shuffle(range(i, i + 4)).view(U8) for i in (0, 4))
+        places = ((part & 7) * 0x04040404 + 0x03020100).view(U8)
+        return function.call(intrinsic, *halves, places, result=U8, lanes=16).view(I32)
+
+    starts = range(0, index.lanes, lanes)
+    parts = (index.shuffle([(start + i) % index.lanes for i in range(lanes)]) for start in starts)
+    return joined(list(map(shuffled, parts))).shuffle(range(index.lanes))
 
 
 _ANY_DTYPE: dict[str, Rule] = {

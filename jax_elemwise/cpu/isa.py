@@ -16,7 +16,8 @@ class InstructionSet:
     `model` is LLVM's name for the baseline, so the code suits every host that has `features`.
     `flush_bits` are the bits of the floating-point control register that flush subnormals.
     `byte_shuffle` is the LLVM intrinsic that picks each byte from a slice of a table by an index,
-    its lanes, and the slice's length. `bfloat16_rounding` is one that rounds two vectors into one.
+    its lanes, and the slice's length. `word_shuffle` is one that can pick among eight 32-bit words,
+    and its lanes. `bfloat16_rounding` is one that rounds two vectors into one.
     """
 
     name: str
@@ -27,6 +28,7 @@ class InstructionSet:
     flush_bits: int
     ieee_extrema: bool  # its minimum and maximum keep NaN and order the zeros
     byte_shuffle: tuple[str, int, int]
+    word_shuffle: tuple[str, int]
     bfloat16_rounding: str | None = None
 
 
@@ -42,6 +44,7 @@ AVX2 = InstructionSet(
     flush_bits=0x8040,
     ieee_extrema=False,
     byte_shuffle=("llvm.x86.avx2.pshuf.b", 32, 16),
+    word_shuffle=("llvm.x86.avx2.permd", 8),
 )
 AVX512 = dataclasses.replace(
     AVX2,
@@ -50,6 +53,7 @@ AVX512 = dataclasses.replace(
     features=_V4,
     vector_bytes=64,
     byte_shuffle=("llvm.x86.avx512.pshuf.b.512", 64, 16),
+    word_shuffle=("llvm.x86.avx512.permvar.si.512", 16),
 )
 # AMD's from Zen 4, and Intel's from Sapphire Rapids.
 AVX512_BF16 = dataclasses.replace(
@@ -68,6 +72,7 @@ NEON = InstructionSet(
     flush_bits=1 << 24,
     ieee_extrema=True,
     byte_shuffle=("llvm.aarch64.neon.tbl1.v16i8", 16, 16),
+    word_shuffle=("llvm.aarch64.neon.tbl2.v16i8", 4),
 )
 
 # Best first.

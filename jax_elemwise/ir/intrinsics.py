@@ -117,6 +117,8 @@ truncate_to_integer = _define(
 barrier = _define("barrier", lambda x: x)
 # The upper half of the double-width product of 32-bit or 64-bit integers.
 high_product = _define("high_product", _high_product)
+# With `Feature.VECTOR_MATH`: the one of eight int32 constants that an index's last three bits name.
+one_of_eight = _define("one_of_eight", lambda index, *table: lax.select_n(index & 7, *table))
 
 # With `Feature.DIRECTED_ROUNDING`. The roots are keyed by the mode, and by whether they flush.
 mad_down, mad_up = _define("mad_down"), _define("mad_up")

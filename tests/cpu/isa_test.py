@@ -75,6 +75,8 @@ def cases():
     kernels += cpu_kernels.described(others, np.zeros((70, 43), np.float32))
     kernels += cpu_kernels.described(je.mish, np.zeros(2**18 + 5, jnp.bfloat16))  # a table
     kernels += cpu_kernels.described(je.mish, np.zeros(5003, jnp.float8_e4m3fn))  # one of bytes
+    tabulated = je.fuse(lambda a: (je.sigmoid(a), je.gelu(a), je.gelu(a, approximate=False)))
+    kernels += cpu_kernels.described(tabulated, np.zeros(5003, np.float32))
     pairs = je.fuse(lambda a, b: (a * b, je.silu(a) - b, je.maximum(a, b)))
     kernels += cpu_kernels.described(pairs, *np.zeros((2, 5003), jnp.bfloat16))
     chosen = je.fuse(lambda a, b: (je.relu6(a), je.heaviside(a, b), je.isinf(b)))  # on their bits

@@ -17,7 +17,7 @@ class FitsTest(parameterized.TestCase):
         ("fit_activations.py", 1, ["constants_text"]),
         ("fit_transcendental.py", 1, []),
         ("fit_special.py", 6, []),
-        ("fit_vector.py", 6, ["two_over_pi_text"]),
+        ("fit_vector.py", 6, ["eighths_text", "two_over_pi_text"]),
     )
     def test_the_coefficients_are_those_of_the_script(self, name, one_in, other_parts):
         with mock.patch.object(sys, "path", [str(TOOLS), *sys.path]):

@@ -1,4 +1,4 @@
-"""The functions that a CPU kernel computes where XLA would call the C library."""
+"""The elementary functions of a CPU kernel, and the activations that are tuned to their bounds."""
 
 import itertools
 import math
@@ -10,9 +10,9 @@ from jax import lax
 
 import jax_elemwise as je
 from tests.support import accuracy, harness, ulps
-from tests.support.records import transcendental
+from tests.support.records import activations, transcendental
 
-ROWS = {row.id: row for row in transcendental.ROWS}
+ROWS = {row.id: row for row in (*transcendental.ROWS, *activations.ROWS)}
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 BOUND = {FLOAT32: 2, FLOAT64: 1}
 # The rows for which XLA calls the library, with the `lax` function that `fuse` and the pass meet.
@@ -82,6 +82,17 @@ class BoundsTest(parameterized.TestCase):
         closest = 6381956970095103 * 2.0**797 if dtype == FLOAT64 else 16367173 * 2.0**72
         x = np.array([*(turns * math.pi / 2), closest, np.finfo(dtype).max], dtype)
         self.assert_as_the_library(name, np.concatenate([x, -np.nextafter(x, 0)]))
+
+    @parameterized.parameters(
+        ("sigmoid", 2.48, (-4.8515873, -16.635532, -87.5, -88.8)),  # the bound is JAX's worst
+        ("silu", 4, (-64.5163727, -87.5, -88.8)),
+        ("gelu", 4, (-0.140295282, -12.8, -13.18)),
+        ("gelu_tanh", 4, (-7.94878531, -10.06)),
+    )
+    def test_activations_around_their_worst_inputs_and_underflow(self, name, bound, centres):
+        nearby = np.concatenate([np.arange(-64, 64) * 2.0**-24, np.linspace(-0.02, 0.02, 256)])
+        x = np.outer(centres, 1 + nearby).astype(FLOAT32).ravel()
+        self.assert_within(bound, accuracy.Reference(ROWS[name], FLOAT32, [x]), None)
 
     @parameterized.parameters(FLOAT32, FLOAT64)
     def test_powers_up_to_the_ends_of_the_range(self, dtype):

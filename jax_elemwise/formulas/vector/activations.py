@@ -10,7 +10,14 @@ from jax_elemwise.formulas.pairs import split_constant, sum_pair
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.scaled_exponentials import EXACT_LN2, LN2, nearest_power
 from jax_elemwise.formulas.vector import fits
-from jax_elemwise.formulas.vector.exponentials import exp_parts, exp_terms, reduced, tanh
+from jax_elemwise.formulas.vector.exponentials import (
+    eighth_terms,
+    exp_parts,
+    exp_terms,
+    nearest_eighth,
+    reduced,
+    tanh,
+)
 from jax_elemwise.formulas.vector.words import at_least, at_most, bias, by_width, select
 from jax_elemwise.ir.intrinsics import mad
 
@@ -27,15 +34,19 @@ def positive_part(x: Array) -> Array:
 
 
 def _unsaturated(x: Array) -> Array:
-    return at_most(at_least(x, -(bias(x) + 1) * LN2), _SATURATED)
+    return at_most(at_least(x, -(bias(x) + 1.25) * LN2), _SATURATED)
 
 
-def sigmoid_divisor(x: Array, size: int) -> Array:
-    return mad(*exp_parts(_unsaturated(x), size, rate=-1), 1)
+def _decay(x: Array, size: int, shift: int = 0) -> tuple[Array, Array]:
+    """`2^shift exp(-x)` as two factors. float32 takes no shift."""
+    if size != 4:
+        return exp_parts(x, size, rate=-1, shift=shift)
+    (n, scale), (high, low) = nearest_eighth(x, -1), split_constant(EXACT_LN2 / 8, 13)
+    return horner(mad(n, low, mad(n, high, x)), eighth_terms(-1)), scale
 
 
 def sigmoid(x: Array, size: int) -> Array:
-    return 1 / sigmoid_divisor(x, size)
+    return 1 / mad(*_decay(_unsaturated(x), size), 1)
 
 
 def sigmoid_of_sum(a: Array, b: Array, size: int) -> Array:
@@ -49,8 +60,8 @@ def sigmoid_of_sum(a: Array, b: Array, size: int) -> Array:
 def silu(x: Array, size: int) -> Array:
     # In float64, exp(-x) overflows while the result is still far from zero.
     shift = by_width(x, 0, -4)
-    x = at_least(x, -(bias(x) + 1 - shift) * LN2)
-    divisor = mad(*exp_parts(at_most(x, _SATURATED), size, rate=-1, shift=shift), 2.0**shift)
+    x = at_least(x, -(bias(x) + 1.25 - shift) * LN2)
+    divisor = mad(*_decay(at_most(x, _SATURATED), size, shift), 2.0**shift)
     return (x * 2.0**shift if shift else x) / divisor
 
 
@@ -118,6 +129,8 @@ def gelu(x: Array, size: int) -> Array:
         exponent = horner(a, (-1, *activation_fits.LOG2_NORMAL_TAIL[2]))
         significand, scale = exp_parts(exponent, size, rate=EXACT_LN2)
         return mad(-(a * significand), scale, positive_part(x))
+    if size == 4:
+        return _single_gelu(x)
     a = at_most(abs(x), math.sqrt(2 * (bias(x) - 1) * LN2))
     r, half_scale = reduced(a, size, rate=Fraction(-1, 2), shift=-1, times=a)
     fraction = r * horner(r, exp_terms(size, rate=Fraction(-1, 2))[1:])
@@ -127,21 +140,52 @@ def gelu(x: Array, size: int) -> Array:
     return mad(-tail, half_scale, positive_part(x))
 
 
+def _single_gelu(x: Array) -> Array:
+    """Here the divisor is 1 + c a - a N / D. Trying every input shows an error under 4 ULP.
+
+    The multipliers are the limit, so the cubic N and the quartic D are products of sums.
+    """
+    a = at_most(abs(x), 13.2)  # there the scale is subnormal
+    square, rate = a * a, Fraction(-1, 2)
+    n, scale = nearest_eighth(square, rate)
+    r = mad(n, LN2 / 4, square) + mad(a, a, -square)
+    c, w1, w0, d1, d0, n2, n1, n0 = fits.FACTORED_MILLS[4]
+    w = mad(a + w1, a, w0)
+    below, above = mad(w + (d1 - a), w, d0), mad(w + n2, a + n1, n0)
+    lead = a * below
+    quotient = lead / mad(lead, c, mad(-a, above, below))
+    first, *rest = (term / 2 for term in eighth_terms(rate))
+    half_gaussian = mad(scale, horner(r, (first - 1, *rest)), scale)
+    return mad(-quotient, half_gaussian, positive_part(x))
+
+
 def gelu_tanh(x: Array, size: int) -> Array:
     """x / (1 + exp(-z)), with z = GELU_CUBIC x w and w = x² + GELU_LINEAR / GELU_CUBIC."""
-    x = at_least(x, by_width(x, -10.06, -21.16))  # there 2^n is the first infinite power
-    return x / mad(*_gelu_decay(at_most(x, 8), size), 1)
+    x = at_least(x, by_width(x, -10.07, -21.16))  # there exp(-z) has just overflowed
+    bounded = at_most(x, 8)
+    if size != 4:
+        return x / mad(*_gelu_decay(bounded, size), 1)
+    w, w_low = _gelu_quadratic(bounded)
+    n, scale = nearest_eighth(bounded * w, -GELU_CUBIC)
+    high, low = split_constant(EXACT_LN2 / 8 / GELU_CUBIC, 13)
+    r = mad(bounded, w_low, mad(n, low, mad(bounded, w, n * high)))
+    return x / mad(horner(r, eighth_terms(-GELU_CUBIC)), scale, 1)
+
+
+def _gelu_quadratic(x: Array) -> tuple[Array, Array]:
+    """w, and its error."""
+    high, low = split_constant(GELU_LINEAR / GELU_CUBIC, by_width(x, 20, 46))
+    w = mad(x, x, high)
+    return w, mad(x, x, high - w) + low
 
 
 def _gelu_decay(x: Array, size: int, shift: int = 0) -> tuple[Array, Array]:
     """`2^shift exp(-z)` as a factor near 1 and a power of two."""
-    high, low = split_constant(GELU_LINEAR / GELU_CUBIC, by_width(x, 20, 46))
-    w = mad(x, x, high)
+    w, w_low = _gelu_quadratic(x)
     if size < 4:
         return exp_parts(x * w, size, rate=-GELU_CUBIC, shift=shift)
     r, scale = reduced(x, size, rate=-GELU_CUBIC, shift=shift, times=w)
-    r = mad(x, mad(x, x, high - w) + low, r)
-    return horner(r, exp_terms(size, rate=-GELU_CUBIC)), scale
+    return horner(mad(x, w_low, r), exp_terms(size, rate=-GELU_CUBIC)), scale
 
 
 def single_gelu_tanh_slope(x: Array) -> Array:

@@ -6,6 +6,7 @@ field. Clamping x makes that field 0 or all ones at the ends, which gives zero a
 
 from fractions import Fraction
 
+import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas.pairs import split_constant
@@ -18,7 +19,7 @@ from jax_elemwise.formulas.scaled_exponentials import (
     nearest_power,
     power_from,
 )
-from jax_elemwise.formulas.significands import copysign
+from jax_elemwise.formulas.significands import as_float, bits_of, copysign
 from jax_elemwise.formulas.vector import fits
 from jax_elemwise.formulas.vector.words import (
     at_least,
@@ -27,8 +28,10 @@ from jax_elemwise.formulas.vector.words import (
     by_width,
     odd_polynomial,
     select,
+    shift_left,
+    word,
 )
-from jax_elemwise.ir.intrinsics import mad
+from jax_elemwise.ir.intrinsics import mad, one_of_eight
 
 Rate = Fraction | int
 
@@ -62,6 +65,25 @@ def exp_parts(x: Array, size: int, rate: Rate = 1, shift: int = 0) -> tuple[Arra
     """`2^shift exp(rate x)` as a factor near 1 and a power of two."""
     r, scale = reduced(x, size, rate, shift)
     return horner(r, exp_terms(size, rate)), scale
+
+
+def nearest_eighth(x: Array, rate: Rate) -> tuple[Array, Array]:
+    """In float32, the integer n nearest to `8 rate x / ln(2)`, and 2^(n/8) / K.
+
+    A table of eight fits in a register, and saves half of the polynomial. K, about 1.9, is the
+    factor of `eighth_terms`. The result is finite up to n = 1031, and subnormal from -1001 down to
+    -1008, which is the least that n may be.
+    """
+    total = mad(x, float(8 * rate / EXACT_LN2), rounder(x.dtype))
+    # The shift puts n's last three bits in the fraction, so each entry takes those out.
+    entries = (word(power, x) - (j << 20) for j, power in enumerate(fits.EIGHTH_POWERS))
+    scale = shift_left(bits_of(total), 20) + one_of_eight(bits_of(total), *entries)
+    return total - rounder(x.dtype), as_float(scale)
+
+
+def eighth_terms(rate: Rate) -> list[float]:
+    """The coefficients of K exp(rate r), for `rate r` up to ln(2) / 16."""
+    return [float(np.float32(c)) * float(rate**k) for k, c in enumerate(fits.EXP_EIGHTH)]
 
 
 def exp(x: Array, size: int) -> Array:

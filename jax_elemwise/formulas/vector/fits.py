@@ -281,15 +281,6 @@ ATAN: dict[int, Polynomial] = {
 
 # N / D with 2 Phi(-a) = exp(-a²/2) / (1 + a + a N / D), until that underflows.
 MILLS: dict[int, tuple[Polynomial, Polynomial]] = {
-    # Within 2^-27.2.
-    4: (
-        (
-            -0.20211518, -0.039277237, 0.021818189, 0.012195859, 0.002024725,
-        ),
-        (
-            1.0, 0.87026346, 0.36175984, 0.07967132, 0.007993517,
-        ),
-    ),
     # Within 2^-58.7.
     8: (
         (
@@ -303,6 +294,14 @@ MILLS: dict[int, tuple[Polynomial, Polynomial]] = {
             0.0710080988160219, 0.01416606943182697, 0.0020655330971643816, 0.0002114633020920741,
             1.3822672300031719e-05, 4.434827177923008e-07,
         ),
+    ),
+}
+
+# The parameters of float32 gelu's divisor, which also makes up for the rounding of ln(2).
+FACTORED_MILLS: dict[int, Polynomial] = {
+    # Within 2^-24.8.
+    4: (
+        1.2533184, 5.2653623, 4.2428913, 10.827758, 43.44272, 9.579985, 3.0175722, 7.1955876,
     ),
 }
 
@@ -336,6 +335,12 @@ ERF_FAR: dict[int, Polynomial] = {
         -6.03444530555521e-10, 8.785392572410073e-11, -7.56153004541476e-12, 2.9472929815547917e-13,
     ),
 }
+
+# K exp(r) for |r| up to ln(2) / 16, and 2^(j/8) / K for j from 0 to 7, in float32.
+EXP_EIGHTH = (1.8988967, 1.8988968, 0.94959694, 0.31645298)
+EIGHTH_POWERS = (
+    0.5266216, 0.5742849, 0.6262621, 0.6829437, 0.7447554, 0.8121615, 0.8856684, 0.96582824,
+)
 
 # The bits of 2/π, from its whole part on.
 TWO_OVER_PI = (
