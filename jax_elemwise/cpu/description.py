@@ -36,7 +36,7 @@ def _access(kernel: spec.Kernel, nest: schedule.TiledNest, x: schedule.Access) -
     how = "one value a row" if x.per_row else "whole vectors"
     if x.staged:
         how = f"staged {plan.pattern_of(nest, x).value}"
-    elif x.written and (count := plan.streamed_tiles(kernel, nest, rule.streams(kernel))):
-        how += f", {count / plan.STREAM_PERIOD:.0%} of them stored past the caches"
+    elif x.written and (share := plan.streamed_share(kernel, nest, rule.streams(kernel))):
+        how += f", {share:.0%} of them stored past the caches"
     dynamic = bool(x.view.dynamic_offsets)
     return access_line(kernel, x.view.buffer, how, written=x.written, dynamic=dynamic)

@@ -20,8 +20,9 @@ from jax_elemwise.cpu.staging import Pattern
 from jax_elemwise.ir import spec
 
 NONE = -1
-# Of every so many tiles of a nest, the first `Nest.streams` are stored past the caches.
-STREAM_PERIOD = 8
+# What one tile of a pair writes in its turn, if the program is short. Longer turns take fewer
+# calls, but their stores overlap less, which matters less as the program grows.
+_TURN_BYTES = 4 << 10
 # From this size on, the first touch of a result's small pages would cost more than computing it.
 _HUGE_PAGE_BYTES = 4 << 20
 
@@ -37,10 +38,17 @@ class Header(ctypes.Structure):
 
 
 class Nest(ctypes.Structure):
-    """Tiles are numbered through all nests, and so are accesses."""
+    """Tiles are numbered through all nests, and so are accesses.
+
+    If half of the results stream, each number stands for a pair: a tile in the first half of the
+    nest, and its like in the second, which streams. The two take turns of `turn_rows` rows of
+    `turn_length` elements, so that the caches and the memory both take stores all the time.
+    `tile_count` then counts each of them.
+    """
 
     _fields_ = _words(
-        "first_tile end_tile routine block streams axes rank width first_access access_count"
+        "first_tile end_tile tile_count routine block streams turn_rows turn_length"
+        " axes rank width first_access access_count"
     )
 
 
@@ -75,10 +83,10 @@ class Plan:
 
 
 def make(kernel: spec.Kernel, isa: InstructionSet, *, threads: int, streams: float) -> Plan:
-    """`streams` is the share of the tiles that are stored past the caches."""
+    """`streams` is the share of the results that the caches cannot keep."""
     packer = _Packer(len(kernel.operands), isa)
     for nest in schedule.nests(kernel, isa):
-        packer.add(nest, streamed_tiles(kernel, nest, streams))
+        packer.add(nest, streamed_share(kernel, nest, streams))
     on_linux, overwritten = sys.platform == "linux", {j for _, j in kernel.aliases}
     huge = [
         x.nbytes * (on_linux and x.nbytes >= _HUGE_PAGE_BYTES and j not in overwritten)
@@ -87,14 +95,26 @@ def make(kernel: spec.Kernel, isa: InstructionSet, *, threads: int, streams: flo
     return packer.finish(threads, huge)
 
 
-def streamed_tiles(kernel: spec.Kernel, nest: schedule.TiledNest, share: float) -> int:
-    """How many tiles of every `STREAM_PERIOD` are stored past the caches.
+def streamed_share(kernel: spec.Kernel, nest: schedule.TiledNest, wanted: float) -> float:
+    """How much of the nest's results is stored past the caches: none, half or all.
 
-    Scratch memory must stay in the cache, and an overwritten operand is there already.
+    Scratch memory must stay in the cache, and an overwritten operand is there already. Only one
+    tile at a time can be staged, which rules out pairs.
     """
     overwritten = {j for _, j in kernel.aliases}
     cached = any(x.staged or x.view.buffer in overwritten for x in nest.accesses if x.written)
-    return 0 if cached or nest.looks_up else round(STREAM_PERIOD * share)
+    steps = 1 if any(x.staged for x in nest.accesses) else 2
+    return 0 if cached or nest.looks_up else round(steps * wanted) / steps
+
+
+def _turn(nest: schedule.TiledNest) -> tuple[int, int]:
+    """Its rows and their length. The routine must see all the terms of a sum in one call."""
+    rows, length = nest.tile[nest.width], math.prod(nest.tile[: nest.width])
+    if nest.reducing or nest.loop.summed:
+        return rows, length
+    nbytes = _TURN_BYTES << min(len(nest.loop.hot.instructions) // 10, 3)
+    points = nbytes // max(x.dtype.itemsize for x in nest.accesses if x.written)
+    return max(points // length, 1), max(points, nest.block)
 
 
 class _Packer:
@@ -107,20 +127,25 @@ class _Packer:
         self._shifted: list[tuple[int, tuple[spec.DynamicOffset, ...], int]] = []
         self._tiles = self._scratch_bytes = 0
 
-    def add(self, nest: schedule.TiledNest, streams: int) -> None:
+    def add(self, nest: schedule.TiledNest, streamed: float) -> None:
         counts, first_access, scratch = nest.tile_counts, len(self._accesses), 0
         for access in nest.accesses:
             record, nbytes = self._access(nest, access, scratch)
             self._accesses.append(record)
             scratch += nbytes
         self._scratch_bytes = max(self._scratch_bytes, scratch)
-        first_tile, self._tiles = self._tiles, self._tiles + math.prod(counts)
+        first_tile, tile_count, paired = self._tiles, math.prod(counts), streamed == 0.5
+        self._tiles += (tile_count + 1) // 2 if paired else tile_count
+        turn_rows, turn_length = _turn(nest)
         self._nests.append(
             Nest(
                 first_tile=first_tile,
                 end_tile=self._tiles,
+                tile_count=tile_count,
                 routine=self._number(nest.routine),
-                streams=streams,
+                streams=streamed == 1,
+                turn_rows=turn_rows,
+                turn_length=turn_length,
                 block=1 if nest.reducing else nest.block,
                 axes=self._append(list(map(Axis, nest.extents, nest.tile, counts))),
                 rank=len(counts),

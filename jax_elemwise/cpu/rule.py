@@ -47,8 +47,10 @@ MIN_BYTES = 4 << 10
 _XLA_INLINE_OPERATIONS = 1000
 # From this size on, even a copy gains from huge pages and prefetching.
 _LARGE_BYTES = 8 << 20
-# Between these sizes the caches keep a part of the results, and a mix of stores beats either kind.
-_CACHED_BYTES, _UNCACHED_BYTES = 20 << 20, 44 << 20
+# Up to this size, XLA's own copy stays in the caches.
+_COPIED_BYTES = 20 << 20
+# So much of a kernel's operands and results stays in the caches from one kernel to the next.
+_CACHED_BYTES = 16 << 20
 
 _NO_GAIN = Verdict(False, "a kernel would save too little")
 
@@ -101,7 +103,7 @@ def _eager_verdict(kernel: spec.Kernel) -> Verdict:
     insts = max((len(x.basic_block().instructions) for x in kernel.programs), default=0)
     if not any(any(x.basic_block().reads()) for x in kernel.programs):
         return Verdict(False, "XLA fills an array with a constant as fast")
-    if not insts and spec.traffic(kernel) < _CACHED_BYTES:
+    if not insts and spec.traffic(kernel) < _COPIED_BYTES:
         return Verdict(False, "XLA copies an array in the cache as fast")
     # In XLA's count, an instruction may gain two conversions or a barrier.
     handed_over = 3 * max(insts, 1) * _points(kernel) >= _XLA_INLINE_OPERATIONS
@@ -139,7 +141,10 @@ def streams(kernel: spec.Kernel) -> float:
     """The share of the results to store past the caches, which cannot keep it for its reader."""
     if schedule.is_cache_bound(kernel):
         return 0
-    return min(max(spec.traffic(kernel) - _CACHED_BYTES, 0) / (_UNCACHED_BYTES - _CACHED_BYTES), 1)
+    traffic = max(spec.traffic(kernel), _CACHED_BYTES)
+    # Streaming is slow, so it starts sooner if there is twice as much to read meanwhile.
+    hidden = 3 * sum(x.nbytes for x in kernel.results) <= traffic
+    return min((1 - _CACHED_BYTES / traffic) * (1.5 if hidden else 1), 1)
 
 
 def _nanoseconds(kernel: spec.Kernel) -> float:

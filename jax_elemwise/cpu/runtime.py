@@ -5,13 +5,14 @@ A *kernel* here is the address of a loaded plan: its table, and the addresses of
 
 import contextlib
 import ctypes
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 from jax_elemwise.cpu.builder import I32, I64, Function, Module, Operand, Value
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.cpu.loops import Cursor
-from jax_elemwise.cpu.plan import NONE, STREAM_PERIOD, Access, Axis, Header, Level, Nest
+from jax_elemwise.cpu.plan import NONE, Access, Axis, Header, Level, Nest
 
 
 class Kernel(ctypes.Structure):
@@ -112,6 +113,19 @@ def _repeat(start: Value, known: Value, total: Value) -> None:
         filled.store(filled.load() * 2)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Tile:
+    """The addresses of what is kept about a tile while it is computed.
+
+    `sizes` has one for each axis, then a 1, and then the length of the tile's rows.
+    """
+
+    cursors: Value
+    access_tiles: Value
+    corner: Value
+    sizes: Value
+
+
 class _TileLoop:
     """Defines `run_nest(kernel, origins, nest, first, end)`, for tiles of one nest."""
 
@@ -127,45 +141,58 @@ class _TileLoop:
         self._accesses = element(table + table[Header.accesses], Access, number)
         self._origins = origins + number * 8
         self._scratch = function.allocate(table[Header.scratch_bytes])
-        self._cursors = function.allocate(self._count * ctypes.sizeof(Cursor))
-        self._access_tiles = function.allocate(self._count * ctypes.sizeof(_AccessTile))
-        self._corner = function.allocate(self._rank * 8)
-        self._sizes = function.allocate(self._rank * 8 + 8)
-        self._sizes.store(1, self._rank)
-        function.call("memset", self._access_tiles, 0, self._count * ctypes.sizeof(_AccessTile))
+        self._turn_cursors = function.allocate(self._count * ctypes.sizeof(Cursor))
+        self._bytes = (
+            self._count * ctypes.sizeof(Cursor),
+            self._count * ctypes.sizeof(_AccessTile),
+            self._rank * 8,
+            self._rank * 8 + 16,
+        )
+        self._pair = [function.allocate(nbytes * 2) for nbytes in self._bytes]
+        function.call("memset", self._pair[1], 0, self._bytes[1])
         with function.loop(first, end) as tile:
-            self._tile(tile - nest[Nest.first_tile])
+            self._run(tile - nest[Nest.first_tile])
+
+    def _tile(self, position: Operand) -> _Tile:
+        """The first or the second of a pair."""
+        return _Tile(*(x + n * position for x, n in zip(self._pair, self._bytes, strict=True)))
 
     @contextlib.contextmanager
-    def _each_access(self) -> Iterator[tuple[Value, Value, Value, Value]]:
+    def _each_access(self, tile: _Tile) -> Iterator[tuple[Value, Value, Value, Value]]:
         with self.function.loop(0, self._count) as i:
             arrays = (
                 (self._accesses, Access),
-                (self._cursors, Cursor),
-                (self._access_tiles, _AccessTile),
+                (tile.cursors, Cursor),
+                (tile.access_tiles, _AccessTile),
             )
             access, cursor, access_tile = (element(array, record, i) for array, record in arrays)
             yield i, access, cursor, access_tile
 
-    def _tile(self, number: Value) -> None:
-        function = self.function
-        length = self._measure(number)
-        rows, block = self._sizes.load(index=self._width), self._nest[Nest.block]
-        with self._each_access() as (i, access, cursor, access_tile):
-            self._open(self._origins.load(index=i), access, cursor, access_tile, rows, length)
-        whole = length & -block
-        streams = (number & STREAM_PERIOD - 1) < self._nest[Nest.streams]
-        self._compute(rows, whole, streams.select(number.like(1), 0))
-        with function.when(whole < length):
-            self._tails(rows, whole, length - whole)
-        with self._each_access() as (_, access, _, access_tile):
-            with function.when(access[Access.copy].ne(NONE) & access[Access.written].ne(0)):
-                self._copy(
-                    access, access_tile[_AccessTile.start], self._scratch + access[Access.scratch]
-                )
+    def _extent(self, tile: _Tile) -> tuple[Value, Value, Value]:
+        """Its rows, their length, and how much of that is in whole blocks."""
+        length = tile.sizes.load(index=self._rank + 1)
+        return tile.sizes.load(index=self._width), length, length & -self._nest[Nest.block]
 
-    def _measure(self, number: Value) -> Value:
-        """Finds the tile's corner and sizes, and gives the length of its rows."""
+    def _run(self, number: Value) -> None:
+        function, nest = self.function, self._nest
+        distance = nest[Nest.end_tile] - nest[Nest.first_tile]
+        paired = number + distance < nest[Nest.tile_count]
+        count = paired.select(number.like(2), 1)
+        with function.loop(0, count) as position:
+            self._measure(tile := self._tile(position), number + position * distance)
+            with self._each_access(tile) as (i, access, cursor, access_tile):
+                self._open(tile, self._origins.load(index=i), access, cursor, access_tile)
+        together, alone = function.branches(paired)
+        with together:
+            self._take_turns()
+        with alone:
+            rows, _, whole = self._extent(tile := self._tile(0))
+            self._compute(tile.cursors, rows, whole, nest[Nest.streams])
+        with function.loop(0, count) as position:
+            self._close(self._tile(position))
+
+    def _measure(self, tile: _Tile, number: Value) -> None:
+        """Finds the tile's corner and sizes."""
         function = self.function
         rest, length = function.variable(number), function.variable(1)
         with function.loop(0, self._rank) as i:
@@ -173,50 +200,76 @@ class _TileLoop:
             start = rest.load() % axis[Axis.count] * axis[Axis.tile]
             rest.store(rest.load() / axis[Axis.count])
             size = axis[Axis.tile].at_most(axis[Axis.extent] - start)
-            self._corner.store(start, i)
-            self._sizes.store(size, i)
+            tile.corner.store(start, i)
+            tile.sizes.store(size, i)
             length.store(length.load() * (i < self._width).select(size, 1))
-        return length.load()
+        tile.sizes.store(1, self._rank)
+        tile.sizes.store(length.load(), self._rank + 1)
 
     def _open(
-        self,
-        origin: Value,
-        access: Value,
-        cursor: Value,
-        access_tile: Value,
-        rows: Value,
-        length: Value,
+        self, tile: _Tile, origin: Value, access: Value, cursor: Value, access_tile: Value
     ) -> None:
         """Points the cursor at the tile, or at a staged copy of it."""
         function, strides = self.function, self._table + access[Access.strides]
         access_tile[_AccessTile.start] = origin
         with function.loop(0, self._rank) as i:
-            access_tile[_AccessTile.start] += self._corner.load(index=i) * strides.load(index=i)
+            access_tile[_AccessTile.start] += tile.corner.load(index=i) * strides.load(index=i)
         start, scratch = access_tile[_AccessTile.start], self._scratch + access[Access.scratch]
         staged = access[Access.copy].ne(NONE)
         cursor[Cursor.address] = staged.select(scratch, start)
         cursor[Cursor.row_stride] = staged.select(
             access[Access.scratch_stride], strides.load(index=self._width)
         )
-        # A broadcast operand often has the same tile as last time.
-        stale = start.ne(access_tile[_AccessTile.held]) | (rows > access_tile[_AccessTile.rows])
-        stale |= length > access_tile[_AccessTile.length]
-        with function.when(staged & access[Access.written].eq(0) & stale):
-            self._copy(access, scratch, start)
-            access_tile[_AccessTile.held] = start
-            access_tile[_AccessTile.rows] = rows
-            access_tile[_AccessTile.length] = length
+        with function.when(staged & access[Access.written].eq(0)):
+            # A broadcast operand often has the same tile as last time.
+            rows, length, _ = self._extent(tile)
+            stale = start.ne(access_tile[_AccessTile.held]) | (rows > access_tile[_AccessTile.rows])
+            with function.when(stale | (length > access_tile[_AccessTile.length])):
+                self._copy(tile, access, scratch, start)
+                access_tile[_AccessTile.held] = start
+                access_tile[_AccessTile.rows] = rows
+                access_tile[_AccessTile.length] = length
 
-    def _copy(self, access: Value, target: Value, source: Value) -> None:
+    def _take_turns(self) -> None:
+        """Computes the whole blocks of a pair of tiles, a little of each at a time."""
+        function = self.function
+        most_rows, most_length = self._nest[Nest.turn_rows], self._nest[Nest.turn_length]
+        first, second = (self._extent(self._tile(position)) for position in (0, 1))
+        with (
+            function.loop(0, first[0].at_least(second[0]), most_rows) as row,
+            function.loop(0, first[2].at_least(second[2]), most_length) as column,
+            function.loop(0, 2) as position,
+        ):
+            rows, _, whole = self._extent(tile := self._tile(position))
+            with function.when((row < rows) & (column < whole)):
+                with self._each_access(tile) as (i, access, cursor, _):
+                    moved = element(self._turn_cursors, Cursor, i)
+                    moved[Cursor.row_stride] = stride = cursor[Cursor.row_stride]
+                    offset = row * stride + column * access[Access.step]
+                    moved[Cursor.address] = cursor[Cursor.address] + offset
+                sizes = most_rows.at_most(rows - row), most_length.at_most(whole - column)
+                self._compute(self._turn_cursors, *sizes, position)
+
+    def _close(self, tile: _Tile) -> None:
+        """Computes the tails of the rows, and copies the staged results to their places."""
+        rows, length, whole = self._extent(tile)
+        with self.function.when(whole < length):
+            self._tails(tile, rows, whole, length - whole)
+        with self._each_access(tile) as (_, access, _, access_tile):
+            with self.function.when(access[Access.copy].ne(NONE) & access[Access.written].ne(0)):
+                scratch = self._scratch + access[Access.scratch]
+                self._copy(tile, access, access_tile[_AccessTile.start], scratch)
+
+    def _copy(self, tile: _Tile, access: Value, target: Value, source: Value) -> None:
         copy = _routine(self._kernel, access[Access.copy])
         levels = self._table + access[Access.levels], access[Access.depth]
-        self.function.call(self._stage, copy, *levels, self._sizes, target, source)
+        self.function.call(self._stage, copy, *levels, tile.sizes, target, source)
 
-    def _compute(self, rows: Value, length: Value, streams: Operand) -> None:
+    def _compute(self, cursors: Value, rows: Value, length: Value, streams: Operand) -> None:
         routine = _routine(self._kernel, self._nest[Nest.routine])
-        self.function.call(routine, self._cursors, rows, length, streams)
+        self.function.call(routine, cursors, rows, length, streams)
 
-    def _tails(self, rows: Value, start: Value, length: Value) -> None:
+    def _tails(self, tile: _Tile, rows: Value, start: Value, length: Value) -> None:
         """Computes the end of each row as a whole block in scratch memory."""
         function = self.function
 
@@ -237,12 +290,13 @@ class _TileLoop:
         def in_place(access: Value) -> Value:
             return access[Access.copy].eq(NONE) & access[Access.step].ne(0)
 
-        with self._each_access() as (_, access, cursor, access_tile):
+        with self._each_access(tile) as (_, access, cursor, access_tile):
             cursor[Cursor.address] += start * access[Access.step]
             with function.when(in_place(access)):
                 exchange(access, access_tile, written=False)
                 cursor[Cursor.address] = self._scratch + access[Access.scratch]
                 cursor[Cursor.row_stride] = access[Access.scratch_stride]
-        self._compute(rows, self._nest[Nest.block], 0)
-        with self._each_access() as (_, access, _, access_tile), function.when(in_place(access)):
-            exchange(access, access_tile, written=True)
+        self._compute(tile.cursors, rows, self._nest[Nest.block], 0)
+        with self._each_access(tile) as (_, access, _, access_tile):
+            with function.when(in_place(access)):
+                exchange(access, access_tile, written=True)

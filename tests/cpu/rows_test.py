@@ -80,6 +80,14 @@ class RowsTest(CpuTest):
             for got, want in zip(found, wanted, strict=True):
                 np.testing.assert_array_equal(got, want)
 
+    def test_pairs_of_tiles_give_the_bits_of_single_ones(self):
+        args, fused = arguments((700, 256), "float32"), je.fuse(lambda *xs: layer_norm(*xs))
+        for kernel in cpu_kernels.described(both_passes(fused), *args):
+            given = [np.resize(args[0], x.size).astype(x.dtype) for x in kernel.operands]
+            paired = cpu_kernels.run(kernel, given, at_end=False, streams=0.5)
+            for got, want in zip(paired, cpu_kernels.run(kernel, given), strict=True):
+                np.testing.assert_array_equal(got, want)
+
     def test_nan_and_infinity_stay_in_their_rows(self):
         x, weight = arguments((5, 77), "float32")
         x[0, 76], x[1, 3], x[2, 5], x[3] = np.nan, np.inf, -np.inf, -np.inf

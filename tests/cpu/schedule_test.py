@@ -38,7 +38,7 @@ class ScheduleTest(parameterized.TestCase):
     def assert_gives(self, kernel, operands, *wanted):
         for wide, at_end in itertools.product((False, True), repeat=2):
             chosen = cpu_kernels.WIDE if wide else cpu_kernels.HOST
-            streams = 0 if at_end else 1 if wide else 0.125
+            streams = 0 if at_end else 1 if wide else 0.5
             results = cpu_kernels.run(kernel, operands, chosen, at_end=at_end, streams=streams)
             for got, want in zip(results, wanted, strict=True):
                 np.testing.assert_array_equal(got, np.ravel(want))
@@ -79,6 +79,45 @@ class ScheduleTest(parameterized.TestCase):
         self.assertEqual(choices(mapping(jnp.tanh, 3 * 2**20)), (8192, True, True))
         x = numbers(100_003, F32)
         self.assert_gives(mapping(jnp.negative, x.size), [x], -x)
+
+    @parameterized.parameters(
+        (1, 10, 0), (1, 16, 0.5), (1, 30, 0.5), (1, 40, 1), (2, 6, 0), (2, 8, 0.5), (2, 16, 1)
+    )
+    def test_results_stream_as_far_as_they_overflow_the_caches(self, arity, mebibytes, share):
+        size, lines = mebibytes * 2**18, tuple(View(i, (1,)) for i in range(arity))
+        formula = traced(lambda *xs: jnp.tanh(sum(xs)), *[F32] * arity)
+        buffers, nest = (Buffer(size, F32),), LoopNest((size,), formula, lines, lines[:1])
+        kernel = Kernel("mapping", buffers * arity, buffers, (nest,))
+        (tiled,) = schedule.nests(kernel, cpu_kernels.HOST)
+        self.assertEqual(plan.streamed_share(kernel, tiled, rule.streams(kernel)), share)
+
+    @parameterized.product(
+        shape=[(1, 1, 98_309), (1, 1, 131_072), (3, 2, 40_001), (5, 700, 64), (3, 41, 1031)],
+        dtype=[I8, F32],
+    )
+    def test_pairs_of_tiles_cover_edges_tails_and_a_tile_left_over(self, shape, dtype):
+        x, y, z = numbers(shape, dtype), numbers(shape[:2], dtype, 1), numbers(shape[2], dtype, 2)
+        reads = dense(0, shape), View(1, (shape[1], 1, 0)), View(2, (0, 0, 1))
+        formula = traced(lambda a, b, c: (a + b - c, a < b), *[dtype] * 3)
+        nest = LoopNest(shape, formula, reads, (dense(0, shape), dense(1, shape)))
+        kernel = kernel_of([x, y, z], [(x.size, dtype), (x.size, np.dtype(bool))], nest)
+        plans = (plan.make(kernel, cpu_kernels.HOST, threads=1, streams=x) for x in (0, 0.5))
+        alone, paired = (plan.Header.from_buffer_copy(x.table).tiles for x in plans)
+        self.assertGreater(alone, 2)
+        self.assertEqual(paired, math.ceil(alone / 2))
+        self.assert_gives(kernel, [x, y, z], x + y[..., None] - z, x < y[..., None])
+
+    @parameterized.parameters(I8, F32, I64)
+    def test_a_register_serves_as_a_table_beside_values_of_any_width(self, dtype):
+        entries = (7, -1, 2**31 - 1, 0, -(2**31), 5, 123_456, -77)
+
+        def formula(index, other):
+            return intrinsics.one_of_eight(index, *entries), -(other + other) - other
+
+        index, other, lines = numbers(300, I32), numbers(300, dtype), (View(0, (1,)), View(1, (1,)))
+        nest = LoopNest((300,), traced(formula, I32, dtype), lines, lines)
+        kernel = kernel_of([index, other], [(300, I32), (300, dtype)], nest)
+        self.assert_gives(kernel, [index, other], np.array(entries)[index % 8], other * -3)
 
     @parameterized.parameters((20_000, 16, None), (200, 513, 1))
     def test_rows_that_take_scratch_memory_keep_to_small_tiles(self, rows, length, buffer):
