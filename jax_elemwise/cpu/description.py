@@ -28,15 +28,18 @@ def lines(kernel: spec.Kernel, isa: InstructionSet) -> tuple[str, ...]:
         found.append(f"{tiling}, {how} {len(loop.hot.instructions)} operations")
         if nest.reducing:
             found.append(f"  each row is reduced in the cache: {', '.join(nest.reducing.kinds)}")
-        found += [_access(kernel, nest, x) for x in nest.accesses]
+        share = plan.streamed_share(kernel, nest, rule.streams(kernel))
+        for j, x in enumerate(nest.accesses, len(loop.stored) - len(nest.accesses)):
+            streams = x.written and not x.per_row and j not in loop.summed
+            found.append(_access(kernel, nest, x, share * streams))
     return tuple(found)
 
 
-def _access(kernel: spec.Kernel, nest: schedule.TiledNest, x: schedule.Access) -> str:
+def _access(kernel: spec.Kernel, nest: schedule.TiledNest, x: schedule.Access, share: float) -> str:
     how = "one value a row" if x.per_row else "whole vectors"
     if x.staged:
         how = f"staged {plan.pattern_of(nest, x).value}"
-    elif x.written and (share := plan.streamed_share(kernel, nest, rule.streams(kernel))):
+    elif share:
         how += f", {share:.0%} of them stored past the caches"
     dynamic = bool(x.view.dynamic_offsets)
     return access_line(kernel, x.view.buffer, how, written=x.written, dynamic=dynamic)

@@ -142,8 +142,8 @@ def streams(kernel: spec.Kernel) -> float:
     if schedule.is_cache_bound(kernel):
         return 0
     traffic = max(spec.traffic(kernel), _CACHED_BYTES)
-    # Streaming is slow, so it starts sooner if there is twice as much to read meanwhile.
-    hidden = 3 * sum(x.nbytes for x in kernel.results) <= traffic
+    # Streaming is slow, so it starts sooner if there is much more to read meanwhile.
+    hidden = sum(x.nbytes for x in kernel.results) <= 0.4 * traffic
     return min((1 - _CACHED_BYTES / traffic) * (1.5 if hidden else 1), 1)
 
 

@@ -88,6 +88,12 @@ class RowsTest(CpuTest):
             for got, want in zip(paired, cpu_kernels.run(kernel, given), strict=True):
                 np.testing.assert_array_equal(got, want)
 
+    def test_explain_says_that_rows_stream_and_their_sums_do_not(self):
+        x, weight = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((1024, 4096), (4096,)))
+        fused = je.fuse(lambda *xs: rms_norm(*xs))
+        text = str(je.explain(lambda x, w, dy: jax.vjp(fused, x, w)[1](dy), x, weight, x))
+        self.assertRegex(text, r"result 0.*100% of them stored past the caches\n.*vectors\n")
+
     def test_nan_and_infinity_stay_in_their_rows(self):
         x, weight = arguments((5, 77), "float32")
         x[0, 76], x[1, 3], x[2, 5], x[3] = np.nan, np.inf, -np.inf, -np.inf
