@@ -169,15 +169,18 @@ def _define_execute(module: Module, isa: InstructionSet, type_id: int, execution
         _attempt(api, ffi.ThreadPool_NumThreads_Args, ctx=context, num_threads=threads)
     threads = threads.load().at_most(table[Header.threads]).at_least(1)
     buffers = _buffers(frame, table)
-    with function.when(threads.eq(1)):  # with nothing to share, it needs no job
+    allocated = function.variable(0)
+    with function.when(threads > 1):
+        nbytes = _cursor(function.constant(0), threads) + table[Header.access_count] * 8
+        allocated.store(function.call("malloc", nbytes, result=I64))
+    job = allocated.load()
+    with function.when(job.eq(0)):  # it has nothing to share, or no memory for a job
         origins = function.allocate(table[Header.access_count] * 8)
         function.call(locate, kernel, buffers, origins)
         with function.when(table[Header.tiles] > 0):
             function.call(run, kernel, origins, 0, table[Header.tiles])
         function.leave()
 
-    nbytes = _cursor(function.constant(0), threads) + table[Header.access_count] * 8
-    job = function.call("malloc", nbytes, result=I64)
     job[_Job.started], job[_Job.unfinished] = 0, table[Header.tiles] + 1
     job[_Job.tiles], job[_Job.owners], job[_Job.threads] = table[Header.tiles], threads, threads
     job[_Job.kernel], job[_Job.api] = kernel, api
