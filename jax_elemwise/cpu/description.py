@@ -11,7 +11,7 @@ from jax_elemwise.ir.target import access_line
 def lines(kernel: spec.Kernel, isa: InstructionSet) -> tuple[str, ...]:
     nests, found = schedule.nests(kernel, isa), []
     tiles = sum(math.prod(nest.tile_counts) for nest in nests)
-    threads = min(rule.threads(kernel), tiles)
+    threads = min(wanted := rule.threads(kernel), tiles)
     found.append(
         f"{isa.name}, " + (f"on up to {threads} of XLA's threads" if threads > 1 else "one thread")
     )
@@ -28,10 +28,8 @@ def lines(kernel: spec.Kernel, isa: InstructionSet) -> tuple[str, ...]:
         found.append(f"{tiling}, {how} {len(loop.hot.instructions)} operations")
         if nest.reducing:
             found.append(f"  each row is reduced in the cache: {', '.join(nest.reducing.kinds)}")
-        share = plan.streamed_share(kernel, nest, rule.streams(kernel))
-        for j, x in enumerate(nest.accesses, len(loop.stored) - len(nest.accesses)):
-            streams = x.written and not x.per_row and j not in loop.summed
-            found.append(_access(kernel, nest, x, share * streams))
+        share = plan.streamed_share(kernel, nest, rule.streams(kernel), wanted)
+        found += [_access(kernel, nest, x, share) for x in nest.accesses]
     return tuple(found)
 
 
@@ -39,7 +37,7 @@ def _access(kernel: spec.Kernel, nest: schedule.TiledNest, x: schedule.Access, s
     how = "one value a row" if x.per_row else "whole vectors"
     if x.staged:
         how = f"staged {plan.pattern_of(nest, x).value}"
-    elif share:
+    elif share and x in nest.streamable:
         how += f", {share:.0%} of them stored past the caches"
     dynamic = bool(x.view.dynamic_offsets)
     return access_line(kernel, x.view.buffer, how, written=x.written, dynamic=dynamic)

@@ -16,6 +16,7 @@ def ordered(insts: Sequence[Instruction], limit: int) -> Sequence[Instruction]:
         after[inst.result] = after.get(inst.result, 0) + _LATENCIES.get(inst.name, 2)
         for x in inst.operands:
             after[x] = max(after.get(x, 0), after[inst.result])
+    # No instruction has less after it than its users, and a tie keeps the given order.
     longest_first = sorted(insts, key=lambda inst: -after[inst.result])
     return longest_first if most_live(longest_first) <= limit else insts
 

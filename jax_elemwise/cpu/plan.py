@@ -42,8 +42,8 @@ class Nest(ctypes.Structure):
 
     If half of the results stream, each number stands for a pair: a tile in the first half of the
     nest, and its like in the second, which streams. The two take turns of `turn_rows` rows of
-    `turn_length` elements, so that the caches and the memory both take stores all the time.
-    `tile_count` then counts each of them.
+    `turn_length` elements, so that the caches and the memory take stores side by side.
+    `tile_count` counts single tiles, so it exceeds the nest's range of numbers only then.
     """
 
     _fields_ = _words(
@@ -86,7 +86,7 @@ def make(kernel: spec.Kernel, isa: InstructionSet, *, threads: int, streams: flo
     """`streams` is the share of the results that the caches cannot keep."""
     packer = _Packer(len(kernel.operands), isa)
     for nest in schedule.nests(kernel, isa):
-        packer.add(nest, streamed_share(kernel, nest, streams))
+        packer.add(nest, streamed_share(kernel, nest, streams, threads))
     on_linux, overwritten = sys.platform == "linux", {j for _, j in kernel.aliases}
     huge = [
         x.nbytes * (on_linux and x.nbytes >= _HUGE_PAGE_BYTES and j not in overwritten)
@@ -95,16 +95,20 @@ def make(kernel: spec.Kernel, isa: InstructionSet, *, threads: int, streams: flo
     return packer.finish(threads, huge)
 
 
-def streamed_share(kernel: spec.Kernel, nest: schedule.TiledNest, wanted: float) -> float:
+def streamed_share(
+    kernel: spec.Kernel, nest: schedule.TiledNest, wanted: float, threads: int
+) -> float:
     """How much of the nest's results is stored past the caches: none, half or all.
 
-    Scratch memory must stay in the cache, and an overwritten operand is there already. Only one
-    tile at a time can be staged, which rules out pairs.
+    Scratch memory must stay in the cache, and an overwritten operand is there already. Half takes
+    pairs of tiles, which must be enough for the threads and cannot share a staged copy.
     """
     overwritten = {j for _, j in kernel.aliases}
     cached = any(x.staged or x.view.buffer in overwritten for x in nest.accesses if x.written)
-    steps = 1 if any(x.staged for x in nest.accesses) else 2
-    return 0 if cached or nest.looks_up else round(steps * wanted) / steps
+    if cached or not nest.streamable:
+        return 0
+    pairs = math.prod(nest.tile_counts) >= 2 * threads and not any(x.staged for x in nest.accesses)
+    return round(2 * wanted) / 2 if pairs else round(wanted)
 
 
 def _turn(nest: schedule.TiledNest) -> tuple[int, int]:

@@ -82,6 +82,17 @@ class TiledNest:
         return not self.reducing and lookup.pays(self.loop, self.size, row_length)
 
     @property
+    def streamable(self) -> list[Access]:
+        """The writes that could bypass the caches: whole vectors, in place, and not of sums."""
+        writes = self.accesses[-len(self.loop.stored) :]
+        ragged = self.reducing and self.extents[0] % self.block
+        return [
+            x
+            for j, x in enumerate(writes)
+            if not (x.per_row or x.staged or j in self.loop.summed or ragged or self.looks_up)
+        ]
+
+    @property
     def tile_counts(self) -> list[int]:
         return [-(-n // t) for n, t in zip(self.extents, self.tile, strict=True)]
 

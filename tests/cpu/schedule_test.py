@@ -89,7 +89,17 @@ class ScheduleTest(parameterized.TestCase):
         buffers, nest = (Buffer(size, F32),), LoopNest((size,), formula, lines, lines[:1])
         kernel = Kernel("mapping", buffers * arity, buffers, (nest,))
         (tiled,) = schedule.nests(kernel, cpu_kernels.HOST)
-        self.assertEqual(plan.streamed_share(kernel, tiled, rule.streams(kernel)), share)
+        wanted = rule.streams(kernel), rule.threads(kernel)
+        self.assertEqual(plan.streamed_share(kernel, tiled, *wanted), share)
+
+    def test_pairs_of_tiles_leave_no_thread_idle(self):
+        buffers, line = (Buffer(8 * 8192, F32),), (View(0, (1,)),)
+        nest = LoopNest((8 * 8192,), traced(jnp.tanh, F32), line, line)
+        kernel = Kernel("mapping", buffers, buffers, (nest,))
+        for threads, tiles in ((4, 4), (5, 8)):
+            chosen = plan.make(kernel, cpu_kernels.HOST, threads=threads, streams=0.5)
+            header = plan.Header.from_buffer_copy(chosen.table)
+            self.assertEqual((header.threads, header.tiles), (threads, tiles))
 
     @parameterized.product(
         shape=[(1, 1, 98_309), (1, 1, 131_072), (3, 2, 40_001), (5, 700, 64), (3, 41, 1031)],

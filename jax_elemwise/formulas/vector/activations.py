@@ -38,8 +38,8 @@ def _unsaturated(x: Array) -> Array:
 
 
 def _decay(x: Array, size: int, shift: int = 0) -> tuple[Array, Array]:
-    """`2^shift exp(-x)` as two factors. float32 takes no shift."""
-    if size != 4:
+    """`2^shift exp(-x)` as two factors."""
+    if size != 4 or shift:
         return exp_parts(x, size, rate=-1, shift=shift)
     (n, scale), (high, low) = nearest_eighth(x, -1), split_constant(EXACT_LN2 / 8, 13)
     return horner(mad(n, low, mad(n, high, x)), eighth_terms(-1)), scale
