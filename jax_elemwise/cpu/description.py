@@ -10,12 +10,13 @@ from jax_elemwise.ir.target import access_line
 
 def lines(kernel: spec.Kernel, isa: InstructionSet) -> tuple[str, ...]:
     nests, found = schedule.nests(kernel, isa), []
-    tiles = sum(math.prod(nest.tile_counts) for nest in nests)
-    threads = min(wanted := rule.threads(kernel), tiles)
+    streams, threads = rule.streams(kernel), rule.threads(kernel)
+    shares = [plan.streamed_share(kernel, nest, streams, threads) for nest in nests]
+    threads = min(threads, sum(map(plan.task_count, nests, shares)))
     found.append(
         f"{isa.name}, " + (f"on up to {threads} of XLA's threads" if threads > 1 else "one thread")
     )
-    for nest in nests:
+    for nest, share in zip(nests, shares, strict=True):
         loop, rows = nest.loop, nest.tile[nest.width]
         how = (
             "through a table of"
@@ -28,7 +29,6 @@ def lines(kernel: spec.Kernel, isa: InstructionSet) -> tuple[str, ...]:
         found.append(f"{tiling}, {how} {len(loop.hot.instructions)} operations")
         if nest.reducing:
             found.append(f"  each row is reduced in the cache: {', '.join(nest.reducing.kinds)}")
-        share = plan.streamed_share(kernel, nest, rule.streams(kernel), wanted)
         found += [_access(kernel, nest, x, share) for x in nest.accesses]
     return tuple(found)
 

@@ -25,7 +25,7 @@ SHORT_NANS = ("short_nans", True)
 
 
 def covers(inst: Instruction) -> bool:
-    return inst.name in (*_ANY_DTYPE, "one_of_eight", *_rules(inst.operands[0].dtype))
+    return inst.name in (*_ANY_DTYPE, "one_of_eight") or inst.name in _rules(inst.operands[0].dtype)
 
 
 def emit(inst: Instruction, operands: Sequence[Value], isa: InstructionSet) -> Value:

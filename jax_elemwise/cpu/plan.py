@@ -23,6 +23,8 @@ NONE = -1
 # What one tile of a pair writes in its turn, if the program is short. Longer turns take fewer
 # calls, but their stores overlap less, which matters less as the program grows.
 _TURN_BYTES = 4 << 10
+# More threads than this would wait for the memory.
+_SATURATING_THREADS = 32
 # From this size on, the first touch of a result's small pages would cost more than computing it.
 _HUGE_PAGE_BYTES = 4 << 20
 
@@ -107,8 +109,14 @@ def streamed_share(
     cached = any(x.staged or x.view.buffer in overwritten for x in nest.accesses if x.written)
     if cached or not nest.streamable:
         return 0
-    pairs = math.prod(nest.tile_counts) >= 2 * threads and not any(x.staged for x in nest.accesses)
+    enough = task_count(nest, 0.5) >= min(threads, _SATURATING_THREADS)
+    pairs = enough and math.prod(nest.tile_counts) > 1 and not any(x.staged for x in nest.accesses)
     return round(2 * wanted) / 2 if pairs else round(wanted)
+
+
+def task_count(nest: schedule.TiledNest, streamed: float) -> int:
+    """How many tiles, or pairs of them, the threads can share."""
+    return math.ceil(math.prod(nest.tile_counts) / (2 if streamed == 0.5 else 1))
 
 
 def _turn(nest: schedule.TiledNest) -> tuple[int, int]:
@@ -138,14 +146,13 @@ class _Packer:
             self._accesses.append(record)
             scratch += nbytes
         self._scratch_bytes = max(self._scratch_bytes, scratch)
-        first_tile, tile_count, paired = self._tiles, math.prod(counts), streamed == 0.5
-        self._tiles += (tile_count + 1) // 2 if paired else tile_count
+        first_tile, self._tiles = self._tiles, self._tiles + task_count(nest, streamed)
         turn_rows, turn_length = _turn(nest)
         self._nests.append(
             Nest(
                 first_tile=first_tile,
                 end_tile=self._tiles,
-                tile_count=tile_count,
+                tile_count=math.prod(counts),
                 routine=self._number(nest.routine),
                 streams=streamed == 1,
                 turn_rows=turn_rows,
