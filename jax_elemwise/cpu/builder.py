@@ -215,6 +215,12 @@ class Value:
         """Updates a 64-bit counter, and gives what it held."""
         return self.derive(f"atomicrmw {operation} {self.pointer()}, {self.like(x)} seq_cst")
 
+    def replace(self, old: Operand, new: Operand) -> "Value":
+        """Sets a 64-bit word atomically if it holds `old`, and gives whether it did."""
+        operands = f"{self.pointer()}, {self.like(old)}, {self.like(new)}"
+        pair = self.derive(f"cmpxchg {operands} seq_cst seq_cst").name
+        return self.derive(f"extractvalue {{i64, i1}} {pair}, 1", BOOL)
+
     def __getitem__(self, field: Field) -> "Value":
         return (self + field.offset).load(np.dtype(f"i{field.size}")).cast(I64)
 

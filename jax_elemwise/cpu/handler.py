@@ -8,7 +8,7 @@ caller never blocks: if others are still at work, it returns a future.
 import ctypes
 from typing import Any
 
-from jax_elemwise.cpu import ffi, runtime
+from jax_elemwise.cpu import ffi, runtime, standby
 from jax_elemwise.cpu.builder import CACHE_LINE, I64, Function, Module, Operand, Value
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.cpu.plan import Header
@@ -25,7 +25,7 @@ _LARGEST_SMALL_PAGE = 1 << 16
 
 
 class _Job(ctypes.Structure):
-    """One call, followed by a cursor for each thread's part and the origins of its accesses.
+    """One call, followed by a `_Part` for each thread and the origins of its accesses.
 
     `unfinished` counts the tiles, and 1 until the caller has made its future. A task may start
     after the call has ended and its kernel is gone, so `owners` keeps the job alive.
@@ -34,16 +34,21 @@ class _Job(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
-            "started",
             "unfinished",
             "owners",
-            "tiles",
             "threads",
             "kernel",
             "api",
             "future",
+            "stands_by",
         )
     )
+
+
+class _Part(ctypes.Structure):
+    """A thread's share of a job's tiles. `cursor` is the number of the next unclaimed one."""
+
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("cursor", "end", "job", "number"))
 
 
 def generate(isa: InstructionSet, type_id: int, load: int, executions: int) -> Module:
@@ -98,17 +103,13 @@ def _attempt(api: Value, record: Any, **fields: Operand) -> Value:
     return error.ne(0)
 
 
-def _cursor(job: Value, part: Value) -> Value:
-    """Where the number of a part's next unclaimed tile is. Each has a cache line to itself."""
-    return job + ctypes.sizeof(_Job) + (part + 1) * CACHE_LINE
-
-
-def _first_tile(job: Value, part: Value) -> Value:
-    return job[_Job.tiles] * part / job[_Job.threads]
+def _part(job: Value, number: Operand) -> Value:
+    """Each one's cursor has a cache line to itself."""
+    return job + ctypes.sizeof(_Job) + (job.like(number) + 1) * CACHE_LINE
 
 
 def _origins(job: Value) -> Value:
-    return _cursor(job, job[_Job.threads])
+    return _part(job, job[_Job.threads])
 
 
 def _count_off(job: Value, count: Operand) -> None:
@@ -123,12 +124,11 @@ def _release(job: Value) -> None:
 
 def _define_work(module: Module, run: Function) -> Function:
     function = module.function("work", 1)
-    (job,) = function.arguments
-    own = (job + _Job.started.offset).atomic("add", 1)
+    job, own = (function.arguments[0][field] for field in (_Part.job, _Part.number))
     threads, kernel, origins = job[_Job.threads], job[_Job.kernel], _origins(job)
     with function.loop(own, own + threads) as turn:
-        part = turn % threads
-        cursor, limit = _cursor(job, part), _first_tile(job, part + 1)
+        part = _part(job, turn % threads)
+        cursor, limit = part + _Part.cursor.offset, part[_Part.end]
         done = function.variable(0)
         with function.repeat() as stop_if:
             left = limit - cursor.atomic("add", 0)
@@ -144,12 +144,27 @@ def _define_work(module: Module, run: Function) -> Function:
     return function
 
 
+def _define_task(module: Module, work: Function) -> Function:
+    """What one of XLA's threads runs: a part, and any that it is handed while it stands by."""
+    function = module.function("task", 1)
+    current = function.variable(*function.arguments)
+    with function.repeat() as stop_if:
+        part = current.load()
+        job, number = part[_Part.job], part[_Part.number]
+        kernel, stands_by = job[_Job.kernel], job[_Job.stands_by]
+        began = standby.now(function)
+        function.call(work, part)
+        _release(job)
+        stop_if(stands_by.eq(0))
+        current.store(standby.wait(number, kernel, began))
+        stop_if(current.load().eq(0))
+    return function
+
+
 def _define_execute(module: Module, isa: InstructionSet, type_id: int, executions: int) -> None:
     run, locate = runtime.define_run(module, isa), runtime.define_locate(module)
     work = _define_work(module, run)
-    task = module.function("task", 1)
-    task.call(work, *task.arguments)
-    _release(*task.arguments)
+    task = _define_task(module, work)
 
     function = module.function("execute", 1)
     _answer_metadata(function, type_id)
@@ -171,7 +186,7 @@ def _define_execute(module: Module, isa: InstructionSet, type_id: int, execution
     buffers = _buffers(frame, table)
     allocated = function.variable(0)
     with function.when(threads > 1):
-        nbytes = _cursor(function.constant(0), threads) + table[Header.access_count] * 8
+        nbytes = _part(function.constant(0), threads) + table[Header.access_count] * 8
         allocated.store(function.call("malloc", nbytes, result=I64))
     job = allocated.load()
     with function.when(job.eq(0)):  # it has nothing to share, or no memory for a job
@@ -181,20 +196,25 @@ def _define_execute(module: Module, isa: InstructionSet, type_id: int, execution
             function.call(run, kernel, origins, 0, table[Header.tiles])
         function.leave()
 
-    job[_Job.started], job[_Job.unfinished] = 0, table[Header.tiles] + 1
-    job[_Job.tiles], job[_Job.owners], job[_Job.threads] = table[Header.tiles], threads, threads
-    job[_Job.kernel], job[_Job.api] = kernel, api
-    with function.loop(0, threads) as part:
-        _cursor(job, part).store(_first_tile(job, part))
+    tiles = table[Header.tiles]
+    job[_Job.unfinished], job[_Job.owners], job[_Job.threads] = tiles + 1, threads, threads
+    job[_Job.kernel], job[_Job.api], job[_Job.stands_by] = kernel, api, standby.count_run(kernel)
+    with function.loop(0, threads) as number:
+        part = _part(job, number)
+        part[_Part.cursor], part[_Part.end] = (tiles * n / threads for n in (number, number + 1))
+        part[_Part.job], part[_Part.number] = job, number
     function.call(locate, kernel, buffers, _origins(job))
 
-    with function.loop(1, threads):
-        start = function.address_of(task)
-        with function.when(
-            _attempt(api, ffi.ThreadPool_Schedule_Args, ctx=context, task=start, data=job)
+    with function.loop(1, threads) as number:
+        start, part = function.address_of(task), _part(job, number)
+        with (
+            function.when(~standby.hand_over(number, part)),
+            function.when(
+                _attempt(api, ffi.ThreadPool_Schedule_Args, ctx=context, task=start, data=part)
+            ),
         ):
             _release(job)
-    function.call(work, job)
+    function.call(work, _part(job, 0))
     with (
         function.loop(0, _POLLS),
         function.when((job + _Job.unfinished.offset).atomic("add", 0).eq(1)),
