@@ -14,7 +14,7 @@ from jax_elemwise.cpu import loops
 from jax_elemwise.cpu.builder import U8, U32, U64, Function, Module, Value
 from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.isa import InstructionSet
-from jax_elemwise.cpu.loops import Cursor
+from jax_elemwise.cpu.loops import Cursor, Stores
 from jax_elemwise.ir.dtypes import BOOL, FLOAT8, unsigned
 
 # A lookup takes about as long as this many instructions on one byte of a vector.
@@ -112,7 +112,7 @@ class Lookup:
             addresses.insert(self.position, keys)
             for cursor, address in zip(cursors, addresses, strict=True):
                 cursor[Cursor.address], cursor[Cursor.row_stride] = address, 0
-            function.call(formula, cursors[0], 1, _FILL_BLOCK, 0)
+            function.call(formula, cursors[0], 1, _FILL_BLOCK, Stores.PLAIN)
 
 
 def _slices(table: Value, isa: InstructionSet) -> list[Value]:

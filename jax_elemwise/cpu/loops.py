@@ -1,12 +1,13 @@
 """Generates the compute loop: a scalar program over the rows of a tile.
 
 The routine takes the address of a `Cursor` for each access, the number of rows, their length, and
-whether it may stream its stores. The length is a whole number of blocks. No size is in the code, so
-a new shape compiles nothing.
+one of `Stores`. The length is a whole number of blocks. No size is in the code, so a new shape
+compiles nothing.
 """
 
 import ctypes
 import dataclasses
+import enum
 import functools
 import operator
 from collections.abc import Iterable, Sequence
@@ -28,6 +29,17 @@ _PREFETCH_BYTES = 4096
 _MOST_LIVE_VECTORS = 28
 
 Values = dict[Operand, Value]
+
+
+class Stores(enum.IntEnum):
+    """How a routine may store its results.
+
+    An ordinary store first reads its cache line. Asking for that ahead pays where it is far away.
+    """
+
+    PLAIN = 0
+    STREAMED = 1
+    PREFETCHED = 2
 
 
 class Cursor(ctypes.Structure):
@@ -152,13 +164,26 @@ def hot_results(
     return results, None if never else functools.reduce(operator.or_, flags).any()
 
 
-def store(blocks: Sequence[tuple[Value, Value]], streams: Value) -> None:
-    """Stores each block at its address, and past the caches if `streams` holds."""
-    sides = streams.function.branches(streams) if blocks else ()
-    for side, streaming in zip(sides, (True, False), strict=False):
-        with side:
+def stores_at(offsets: Value, wanted: Value) -> Value:
+    """Which of `Stores` to use. Streaming takes `offsets` that are whole cache lines."""
+    misaligned = wanted.eq(Stores.STREAMED) & (offsets & CACHE_LINE - 1).ne(0)
+    return misaligned.select(wanted.like(Stores.PREFETCHED), wanted)
+
+
+def store(blocks: Sequence[tuple[Value, Value]], stores: Value) -> None:
+    """Stores each block at its address, in the way of one of `Stores`."""
+    if not blocks:
+        return
+    streamed, cached = stores.function.branches(stores.eq(Stores.STREAMED))
+    with streamed:
+        for address, block in blocks:
+            address.store(block, streaming=True)
+    with cached:
+        with stores.function.when(stores.eq(Stores.PREFETCHED)):
             for address, block in blocks:
-                address.store(block, streaming=streaming)
+                prefetch(address, block.lanes * block.dtype.itemsize)
+        for address, block in blocks:
+            address.store(block)
 
 
 def load(address: Value, dtype: np.dtype, lanes: int, index: Value | int = 0) -> Value:
@@ -167,7 +192,7 @@ def load(address: Value, dtype: np.dtype, lanes: int, index: Value | int = 0) ->
 
 
 def prefetch(start: Value, nbytes: int) -> None:
-    """Asks for the block that a later iteration will load in the place of this one."""
+    """Asks for the block that a later iteration will access in the place of this one."""
     for offset in range(0, nbytes, CACHE_LINE):
         (start + (_PREFETCH_BYTES + offset)).prefetch()
 
@@ -195,19 +220,18 @@ class _Generator:
 
     def run(self) -> None:
         loop, function = self._loop, self._function
-        first, rows, length, may_stream = function.arguments
+        first, rows, length, stores = function.arguments
         starts = [(x[Cursor.address], x[Cursor.row_stride]) for x in loop.cursors(first)]
         self._clear_totals(length)
         with function.loop(0, rows) as row:
             addresses = [start + row * stride for start, stride in starts]
             self._sources = dict(zip(loop.inputs, addresses, strict=False))
             self._targets = addresses[len(loop.inputs) :]
-            aligned = (functools.reduce(operator.or_, self._targets) & CACHE_LINE - 1).eq(0)
-            self._row(length, may_stream.ne(0) & aligned)
+            self._row(length, stores_at(functools.reduce(operator.or_, self._targets), stores))
         for j, total in self._totals.items():
             self._store_total(j, total, starts[len(loop.inputs) + j][0], length)
 
-    def _row(self, length: Value, streams: Value) -> None:
+    def _row(self, length: Value, stores: Value) -> None:
         loop, function, lanes = self._loop, self._function, self._lanes
         scalars: Values = {
             x: load(address, x.dtype, 1).shuffle([0] * lanes)
@@ -224,13 +248,13 @@ class _Generator:
             evaluate(function, steps, parts, loop.isa, lanes)
             results, is_cold = hot_results(function, loop.hot, parts, lanes)
             if is_cold is None:
-                self._store_block(results, column, streams)
+                self._store_block(results, column, stores)
                 return
             cold, hot = function.branches(is_cold, rare=True)
             with cold, function.loop(column, column + loop.block, lanes) as index:
                 self._cold_path(scalars, index)
             with hot:
-                self._store_block(results, column, streams)
+                self._store_block(results, column, stores)
 
     def _cold_path(self, scalars: Values, index: Value) -> None:
         """One vector again, with the cold paths."""
@@ -256,8 +280,8 @@ class _Generator:
         words = (start.load(U32, lanes, i) for i in range(0, block // 2, lanes))
         return [half for pairs in words for half in conversions.split_bfloat16(pairs)]
 
-    def _store_block(self, results: Sequence[list[Value]], column: Value, streams: Value) -> None:
-        stores = []
+    def _store_block(self, results: Sequence[list[Value]], column: Value, stores: Value) -> None:
+        blocks = []
         for j, (parts, dtype) in enumerate(zip(results, self._loop.stored, strict=True)):
             if j in self._totals:
                 self._accumulate(j, joined(parts), column)
@@ -266,8 +290,8 @@ class _Generator:
                 block = joined(list(map(functools.partial(self._pair, j), parts[::2], parts[1::2])))
             else:
                 block = conversions.to_memory(joined(parts), dtype)
-            stores.append((self._targets[j] + column * dtype.itemsize, block))
-        store(stores, streams)
+            blocks.append((self._targets[j] + column * dtype.itemsize, block))
+        store(blocks, stores)
 
     def _pair(self, j: int, even: Value, odd: Value) -> Value:
         intrinsic, hot = self._loop.isa.bfloat16_rounding, self._loop.hot

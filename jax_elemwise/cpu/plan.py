@@ -15,13 +15,14 @@ from jax_elemwise.cpu import schedule, staging
 from jax_elemwise.cpu.builder import CACHE_LINE
 from jax_elemwise.cpu.compiler import Routine
 from jax_elemwise.cpu.isa import InstructionSet
+from jax_elemwise.cpu.loops import Stores
 from jax_elemwise.cpu.offsets import Offsets
 from jax_elemwise.cpu.staging import Pattern
 from jax_elemwise.ir import spec
 
 NONE = -1
-# What one tile of a pair writes in its turn, if the program is short. Longer turns take fewer
-# calls, but their stores overlap less, which matters less as the program grows.
+# What one tile of a pair writes in its turn. Longer turns take fewer calls, but their stores
+# overlap less.
 _TURN_BYTES = 4 << 10
 # More threads than this would wait for the memory.
 _SATURATING_THREADS = 32
@@ -49,7 +50,7 @@ class Nest(ctypes.Structure):
     """
 
     _fields_ = _words(
-        "first_tile end_tile tile_count routine block streams turn_rows turn_length"
+        "first_tile end_tile tile_count routine block stores turn_rows turn_length"
         " axes rank width first_access access_count"
     )
 
@@ -124,8 +125,7 @@ def _turn(nest: schedule.TiledNest) -> tuple[int, int]:
     rows, length = nest.tile[nest.width], math.prod(nest.tile[: nest.width])
     if nest.reducing or nest.loop.summed:
         return rows, length
-    nbytes = _TURN_BYTES << min(len(nest.loop.hot.instructions) // 10, 3)
-    points = nbytes // max(x.dtype.itemsize for x in nest.accesses if x.written)
+    points = _TURN_BYTES // max(x.dtype.itemsize for x in nest.accesses if x.written)
     return max(points // length, 1), max(points, nest.block)
 
 
@@ -154,7 +154,7 @@ class _Packer:
                 end_tile=self._tiles,
                 tile_count=math.prod(counts),
                 routine=self._number(nest.routine),
-                streams=streamed == 1,
+                stores=Stores.STREAMED if streamed == 1 else Stores.PLAIN,
                 turn_rows=turn_rows,
                 turn_length=turn_length,
                 block=1 if nest.reducing else nest.block,

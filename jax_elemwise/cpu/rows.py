@@ -104,7 +104,7 @@ class _Generator:
         self._last_start = (self.length - rows.block).at_least(0)
         self._pitch = (self.length + (rows.block - 1)) & -rows.block
         self.group = (self._pitch.like(_GROUP_POINTS) / self._pitch).at_least(1)
-        self.streams = self._may_stream()
+        self.stores = self._stores()
 
     def start_of(self, column: Value) -> Value:
         return column.at_most(self._last_start)
@@ -129,12 +129,12 @@ class _Generator:
             self._store_sums(j, array.address)
         function.call("free", memory)
 
-    def _may_stream(self) -> Value:
+    def _stores(self) -> Value:
         results = enumerate(self._given[len(self.rows.operands) :])
         written = (x for j, x in results if not x.per_row and j not in self.rows.whole.summed)
         ragged = self.length & self.block.size - 1
         offsets = functools.reduce(operator.or_, (x.address | x.stride for x in written), ragged)
-        return self.function.arguments[3].ne(0) & (offsets & CACHE_LINE - 1).eq(0)
+        return loops.stores_at(offsets, self.function.arguments[3])
 
     def _allocate(self) -> tuple[Value, dict[int, _Array], dict[Var, _Array]]:
         """The memory to free, the sums down the columns, and the values kept for later phases."""
@@ -295,17 +295,17 @@ class _Row:
         return [[loops.load(x, y.dtype, block.lanes, i) for i in block.starts] for y, x in results]
 
     def _store(self, outputs: dict[int, Vectors], column: Value, start: Value) -> None:
-        stores = []
+        blocks = []
         for j, vectors in outputs.items():
             address, dtype = self._targets[j].address, self._rows.whole.stored[j]
             if j not in self._rows.whole.summed:
-                stores.append(
+                blocks.append(
                     (address + start * dtype.itemsize, self._block.packed(vectors, dtype))
                 )
                 continue
             for i, x in zip(self._block.starts, vectors, strict=True):
                 address.store(address.load(x.dtype, x.lanes, column + i) + x, column + i)
-        loops.store(stores, self._outer.streams)
+        loops.store(blocks, self._outer.stores)
 
     def _masked(self, terms: dict[int, Vectors], column: Value, start: Value) -> list[Vectors]:
         """Without the elements that the block before had, or that lie past a short row's end."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from jax_elemwise.cpu.builder import I32, I64, Function, Module, Operand, Value
 from jax_elemwise.cpu.isa import InstructionSet
-from jax_elemwise.cpu.loops import Cursor
+from jax_elemwise.cpu.loops import Cursor, Stores
 from jax_elemwise.cpu.plan import NONE, Access, Axis, Header, Level, Nest
 
 
@@ -187,7 +187,7 @@ class _TileLoop:
             self._take_turns()
         with alone:
             rows, _, whole = self._extent(tile := self._tile(0))
-            self._compute(tile.cursors, rows, whole, nest[Nest.streams])
+            self._compute(tile.cursors, rows, whole, nest[Nest.stores])
         with function.loop(0, count) as position:
             self._close(self._tile(position))
 
@@ -248,7 +248,8 @@ class _TileLoop:
                     offset = row * stride + column * access[Access.step]
                     moved[Cursor.address] = cursor[Cursor.address] + offset
                 sizes = most_rows.at_most(rows - row), most_length.at_most(whole - column)
-                self._compute(self._turn_cursors, *sizes, position)
+                stores = position.eq(0).select(position.like(Stores.PREFETCHED), Stores.STREAMED)
+                self._compute(self._turn_cursors, *sizes, stores)
 
     def _close(self, tile: _Tile) -> None:
         """Computes the tails of the rows, and copies the staged results to their places."""
@@ -265,9 +266,9 @@ class _TileLoop:
         levels = self._table + access[Access.levels], access[Access.depth]
         self.function.call(self._stage, copy, *levels, tile.sizes, target, source)
 
-    def _compute(self, cursors: Value, rows: Value, length: Value, streams: Operand) -> None:
+    def _compute(self, cursors: Value, rows: Value, length: Value, stores: Operand) -> None:
         routine = _routine(self._kernel, self._nest[Nest.routine])
-        self.function.call(routine, cursors, rows, length, streams)
+        self.function.call(routine, cursors, rows, length, stores)
 
     def _tails(self, tile: _Tile, rows: Value, start: Value, length: Value) -> None:
         """Computes the end of each row as a whole block in scratch memory."""
@@ -296,7 +297,7 @@ class _TileLoop:
                 exchange(access, access_tile, written=False)
                 cursor[Cursor.address] = self._scratch + access[Access.scratch]
                 cursor[Cursor.row_stride] = access[Access.scratch_stride]
-        self._compute(tile.cursors, rows, self._nest[Nest.block], 0)
+        self._compute(tile.cursors, rows, self._nest[Nest.block], Stores.PLAIN)
         with self._each_access(tile) as (_, access, _, access_tile):
             with function.when(in_place(access)):
                 exchange(access, access_tile, written=True)
