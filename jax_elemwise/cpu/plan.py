@@ -21,9 +21,9 @@ from jax_elemwise.cpu.staging import Pattern
 from jax_elemwise.ir import spec
 
 NONE = -1
-# What one tile of a pair writes in its turn. Longer turns take fewer calls, but their stores
-# overlap less.
-_TURN_BYTES = 4 << 10
+# What one tile of a pair writes in its turn, if the program is short. Longer turns take fewer
+# calls, but their stores overlap less, which matters less as the program grows.
+_TURN_BYTES = 1 << 10
 # More threads than this would wait for the memory.
 _SATURATING_THREADS = 32
 # From this size on, the first touch of a result's small pages would cost more than computing it.
@@ -125,7 +125,8 @@ def _turn(nest: schedule.TiledNest) -> tuple[int, int]:
     rows, length = nest.tile[nest.width], math.prod(nest.tile[: nest.width])
     if nest.reducing or nest.loop.summed:
         return rows, length
-    points = _TURN_BYTES // max(x.dtype.itemsize for x in nest.accesses if x.written)
+    nbytes = _TURN_BYTES << min(len(nest.loop.hot.instructions) // 8, 2)
+    points = nbytes // max(x.dtype.itemsize for x in nest.accesses if x.written)
     return max(points // length, 1), max(points, nest.block)
 
 
