@@ -8,23 +8,26 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-_TURN_SECONDS = 0.015
+_TURN_SECONDS = 0.03
+# A call that takes this long is timed once.
+_LONG_SECONDS = 0.15
 # The parameters of glibc's `mallopt`.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
 def turn(run: Callable[[], Any], seconds: float = _TURN_SECONDS) -> float:
-    """The median seconds of a few calls of `run`, which waits for its result."""
+    """The median seconds of the later half of some calls of `run`, which waits for its result."""
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(times) < 3 or time.perf_counter() < deadline:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-        if times[0] > 10 * _TURN_SECONDS:
+        if times[0] > _LONG_SECONDS:
             return times[0]
-    # The first call wakes the threads and refills the cache.
-    return statistics.median_low(times[1:])
+    # The cache takes dozens of calls to drop another process's arrays. Counting those would favour
+    # a column that follows one with the same operands.
+    return statistics.median_low(times[len(times) // 2 :])
 
 
 def keep_freed_memory() -> None:
