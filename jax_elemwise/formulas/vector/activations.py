@@ -143,17 +143,19 @@ def gelu(x: Array, size: int) -> Array:
 def _single_gelu(x: Array) -> Array:
     """Here the divisor is 1 + c a - a N / D. Trying every input shows an error under 4 ULP.
 
-    The multipliers are the limit, so the cubic N and the quartic D are products of sums.
+    The multipliers are the limit, so the cubic N and the quartic D are products of sums. A
+    loop runs the steps in this order, in which the exponential fills the wait for the division.
     """
     a = at_most(abs(x), 13.2)  # there the scale is subnormal
-    square, rate = a * a, Fraction(-1, 2)
+    c, w1, w0, d1, d0, n2, n1, n0 = fits.FACTORED_MILLS[4]
+    linear, square = a + n1, a * a
+    w = mad(a + w1, a, w0)
+    below, above = mad(w + (d1 - a), w, d0), mad(w + n2, linear, n0)
+    cubic, lead = mad(-a, above, below), a * below
+    quotient = lead / mad(lead, c, cubic)
+    rate = Fraction(-1, 2)
     n, scale = nearest_eighth(square, rate)
     r = mad(n, LN2 / 4, square) + mad(a, a, -square)
-    c, w1, w0, d1, d0, n2, n1, n0 = fits.FACTORED_MILLS[4]
-    w = mad(a + w1, a, w0)
-    below, above = mad(w + (d1 - a), w, d0), mad(w + n2, a + n1, n0)
-    lead = a * below
-    quotient = lead / mad(lead, c, mad(-a, above, below))
     first, *rest = (term / 2 for term in eighth_terms(rate))
     half_gaussian = mad(scale, horner(r, (first - 1, *rest)), scale)
     return mad(-quotient, half_gaussian, positive_part(x))
