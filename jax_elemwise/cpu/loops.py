@@ -170,7 +170,7 @@ def stores_at(offsets: Value, wanted: Value) -> Value:
     return misaligned.select(wanted.like(Stores.PREFETCHED), wanted)
 
 
-def store(blocks: Sequence[tuple[Value, Value]], stores: Value) -> None:
+def store(blocks: Sequence[tuple[Value, Value]], stores: Value, prefetches: bool = True) -> None:
     """Stores each block at its address, in the way of one of `Stores`."""
     if not blocks:
         return
@@ -179,9 +179,10 @@ def store(blocks: Sequence[tuple[Value, Value]], stores: Value) -> None:
         for address, block in blocks:
             address.store(block, streaming=True)
     with cached:
-        with stores.function.when(stores.eq(Stores.PREFETCHED)):
-            for address, block in blocks:
-                prefetch(address, block.lanes * block.dtype.itemsize)
+        if prefetches:
+            with stores.function.when(stores.eq(Stores.PREFETCHED)):
+                for address, block in blocks:
+                    prefetch(address, block.lanes * block.dtype.itemsize)
         for address, block in blocks:
             address.store(block)
 
@@ -291,7 +292,7 @@ class _Generator:
             else:
                 block = conversions.to_memory(joined(parts), dtype)
             blocks.append((self._targets[j] + column * dtype.itemsize, block))
-        store(blocks, stores)
+        store(blocks, stores, self._loop.prefetches)
 
     def _pair(self, j: int, even: Value, odd: Value) -> Value:
         intrinsic, hot = self._loop.isa.bfloat16_rounding, self._loop.hot
