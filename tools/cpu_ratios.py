@@ -4,7 +4,7 @@
     python tools/cpu_ratios.py sin gelu --sizes 0 3 6   # these rows, on 1, 10^3 and 10^6 elements
 
 As in the benchmark, whose cases cover only the most used ops, each call waits for its result, and
-a turn's time is the median of its calls. This needs the test dependencies.
+a turn's time is the median of its later calls. This needs the test dependencies.
 """
 
 import argparse

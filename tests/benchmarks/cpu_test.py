@@ -8,6 +8,7 @@ import pathlib
 import re
 import sys
 import tempfile
+from unittest import mock
 
 import jax
 import numpy as np
@@ -19,6 +20,7 @@ from benchmarks import catalogue, chart, results, runner
 from benchmarks.case import Case, WrongResult
 from benchmarks.cpu import cases, measurement, summary, workers
 from benchmarks.cpu.accuracy import Reference
+from benchmarks.peers import clock
 from jax_elemwise.diagnostics.operands import Operand
 from tests.support import harness
 
@@ -76,6 +78,15 @@ class SessionTest(parameterized.TestCase):
     def session(self, *columns, peers=OWN_ENVIRONMENT, **options):
         session = measurement.Session(columns, peers=peers, rounds=2, **options)
         return self.enter_context(contextlib.closing(session))
+
+    def test_a_turn_leaves_out_its_earlier_half(self):
+        now, milliseconds = [0.0], iter([4] * 6 + [1] * 3 + [2] * 2)
+
+        def run():
+            now[0] += next(milliseconds) / 1000
+
+        with mock.patch("time.perf_counter", lambda: now[0]):
+            self.assertAlmostEqual(clock.turn(run, 0.03), 0.001)
 
     def test_columns_take_turns(self):
         seconds = iter(1e-6 * np.array([6, 9, 12, 3, 4, 6, 8, 2]))

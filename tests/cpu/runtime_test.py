@@ -56,6 +56,20 @@ class BitsTest(CpuTest):
                     results == {np.asarray(je.fuse(lambda x: formula(x, i))(X)).tobytes()}
                 )
 
+    def test_a_large_pool_serves_kernels_and_xla_back_to_back(self):
+        """Threads that stand by after one kernel get parts of the next, which has more or fewer."""
+        code = """
+arrays = [jnp.arange(n) for n in (2**22 + 3, 2**18, 2**21 + 77, 2**20)]
+with je.backend("cpu"):
+    for i in range(60):
+        x = arrays[i % 4]
+        y = je.add(je.negative(je.add(x, i)), x)
+        z = je.subtract(jnp.negative(y) if i % 3 else je.negative(y), i)
+        assert not np.asarray(z).any(), i
+print(launch.executions.value)
+"""
+        self.assertEqual(in_new_process(code, NPROC="8"), f"{60 * 4 + 20}\n")
+
     @parameterized.parameters("bfloat16", "float32", "float64")
     def test_bits_depend_on_neither_position_nor_broadcasting(self, dtype):
         with jax.enable_x64(), operands.backend("cpu"):
