@@ -25,7 +25,7 @@ def turn(run: Callable[[], Any], seconds: float = _TURN_SECONDS) -> float:
         times.append(time.perf_counter() - start)
         if times[0] > _LONG_SECONDS:
             return times[0]
-    # The cache takes dozens of calls to drop another process's arrays. Counting those would favour
+    # The cache takes a while to drop another process's arrays. Counting those would favour
     # a column that follows one with the same operands.
     return statistics.median_low(times[len(times) // 2 :])
 

@@ -165,7 +165,7 @@ def hot_results(
 
 
 def stores_at(offsets: Value, wanted: Value) -> Value:
-    """Which of `Stores` to use. Streaming takes `offsets` that are whole cache lines."""
+    """Which of `Stores` to use. Unless `offsets` are whole cache lines, it cannot stream."""
     misaligned = wanted.eq(Stores.STREAMED) & (offsets & CACHE_LINE - 1).ne(0)
     return misaligned.select(wanted.like(Stores.PREFETCHED), wanted)
 

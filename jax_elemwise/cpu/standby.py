@@ -25,17 +25,9 @@ class _Timespec(ctypes.Structure):
     _fields_ = (("seconds", ctypes.c_int64), ("nanoseconds", ctypes.c_int64))
 
 
-def misses(kernel: Value) -> Value:
-    """The address of the count of a kernel's runs since a thread last got work after it.
-
-    It outlives the kernel, as a thread may. Kernels that share one only mislead each other.
-    """
-    return kernel.function.zeros("misses", _COUNTERS * 8) + kernel % _COUNTERS * 8
-
-
 def count_run(kernel: Value) -> Value:
     """Gives whether the threads are to stand by after this run."""
-    count = misses(kernel).atomic("add", 1)
+    count = _misses(kernel).atomic("add", 1)
     return (count & (count - 1)).eq(0) | (count % _RAREST_RUNS).eq(0)
 
 
@@ -57,8 +49,16 @@ def wait(number: Value, kernel: Value, began: Value) -> Value:
         held = slot.atomic("xchg", _VACANT)
         with function.when(held.ne(_WAITING)):
             work.store(held)
-            misses(kernel).atomic("xchg", 0)
+            _misses(kernel).atomic("xchg", 0)
     return work.load()
+
+
+def _misses(kernel: Value) -> Value:
+    """The address of the count of a kernel's runs since a thread last got work after it.
+
+    It outlives the kernel, as a thread may. Kernels that share one only mislead each other.
+    """
+    return kernel.function.zeros("misses", _COUNTERS * 8) + kernel % _COUNTERS * 8
 
 
 def _slot(number: Value) -> Value:

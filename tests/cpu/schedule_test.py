@@ -1,5 +1,6 @@
 """CPU kernels on hand-made descriptions against NumPy indexing, with a guard page at each end."""
 
+import ctypes
 import itertools
 import math
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from jax_elemwise.cpu import plan, rule, schedule
+from jax_elemwise.cpu import builder, compiler, loops, plan, rule, schedule
 from jax_elemwise.cpu.staging import Pattern
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.spec import Buffer, DynamicOffset, Kernel, LoopNest, View
@@ -91,6 +92,16 @@ class ScheduleTest(parameterized.TestCase):
         (tiled,) = schedule.nests(kernel, cpu_kernels.HOST)
         wanted = rule.streams(kernel), rule.threads(kernel)
         self.assertEqual(plan.streamed_share(kernel, tiled, *wanted), share)
+
+    def test_a_misaligned_result_is_prefetched_and_not_streamed(self):
+        module = builder.Module()
+        function = module.function("choose", 2)
+        function.leave(loops.stores_at(*function.arguments))
+        library = compiler.link(compiler.object_code(module, cpu_kernels.HOST), ["choose"])
+        choose = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(library["choose"])
+        plain, streamed, prefetched = loops.Stores
+        self.assertEqual([choose(192, x) for x in loops.Stores], [plain, streamed, prefetched])
+        self.assertEqual([choose(224, x) for x in loops.Stores], [plain, prefetched, prefetched])
 
     def test_pairs_of_tiles_leave_no_thread_idle(self):
         buffers, line = (Buffer(8 * 8192, F32),), (View(0, (1,)),)

@@ -143,8 +143,8 @@ def gelu(x: Array, size: int) -> Array:
 def _single_gelu(x: Array) -> Array:
     """Here the divisor is 1 + c a - a N / D. Trying every input shows an error under 4 ULP.
 
-    The multipliers are the limit, so the cubic N and the quartic D are products of sums. A
-    loop runs the steps in this order, in which the exponential fills the wait for the division.
+    The multipliers are the limit, so the cubic N and the quartic D are products of sums. The
+    exponential comes last, to fill the wait for the division: sorting would spill registers.
     """
     a = at_most(abs(x), 13.2)  # there the scale is subnormal
     c, w1, w0, d1, d0, n2, n1, n0 = fits.FACTORED_MILLS[4]
