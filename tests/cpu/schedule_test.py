@@ -1,6 +1,5 @@
 """CPU kernels on hand-made descriptions against NumPy indexing, with a guard page at each end."""
 
-import ctypes
 import itertools
 import math
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from jax_elemwise.cpu import builder, compiler, loops, plan, rule, schedule
+from jax_elemwise.cpu import loops, plan, rule, schedule
 from jax_elemwise.cpu.staging import Pattern
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.spec import Buffer, DynamicOffset, Kernel, LoopNest, View
@@ -94,11 +93,8 @@ class ScheduleTest(parameterized.TestCase):
         self.assertEqual(plan.streamed_share(kernel, tiled, *wanted), share)
 
     def test_a_misaligned_result_is_prefetched_and_not_streamed(self):
-        module = builder.Module()
-        function = module.function("choose", 2)
-        function.leave(loops.stores_at(*function.arguments))
-        library = compiler.link(compiler.object_code(module, cpu_kernels.HOST), ["choose"])
-        choose = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(library["choose"])
+        code = cpu_kernels.generated(loops.stores_at)
+        choose = code.stores_at
         plain, streamed, prefetched = loops.Stores
         self.assertEqual([choose(192, x) for x in loops.Stores], [plain, streamed, prefetched])
         self.assertEqual([choose(224, x) for x in loops.Stores], [plain, prefetched, prefetched])

@@ -3,11 +3,13 @@
 import ctypes
 import dataclasses
 import functools
+import inspect
 import mmap
 import pathlib
 import struct
 import subprocess
 import tempfile
+import types
 
 import jax
 import numpy as np
@@ -45,6 +47,19 @@ def guarded(size, dtype, at_end):
         assert _LIBC.mprotect(address, ctypes.c_size_t(_PAGE), 0) == 0
     start = _PAGE + (usable - nbytes) * at_end
     return memory[start : start + nbytes].view(dtype)
+
+
+def generated(*generators):
+    """By name, the host's code for each function of integer `Value`s. They share static memory."""
+    module, signatures = builder.Module(), {}
+    for generator in generators:
+        arity = len(inspect.signature(generator).parameters)
+        function = module.function(generator.__name__, arity)
+        function.leave(generator(*function.arguments).cast(builder.I64))
+        signatures[function.name] = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arity)
+    library = compiler.link(compiler.object_code(module, HOST), list(signatures))
+    functions = {name: signature(library[name]) for name, signature in signatures.items()}
+    return types.SimpleNamespace(library=library, **functions)  # the code goes with the library
 
 
 def _runtime(instruction_set):
