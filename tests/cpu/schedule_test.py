@@ -71,7 +71,10 @@ class ScheduleTest(parameterized.TestCase):
 
         def choices(kernel):
             (nest,) = schedule.nests(kernel, cpu_kernels.HOST)
-            prefetches = "llvm.prefetch" in str(nest.loop.generate())
+            count = str(nest.loop.generate()).count("call void @llvm.prefetch")
+            # Each cache line of a block's operand and of its result, or none.
+            if prefetches := count > 0:
+                self.assertEqual(count, 2 * -(-nest.block * F32.itemsize // 64))
             return nest.tile[0], rule.streams(kernel) > 0, prefetches
 
         self.assertEqual(choices(mapping(jnp.negative, 3 * 2**20)), (32768, False, False))
