@@ -18,6 +18,11 @@ I32, I64, U8, U16, U32, U64 = map(np.dtype, ("i4", "i8", "u1", "u2", "u4", "u8")
 CACHE_LINE = 64
 
 _NAMES = {BOOL: "i1", BF16: "bfloat", F16: "half", F32: "float", F64: "double"}
+# Without the widths LLVM would split the vectors of AVX-512 in two. Without a frame pointer it
+# would not align the stack, so the vectors that it spills would straddle cache lines.
+_ATTRIBUTES = (
+    'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "frame-pointer"="all"'
+)
 _METADATA = '!0 = !{i32 1}\n!1 = !{!"branch_weights", i32 1, i32 2000}'
 
 Operand = Union["Value", int, float]
@@ -256,10 +261,8 @@ class Function:
         self._block = "entry"
 
     def __str__(self) -> str:
-        # Without these widths LLVM would split the vectors of AVX-512 in two.
-        attributes = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
         arguments = ", ".join(map(str, self.arguments))
-        head = f"define {self._linkage}i64 @{self.name}({arguments}) {attributes} {{"
+        head = f"define {self._linkage}i64 @{self.name}({arguments}) {_ATTRIBUTES} {{"
         return "\n".join([head, "entry:", *self._frame, *self._lines, "ret i64 0", "}"])
 
     def emit(self, instruction: str, dtype: np.dtype, lanes: int = 0) -> Value:
