@@ -24,6 +24,7 @@ from jax_elemwise.formulas import gelu as gelu_forms
 from jax_elemwise.formulas.derivatives import Formula, with_tangents
 from jax_elemwise.formulas.precision import is_float, widen
 from jax_elemwise.ir import intrinsics
+from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ops.define import (
     as_array,
     elementwise,
@@ -75,7 +76,22 @@ def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 1e-2) -> Array:
     >>> je.leaky_relu(jnp.array([-2.0, 3.0]), 0.25)
     Array([-0.5,  3. ], dtype=float32)
     """
-    return with_options("leaky_relu", original_nn.leaky_relu, x, negative_slope=negative_slope)
+    like = original_nn.leaky_relu
+    return with_options("leaky_relu", _sloped(like), x, like, negative_slope=negative_slope)
+
+
+def _sloped(like: Formula) -> Formula:
+    """A vector unit multiplies float16 in float32, and selecting there saves narrowing a mask."""
+
+    def formula(x: Array, negative_slope: ArrayLike) -> Array:
+        plain = like(x, negative_slope)
+        if {x.dtype, plain.dtype} != {np.dtype(np.float16)}:
+            return plain
+        slope = compat.convert(jnp.asarray(negative_slope), x.dtype)
+        wide = intrinsics.recast(like(widen(x), widen(slope)), x.dtype)
+        return if_feature(Feature.VECTOR_MATH, then=wide, otherwise=plain)
+
+    return formula
 
 
 @op("axis")
@@ -92,7 +108,11 @@ def prelu(x: ArrayLike, weight: ArrayLike, *, axis: int | None = 1) -> Array:
     x, weight = as_array("prelu", x), as_array("prelu", weight, 1)
     if axis is not None and weight.ndim == 1:
         weight = weight.reshape(_channel_shape(x.shape, weight.shape[0], axis))
-    return elementwise("prelu", lambda x, w: jnp.where(x > 0, x, w * x), x, weight)
+    return elementwise("prelu", _sloped(_plain_prelu), x, weight, like=_plain_prelu)
+
+
+def _plain_prelu(x: Array, weight: Array) -> Array:
+    return jnp.where(x > 0, x, weight * x)
 
 
 def _channel_shape(shape: tuple[int, ...], channels: int, axis: int) -> tuple[int, ...]:

@@ -109,16 +109,15 @@ def isclose(
         # A Python float takes the dtype of the array, as in a comparison.
         x, y = (v.astype(common) if is_float(v) else v for v in (a, b))
         size, rtol, atol = (compat.convert(jnp.asarray(v), wide) for v in (y, rtol, atol))
-        if is_float(x) and is_float(y):  # scaled where their difference could be flushed
-            x = compat.convert(x, wide)
-            prescale = jnp.where(abs(x) + abs(size) < 2.0**-60, 2.0**60, jnp.ones_like(x))
-            x, size, atol = (
-                if_feature(Feature.SUBNORMALS, then=v, otherwise=v * prescale)
-                for v in (x, size, atol)
-            )
-            y = size
         tolerance = atol + rtol * abs(size)
         near = ordering.distance(x, y, wide) <= tolerance
+        if is_float(x) and is_float(y):  # scaled where their difference could be flushed
+            x = compat.convert(x, wide)
+            up = jnp.where(abs(x) + abs(size) < 2.0**-60, 2.0**60, jnp.ones_like(x))
+            scaled = abs(x * up - size * up) <= atol * up + rtol * abs(size * up)
+            checked = rare((abs(size) + abs(atol) < 2.0**-60) & (size != 0), cold=scaled, hot=near)
+            flushing = if_feature(Feature.VECTOR_MATH, then=checked, otherwise=scaled)
+            near = if_feature(Feature.SUBNORMALS, then=near, otherwise=flushing)
         close = jnp.isfinite(size) & near | ordering.compared(jnp.equal, a, b)
         if wide == jnp.float64:  # equal numbers are near if the tolerance is finite and positive
             unusual = ((bits_of(rtol) | bits_of(atol)) < 0) | ~(tolerance < jnp.inf)

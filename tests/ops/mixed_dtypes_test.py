@@ -103,6 +103,13 @@ class ClosenessTest(parameterized.TestCase):
                 for options in ({}, {"atol": -1.0}, {"rtol": -1.0}, {"rtol": 0}, {"atol": np.nan}):
                     self.assertEqual(je.isclose(x, y, **options).tolist(), want, options)
 
+    @parameterized.parameters(*BACKENDS)
+    def test_tiny_numbers_are_not_close_because_their_difference_underflows(self, backend):
+        b = np.float32([2.0**-120, 2.0**-120, 0, 0, 1])
+        a = b * np.float32([1 + 2.0**-10, 1 + 2.0**-20, 1, 1, 1]) + np.float32([0, 0, 0, 1e-30, 0])
+        with operands.backend(backend):
+            self.assertEqual(je.isclose(a, b, atol=0).tolist(), [False, True, True, False, True])
+
     def test_special_values_and_tolerances_are_numpy_s(self):
         a, b = ulps.combinations(
             np.float32([0, 1e-9, 1, 1.000005, 1.1, np.inf, -np.inf, np.nan]), 2
