@@ -31,10 +31,19 @@ _ANY_OPERANDS = ("neg", "abs", "is_finite", "select_n", "bitcast_convert_type")
 def rewritten(program: Program) -> Program | None:
     """The program with int16 in the place of its floats, if it can do without their values."""
     code = program.basic_block(DIALECT)
-    floats = {x.dtype for x in (*code.inputs, *code.outputs)} & FLOATS
-    if floats and floats.issubset(_HALVES) and all(map(_needs_no_value, code.instructions)):
-        return _traced(code) if code.instructions else None
+    insts = [x for x in code.instructions if not _casts_an_input(x, code)]
+    used = (x for inst in insts for x in inst.operands)
+    floats = {x.dtype for x in (*used, *code.outputs)} & FLOATS
+    if insts and floats and floats.issubset(_HALVES) and all(map(_needs_no_value, insts)):
+        return _traced(code)
     return None
+
+
+def _casts_an_input(inst: Instruction, code: BasicBlock) -> bool:
+    """Whether it makes a 16-bit float of another input, such as an eager call's Python number."""
+    source = inst.operands[0]
+    narrows = source.dtype not in _HALVES and inst.result.dtype in _HALVES
+    return inst.name == "convert_element_type" and narrows and source in code.inputs
 
 
 def _needs_no_value(inst: Instruction) -> bool:
@@ -69,7 +78,8 @@ def _on_bits(inst: Instruction, operands: Sequence[Any]) -> Any:
     if name == "bitcast_convert_type":
         return lax.bitcast_convert_type(x, _held(inst.result.dtype))
     if name == "select_n" or inst.operands[0].dtype not in _HALVES:
-        return inst.primitive.bind(*operands, **dict(inst.params))
+        y = inst.primitive.bind(*operands, **dict(inst.params))
+        return lax.bitcast_convert_type(y, _BITS) if y.dtype in _HALVES else y
     if name in ("neg", "abs"):
         return x ^ np.int16(_SIGN) if name == "neg" else x & np.int16(~_SIGN)
 

@@ -90,11 +90,17 @@ def rounded_bfloat16(x: Value, is_number: Value | None = None) -> Value:
 
     That takes `is_number`, unless the lower half of every NaN is zero.
     """
-    bias = ((x.bits >> 16) & 1) + 0x7FFF
-    if is_number is not None:
-        bias = is_number.select(bias, 0)
-    rounded = ((x.bits + bias) & _UPPER_HALF).view(F32)
-    rounded.wide = x
+    bias = _bias(x) if is_number is None else is_number.select(_bias(x), 0)
+    return _upper_half(x.bits + bias, x)
+
+
+def _bias(x: Value) -> Value:
+    return ((x.bits >> 16) & 1) + 0x7FFF
+
+
+def _upper_half(bits: Value, unrounded: Value) -> Value:
+    rounded = (bits & _UPPER_HALF).view(F32)
+    rounded.wide = unrounded
     return rounded
 
 
@@ -118,7 +124,7 @@ def convert(x: Value, source: np.dtype, target: np.dtype) -> Value:
     if x.dtype == F64:
         x = _as_odd_float32(x)
     elif target == BF16 and source == F32:
-        x = x.ne(x).select(x.bits | _QUIET, x.bits).view(F32)
+        return _upper_half(x.eq(x).select(x.bits + _bias(x), x.bits | _QUIET), x)
     return narrowed(x, target)
 
 

@@ -22,6 +22,8 @@ from jax_elemwise.ir.dtypes import BF16, BOOL, F32, F64, FLOATS, has_exact_recip
 
 # The parameter of a rounding to bfloat16 whose operand has no NaN with bits in its lower half.
 SHORT_NANS = ("short_nans", True)
+# That of one whose operand is a bfloat16's value already.
+EXACT = ("exact", True)
 
 
 def covers(inst: Instruction) -> bool:
@@ -30,7 +32,9 @@ def covers(inst: Instruction) -> bool:
 
 def emit(inst: Instruction, operands: Sequence[Value], isa: InstructionSet) -> Value:
     name, dtype = inst.name, inst.operands[0].dtype
-    if inst.result.dtype == BF16 and SHORT_NANS in inst.params:
+    if EXACT in inst.params:
+        return operands[0]
+    if SHORT_NANS in inst.params:
         return conversions.rounded_bfloat16(*operands)
     if name == "one_of_eight":
         return _one_of_eight(operands[0], [x.number for x in operands[1:]], isa)

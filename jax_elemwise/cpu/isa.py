@@ -25,6 +25,7 @@ class InstructionSet:
     model: str
     features: frozenset[str]
     vector_bytes: int
+    registers: int
     flush_bits: int
     ieee_extrema: bool  # its minimum and maximum keep NaN and order the zeros
     byte_shuffle: tuple[str, int, int]
@@ -41,6 +42,7 @@ AVX2 = InstructionSet(
     model="x86-64-v3",
     features=_V3,
     vector_bytes=32,
+    registers=16,
     flush_bits=0x8040,
     ieee_extrema=False,
     byte_shuffle=("llvm.x86.avx2.pshuf.b", 32, 16),
@@ -52,6 +54,7 @@ AVX512 = dataclasses.replace(
     model="x86-64-v4",
     features=_V4,
     vector_bytes=64,
+    registers=32,
     byte_shuffle=("llvm.x86.avx512.pshuf.b.512", 64, 16),
     word_shuffle=("llvm.x86.avx512.permvar.si.512", 16),
 )
@@ -69,6 +72,7 @@ NEON = InstructionSet(
     model="generic",
     features=frozenset(),
     vector_bytes=16,
+    registers=32,
     flush_bits=1 << 24,
     ieee_extrema=True,
     byte_shuffle=("llvm.aarch64.neon.tbl1.v16i8", 16, 16),

@@ -14,12 +14,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jax_elemwise.cpu import conversions, instructions, ordering
+from jax_elemwise.cpu import conversions, instructions, ordering, payloads
 from jax_elemwise.cpu.builder import CACHE_LINE, U32, Function, Module, Value, joined
 from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.dialect import DIALECT
 from jax_elemwise.cpu.isa import InstructionSet
-from jax_elemwise.ir.basic_block import BasicBlock, Constant, Instruction, Operand, Var
+from jax_elemwise.ir.basic_block import BasicBlock, Constant, Instruction, Operand, Var, hot_path
 from jax_elemwise.ir.dtypes import BF16, F16, FLOATS
 from jax_elemwise.ir.program import Program
 
@@ -27,6 +27,10 @@ from jax_elemwise.ir.program import Program
 _PREFETCH_BYTES = 4096
 # Reordering pays on AVX2 and AVX-512 up to here. Beyond, spills can double a loop's time.
 _MOST_LIVE_VECTORS = 28
+# Up to so many cycles of latency for each instruction, two vectors hide a program's chains.
+_SHALLOW = 1.7
+# So few instructions on broadcast values, such as casts of Python numbers, may be of any width.
+_SHORT_SET_UP = 16
 
 Values = dict[Operand, Value]
 
@@ -57,8 +61,9 @@ class Loop:
     """All that decides the code of a compute loop.
 
     `hot` is `code` without its cold paths. `per_row` says of each of `inputs` whether it is one
-    value a row. The results are stored as the dtypes `stored`, and those in `summed` are added up
-    over the rows. `most_unroll` is lowered for rows that a longer block would not fit.
+    value a row, and the `broadcast` ones are so for any length of block. The results are stored as
+    the dtypes `stored`, and those in `summed` are added up over the rows. `most_unroll` is lowered
+    for rows that a longer block would not fit.
     """
 
     code: BasicBlock
@@ -66,6 +71,7 @@ class Loop:
     stored: tuple[np.dtype, ...]
     summed: frozenset[int]
     isa: InstructionSet
+    broadcast: frozenset[Var] = frozenset()
     per_row: tuple[bool, ...] = ()
     most_unroll: int = 4
     prefetches: bool = True
@@ -78,16 +84,28 @@ class Loop:
         summed: frozenset[int],
         isa: InstructionSet,
     ) -> "Loop":
-        return cls(program.basic_block(DIALECT), program.hot_path(DIALECT), stored, summed, isa)
+        code, hot = program.basic_block(DIALECT), program.hot_path(DIALECT)
+        reductions = len(code.outputs) - len(stored)  # their terms follow the results
+        if (marked := payloads.marked(code, reductions)) != code:
+            code, hot = marked, hot_path(marked)
+        return cls(code, hot, stored, summed, isa)
 
     @functools.cached_property
     def inputs(self) -> list[Var]:
         return [x for x, used in zip(self.code.inputs, self.code.reads(), strict=True) if used]
 
     @functools.cached_property
+    def varying(self) -> list[Instruction]:
+        """The hot instructions that depend on more than the `broadcast` inputs."""
+        changing = self.hot.downstream(x for x in self.hot.inputs if x not in self.broadcast)
+        return [x for x in self.hot.instructions if x.result in changing]
+
+    @functools.cached_property
     def lanes(self) -> int:
         """Fills a register with the type that most instructions work in. LLVM splits wider ones."""
-        operands = [inst.operands[-1] for inst in self.hot.instructions] or self.hot.outputs[:-1]
+        little = len(self.hot.instructions) - len(self.varying) <= _SHORT_SET_UP
+        insts = self.varying if little else self.hot.instructions
+        operands = [inst.operands[-1] for inst in insts] or self.hot.outputs[:-1]
         sizes = [max(x.dtype.itemsize, 4 * (x.dtype in FLOATS)) for x in operands]
         widest = 8 if 2 * sizes.count(8) > len(sizes) else min(4, max(sizes))
         return self.isa.vector_bytes // widest * (1 + self._selects_halves)
@@ -102,8 +120,14 @@ class Loop:
     def unroll(self) -> int:
         """Independent vectors hide the latency of a chain, but take registers and compile time."""
         insts = len(self.hot.instructions)
-        wanted = 1 if insts > 1000 else 2 if insts > 100 or self._selects_halves else 4
-        return min(wanted, self.most_unroll)
+        fewer = insts > 100 or self._selects_halves or self._spills_for_nothing
+        return min(1 if insts > 1000 else 2 if fewer else 4, self.most_unroll)
+
+    @functools.cached_property
+    def _spills_for_nothing(self) -> bool:
+        """Whether four vectors would overflow 16 registers, where two keep the processor busy."""
+        spills = self.isa.registers <= 16 and ordering.most_live(self.varying) > 4
+        return spills and ordering.cycles_an_instruction(self.varying) <= _SHALLOW
 
     @property
     def block(self) -> int:

@@ -1,26 +1,30 @@
-"""Finds the roundings to bfloat16 that need not look out for NaN, which is half of their cost.
+"""Finds the roundings to bfloat16 that change nothing, or need not look out for NaN.
 
-Rounding adds to a float32's bits, so it harms only a NaN that has some set in its lower half. The
-processor's own NaN has none, nor has one from a bfloat16, and arithmetic passes a payload on.
+XLA computes bfloat16 in float32, so even a `floor` is rounded afterwards. Looking out for NaN is
+half of the cost. Rounding adds to a float32's bits, so it harms only a NaN that has some set in its
+lower half. The processor's own NaN has none, nor has one from a bfloat16, and arithmetic passes a
+payload on.
 """
 
 import dataclasses
-from collections.abc import Mapping
 
 import numpy as np
 
-from jax_elemwise.cpu.instructions import SHORT_NANS
+from jax_elemwise.cpu.instructions import EXACT, SHORT_NANS
 from jax_elemwise.ir.basic_block import BasicBlock, Constant, Instruction, Operand, Var
 from jax_elemwise.ir.dtypes import BF16, BOOL, F32
 
 _CASTS = {"convert_element_type", "recast"}
+_TO_WHOLE = {"floor", "ceil", "round"}
+_EXTREMA = {"max", "min", "clamp"}
 _PASSING = {"add", "add_any", "sub", "mul", "mad", "div", "sqrt", "square", "integer_pow"}
-_PASSING |= {"neg", "abs", "with_sign_of", "select_n", "rare", "barrier"}
+_PASSING |= {"neg", "abs", "with_sign_of", "select_n", "rare", "barrier", *_TO_WHOLE}
 
 
-def marked(code: BasicBlock, totals: Mapping[Var, Operand]) -> BasicBlock:
-    """Gives those roundings a parameter. `totals` are inputs, each with the terms it reduces."""
-    made = {inst.result: inst for inst in code.instructions}
+def marked(code: BasicBlock, reductions: int) -> BasicBlock:
+    """Gives those roundings a parameter. The last inputs are the totals of the last outputs."""
+    totals = {code.inputs[-i]: code.outputs[-i] for i in range(1, reductions + 1)}
+    made: dict[Operand, Instruction] = {inst.result: inst for inst in code.instructions}
     short: set[Operand] = set()
 
     def is_short(x: Operand) -> bool:
@@ -33,10 +37,11 @@ def marked(code: BasicBlock, totals: Mapping[Var, Operand]) -> BasicBlock:
         if inst.name in _CASTS:
             return first.dtype.kind in "iu" or is_short(first)
         if inst.name == "bitcast_convert_type":  # as an exponential builds a power of two
-            return isinstance(first, Var) and first in made and _clears_lower_half(made[first])
-        if inst.name in ("max", "min") and not any(isinstance(x, Constant) for x in inst.operands):
+            return first in made and _clears_lower_half(made[first])
+        maybe_nans = sum(isinstance(x, Var) or bool(np.isnan(x.value)) for x in inst.operands)
+        if inst.name in _EXTREMA and maybe_nans > 1:
             return False  # it merges the bits of both
-        return inst.name in (*_PASSING, "max", "min") and all(map(is_short, inst.operands))
+        return inst.name in _PASSING | _EXTREMA and all(map(is_short, inst.operands))
 
     # A total's terms may be listed after its first use.
     for _ in range(len(totals) + 1):
@@ -44,9 +49,15 @@ def marked(code: BasicBlock, totals: Mapping[Var, Operand]) -> BasicBlock:
             x.result for x in code.instructions if x.result.dtype == F32 and gives_short(x)
         )
 
+    def is_exact(x: Operand) -> bool:
+        if x.dtype != F32 or x not in made:
+            return x.dtype == BF16
+        return made[x].name in _CASTS | _TO_WHOLE and is_exact(made[x].operands[0])
+
     def mark(inst: Instruction) -> Instruction:
         if inst.name in _CASTS and inst.result.dtype == BF16 and inst.operands[0] in short:
-            return dataclasses.replace(inst, params=(*inst.params, SHORT_NANS))
+            parameter = EXACT if is_exact(inst.operands[0]) else SHORT_NANS
+            return dataclasses.replace(inst, params=(*inst.params, parameter))
         return inst
 
     return dataclasses.replace(code, instructions=tuple(map(mark, code.instructions)))

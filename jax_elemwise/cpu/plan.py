@@ -24,6 +24,8 @@ NONE = -1
 # What one tile of a pair writes in its turn, if the program is short. Longer turns take fewer
 # calls, but their stores overlap less, which matters less as the program grows.
 _TURN_BYTES = 1 << 10
+# With vectors of up to 32 bytes, so many instructions for each array take longer than the memory.
+_COMPUTE_BOUND = 8
 # More threads than this would wait for the memory.
 _SATURATING_THREADS = 32
 # From this size on, the first touch of a result's small pages would cost more than computing it.
@@ -112,7 +114,14 @@ def streamed_share(
         return 0
     enough = task_count(nest, 0.5) >= min(threads, _SATURATING_THREADS)
     pairs = enough and math.prod(nest.tile_counts) > 1 and not any(x.staged for x in nest.accesses)
-    return round(2 * wanted) / 2 if pairs else round(wanted)
+    return round(2 * wanted) / 2 if pairs and not _hides_stores(nest) else round(wanted)
+
+
+def _hides_stores(nest: schedule.TiledNest) -> bool:
+    """Whether its arithmetic outlasts any stores, so that turns would only interrupt it."""
+    arrays, loop = sum(not x.per_row for x in nest.accesses), nest.loop
+    long = len(loop.varying) >= _COMPUTE_BOUND * arrays
+    return long and loop.isa.vector_bytes <= 32 and not nest.reducing
 
 
 def task_count(nest: schedule.TiledNest, streamed: float) -> int:

@@ -11,7 +11,7 @@ import itertools
 import operator
 from collections.abc import Iterator, Sequence
 
-from jax_elemwise.cpu import conversions, loops, payloads, row_phases, row_totals
+from jax_elemwise.cpu import conversions, loops, row_phases, row_totals
 from jax_elemwise.cpu.builder import CACHE_LINE, I64, Function, Module, Value
 from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.isa import InstructionSet
@@ -64,10 +64,7 @@ class Rows:
 
     @functools.cached_property
     def phases(self) -> list[Phase]:
-        code = self.whole.code
-        terms = dict(zip(self.totals, code.outputs[len(self.whole.stored) :], strict=True))
-        code = payloads.marked(code, terms)
-        return row_phases.divide(code, self.operands, self.totals, self.row_results)
+        return row_phases.divide(self.whole.code, self.operands, self.totals, self.row_results)
 
     def generate(self) -> Module:
         module = Module()

@@ -9,6 +9,7 @@ Take `x[1000, 3] + bias[3]`. Rows of 3 would not fill a vector, so both axes for
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -21,7 +22,7 @@ from jax_elemwise.ir import axes, spec
 
 # Enough points to hide the cost of finding a tile, and few enough to share among threads.
 _TILE_POINTS = 8192
-# It takes more where a point costs next to nothing, or a tile of rows allocates scratch memory.
+# It takes more where a point costs next to nothing, or a tile fills a table or allocates memory.
 _LARGE_TILE_POINTS = 4 * _TILE_POINTS
 # What a kernel can count on of a last-level cache of 32 MiB, which other programs use too.
 _LAST_LEVEL_CACHE_BYTES = 28 << 20
@@ -131,6 +132,9 @@ def _tiled(
         return _reducing_nest(nest, loop, uses)
 
     order: Order = [*axes.merged(nest)[::-1]] or [(1, None)]
+    widest = _row_width([n for n, _ in order], _LONG_ROW)
+    fixed = (_access(*read, order, widest).per_row for read in reads)
+    loop = dataclasses.replace(loop, broadcast=frozenset(itertools.compress(loop.inputs, fixed)))
     if len(order) > 1:
         loop = _fitted(loop, order[0][0])
     width = _row_width([n for n, _ in order], loop.block)
@@ -148,7 +152,8 @@ def _tiled(
     points = min(_TILE_POINTS, _STAGED_BYTES // max(staged_bytes, 1))
     # A staged access takes scratch memory for each row of a tile, and so does a row's tail.
     whole_blocks = math.prod(extents[:width]) % loop.block == 0 or extents[width] == 1
-    if cache_bound and whole_blocks and not any(x.staged for x in accesses):
+    of_bytes = all(x.per_row or x.dtype.itemsize == 1 for x in accesses)
+    if (cache_bound or of_bytes) and whole_blocks and not any(x.staged for x in accesses):
         points = _LARGE_TILE_POINTS
     if nest.summed:
         height = extents[width]

@@ -83,6 +83,16 @@ class BitPatternsTest(parameterized.TestCase):
         (got,) = self.run_on(x, lambda v: function(jnp, v), on_bits=False)
         np.testing.assert_array_equal(got, function(np, x))
 
+    @parameterized.product(dtype=(F16, BF16), fill=(np.nan, 1 + 2.0**-8 + 2.0**-20, -0.0))
+    def test_a_number_given_at_run_time_is_rounded_and_then_selected(self, dtype, fill):
+        x, given, line = every(dtype), np.float32([fill]), View(0, (1,))
+        program = traced(lambda v, c: jnp.where(v > 0, v, c.astype(dtype)), dtype, F32)
+        nest = LoopNest(x.shape, program, (line, View(1, (0,))), (line,))
+        kernel = kernel_of([x, given], [(x.size, dtype)], nest)
+        self.assertEqual(schedule.nests(kernel, cpu_kernels.HOST)[0].loop.stored, (np.int16,))
+        (got,) = cpu_kernels.run(kernel, [x, given])
+        self.assert_same_bits(got, np.where(flushed(x) > 0, x, given.astype(dtype)))
+
     @parameterized.product(dtype=(F16, BF16), fill=(np.nan, -3.0))
     def test_padding_goes_through_the_op_as_a_constant(self, dtype, fill):
         x = np.linspace(-4, 4, 4096).astype(dtype)

@@ -127,6 +127,13 @@ class CodeTest(parameterized.TestCase):
                 cold = [library[x.name] for x in loop.code.instructions if x.name in library]
                 self.assertContainsSubset(re.findall(known, compiler.compiled(nest.routine)), cold)
 
+    @parameterized.parameters(isa.AVX2, isa.AVX512)
+    def test_a_loop_that_spills_aligns_its_stack_to_a_vector(self, chosen):
+        (kernel,) = cpu_kernels.described(je.power, *np.ones((2, 4096)))
+        (nest,) = schedule.nests(kernel, chosen)
+        aligning = bytes([0x48, 0x83, 0xE4, 256 - chosen.vector_bytes])  # and rsp, -vector_bytes
+        self.assertIn(aligning, compiler.compiled(nest.routine))
+
     @parameterized.parameters(*isa.BY_NAME)
     def test_the_handler_compiles(self, name):
         chosen = isa.BY_NAME[name]

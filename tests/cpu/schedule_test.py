@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from jax_elemwise.cpu import loops, plan, rule, schedule
+import jax_elemwise as je
+from jax_elemwise.cpu import isa, loops, plan, rule, schedule
 from jax_elemwise.cpu.staging import Pattern
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.spec import Buffer, DynamicOffset, Kernel, LoopNest, View
@@ -91,9 +92,33 @@ class ScheduleTest(parameterized.TestCase):
         formula = traced(lambda *xs: jnp.tanh(sum(xs)), *[F32] * arity)
         buffers, nest = (Buffer(size, F32),), LoopNest((size,), formula, lines, lines[:1])
         kernel = Kernel("mapping", buffers * arity, buffers, (nest,))
-        (tiled,) = schedule.nests(kernel, cpu_kernels.HOST)
+        (tiled,) = schedule.nests(kernel, isa.AVX512)
         wanted = rule.streams(kernel), rule.threads(kernel)
         self.assertEqual(plan.streamed_share(kernel, tiled, *wanted), share)
+
+    def test_with_narrow_vectors_only_a_short_program_streams_half_of_its_result(self):
+        for function, share in ((je.negative, 0.5), (je.tanh, 0)):
+            (kernel,) = cpu_kernels.described(function, jax.ShapeDtypeStruct((2**22,), F32))
+            (tiled,) = schedule.nests(kernel, isa.AVX2)
+            self.assertEqual(plan.streamed_share(kernel, tiled, 0.5, 2), share)
+
+    @parameterized.parameters((je.floor_divide, 2), (je.logaddexp, 4), (je.add, 4))
+    def test_a_shallow_program_that_would_spill_is_unrolled_less(self, function, unroll):
+        (kernel,) = cpu_kernels.described(function, *np.ones((2, 4096), F32))
+        found = [schedule.nests(kernel, x)[0].loop.unroll for x in (isa.AVX2, isa.AVX512, isa.NEON)]
+        self.assertEqual(found, [unroll, 4, 4])
+
+    def test_bytes_beside_a_wide_number_fill_vectors_and_large_tiles(self):
+        x, bound, line = numbers(100_003, I8), np.int32([-3]), View(0, (1,))
+
+        def formula(v, c):
+            return jnp.maximum(v, jnp.clip(c, -128, 127).astype(I8)) * v * v * v - v * v - v
+
+        nest = LoopNest(x.shape, traced(formula, I8, I32), (line, View(1, (0,))), (line,))
+        kernel = kernel_of([x, bound], [(x.size, I8)], nest)
+        (tiled,) = schedule.nests(kernel, isa.AVX2)
+        self.assertEqual((tiled.loop.lanes, tiled.tile[0]), (32, 32768))
+        self.assert_gives(kernel, [x, bound], np.maximum(x, -3) * x * x * x - x * x - x)
 
     def test_a_misaligned_result_is_prefetched_and_not_streamed(self):
         code = cpu_kernels.generated(loops.stores_at)
@@ -107,7 +132,7 @@ class ScheduleTest(parameterized.TestCase):
         nest = LoopNest((8 * 8192,), traced(jnp.tanh, F32), line, line)
         kernel = Kernel("mapping", buffers, buffers, (nest,))
         for threads, tiles in ((4, 4), (5, 8)):
-            chosen = plan.make(kernel, cpu_kernels.HOST, threads=threads, streams=0.5)
+            chosen = plan.make(kernel, isa.AVX512, threads=threads, streams=0.5)
             header = plan.Header.from_buffer_copy(chosen.table)
             self.assertEqual((header.threads, header.tiles), (threads, tiles))
 
