@@ -116,7 +116,7 @@ def isclose(
             up = jnp.where(abs(x) + abs(size) < 2.0**-60, 2.0**60, jnp.ones_like(x))
             scaled = abs(x * up - size * up) <= atol * up + rtol * abs(size * up)
             checked = rare((abs(size) + abs(atol) < 2.0**-60) & (size != 0), cold=scaled, hot=near)
-            flushing = if_feature(Feature.VECTOR_MATH, then=checked, otherwise=scaled)
+            flushing = if_feature(Feature.STRICT, then=checked, otherwise=scaled)
             near = if_feature(Feature.SUBNORMALS, then=near, otherwise=flushing)
         close = jnp.isfinite(size) & near | ordering.compared(jnp.equal, a, b)
         if wide == jnp.float64:  # equal numbers are near if the tolerance is finite and positive
