@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -271,10 +272,16 @@ def _broadcast(source: Node, own: Shape, shape: Shape, axes: Iterable[int]) -> N
     return _strided(source, [(n, strides.get(i, 0)) for i, n in enumerate(shape)])
 
 
+@functools.cache
+def _element_numbers(dtype: np.dtype) -> Input:
+    """One node for all iotas, so that what is computed from equal ones is computed once."""
+    return Input((), None, dtype)
+
+
 def _iota(shape: Shape, axis: int, dtype: np.dtype) -> Node:
     counter = np.dtype(np.int32 if shape[axis] <= 2**31 else np.int64)
     params = {"new_dtype": dtype, "weak_type": False, "sharding": None}
-    line = Mapped((Input((), None, counter),), core.primitives.convert_element_type_p, params)
+    line = Mapped((_element_numbers(counter),), core.primitives.convert_element_type_p, params)
     return _broadcast(line, (shape[axis],), shape, (axis,))
 
 

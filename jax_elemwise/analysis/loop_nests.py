@@ -110,16 +110,19 @@ def _related(roots: Sequence[_Root]) -> list[list[_Root]]:
             if (node, root.size) in owners:
                 if (other := leader[owners[node, root.size]]) != i:
                     leader = [i if k == other else k for k in leader]
-            elif not _is_uniform(node):
+            elif _is_array(node):
                 owners[node, root.size] = i
                 stack.extend(node.sources)
     return [[r for r, k in zip(roots, leader, strict=True) if k == i] for i in sorted(set(leader))]
 
 
-def _is_uniform(node: Node) -> bool:
-    return isinstance(node, graph.Constant) or (
-        isinstance(node, graph.Strided) and not any(node.strides)
-    )
+def _is_array(node: Node) -> bool:
+    """Whether sharing it saves anything: it is neither one value nor the element numbers."""
+    if isinstance(node, graph.Input):
+        return node.position is not None
+    if isinstance(node, graph.Strided):
+        return any(node.strides)
+    return not isinstance(node, graph.Constant)
 
 
 def _parts(group: Sequence[_Root]) -> list[Resolved]:

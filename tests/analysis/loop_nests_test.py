@@ -133,6 +133,16 @@ class LoopNestsTest(parameterized.TestCase):
         (nest,) = self.check(gradient, numbered(3, 2, 8), numbered(3, 8)).nests
         self.assertEqual((len(nest.reads), len(nest.writes)), (3, 2))
 
+    def test_equal_iotas_are_one_read(self):
+        kernel = self.check(lambda x: x * jnp.arange(6.0) + jnp.arange(6.0), numbered(6))
+        self.assertCountEqual([view.buffer for view in kernel.nests[0].reads], [0, None])
+
+    def test_results_that_share_only_an_iota_are_separate_nests(self):
+        def function(x, y):
+            return x * jnp.arange(6.0), y + jnp.arange(6.0)
+
+        self.assertLen(self.check(function, numbered(6), -numbered(6)).nests, 2)
+
     def test_results_of_several_sizes_are_separate_nests(self):
         kernel = self.check(lambda x, y: (x + y, -y, x[:0], x), numbered(3, 4), numbered(4))
         self.assertCountEqual([s.size for s in kernel.nests], [12, 4])
