@@ -7,7 +7,8 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jax_elemwise as je
-from tests.support import harness, operands, swapping
+from jax_elemwise.cpu import schedule
+from tests.support import harness, operands, stand_ins, swapping, ulps
 from tests.support.on_cpu import CpuTest, X, has_kernel
 from tests.support.random_programs import random_program
 
@@ -27,6 +28,17 @@ class AutoTest(CpuTest):
         with operands.cpu_kernel_runs():
             jitted = np.asarray(jax.jit(lambda x: op(x))(x), np.float32)
         np.testing.assert_array_equal(jitted, np.asarray(op(x), np.float32))
+
+    def test_isfinite_works_on_the_bits_that_xla_widened(self):
+        def attributes(real, kernel):
+            nests.extend(schedule.nests(kernel, real.isa))
+            return real.attributes(kernel)
+
+        nests, x = [], np.tile(ulps.every(jnp.bfloat16), 4)
+        with stand_ins.targets_with(attributes=attributes), operands.cpu_kernel_runs():
+            got = np.asarray(jax.jit(lambda x: je.isfinite(x))(x))
+        np.testing.assert_array_equal(got, x.view("u2") & 0x7F80 != 0x7F80)
+        self.assertEqual([nest.loop.inputs[0].dtype for nest in nests], [np.int16])
 
     def test_a_formula_that_xla_splits_is_joined_again(self):
         function = lambda x, g: jax.vjp(je.mish, x)[1](g)

@@ -115,6 +115,8 @@ class _Translation:
             value = _logical(_reinterpret(stored, result.dtype), result)
         elif opcode == "convert":
             value = self._value(sources[0], result.dtype)
+        elif opcode == "is-finite":
+            value = lax.is_finite(self._narrow_value(sources[0]))
         elif opcode in _WITH_ATTRIBUTES:
             value = _WITH_ATTRIBUTES[opcode](instruction, result, *operands)
         else:
