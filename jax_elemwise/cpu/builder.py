@@ -327,6 +327,13 @@ class Function:
         self._module.declarations[name] = f"@{name} = internal {definition}"
         return self.emit(f"ptrtoint ptr @{name} to i64", I64)
 
+    def string(self, name: str, text: str) -> Value:
+        """The address of a C string, which must need no escapes."""
+        self._module.declarations[name] = (
+            f'@{name} = internal constant [{len(text) + 1} x i8] c"{text}\\00"'
+        )
+        return self.emit(f"ptrtoint ptr @{name} to i64", I64)
+
     def allocate(self, nbytes: Value | int) -> Value:
         """The address of stack memory, which lasts until the function returns."""
         name = f"%v{next(self._numbers)}"

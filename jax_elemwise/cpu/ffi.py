@@ -10,6 +10,7 @@ from typing import Any
 VERSION = (0, 3)
 METADATA_EXTENSION = 1
 INSTANTIATE_STAGE = 0
+RESOURCE_EXHAUSTED = 8
 INTERNAL_ERROR = 13
 
 
@@ -112,12 +113,16 @@ class Future_SetAvailable_Args(ctypes.Structure):
     _fields_ = _fields(future=c_void_p)
 
 
+class Future_SetError_Args(ctypes.Structure):
+    _fields_ = _fields(future=c_void_p, error=c_void_p)
+
+
 class Api(ctypes.Structure):
     """Each function takes the address of its `_Args`, and returns an error or null."""
 
     _FUNCTIONS = """Error_Create Error_GetDetails Error_Destroy Handler_Register Stream_Get
     Type_Register InvokeContext_Get State_Set State_Get DeviceMemory_Allocate DeviceMemory_Free
-    ThreadPool_Schedule ThreadPool_NumThreads Future_Create Future_SetAvailable"""
+    ThreadPool_Schedule ThreadPool_NumThreads Future_Create Future_SetAvailable Future_SetError"""
     _fields_ = _fields(
         api_version=Api_Version,
         internal_api=c_void_p,

@@ -22,6 +22,7 @@ _MOST_TILES_A_CLAIM = 128
 _POLLS = 2000
 _MADV_HUGEPAGE = 14
 _LARGEST_SMALL_PAGE = 1 << 16
+_OUT_OF_MEMORY = "Out of memory: jax_elemwise could not allocate the rows of a CPU kernel"
 
 
 class _Job(ctypes.Structure):
@@ -41,6 +42,7 @@ class _Job(ctypes.Structure):
             "api",
             "future",
             "stands_by",
+            "failed",
         )
     )
 
@@ -112,9 +114,25 @@ def _origins(job: Value) -> Value:
     return _part(job, job[_Job.threads])
 
 
+def _out_of_memory(api: Value) -> Value:
+    message = api.function.string("out_of_memory", _OUT_OF_MEMORY)
+    return _ask(api, ffi.Error_Create_Args, message=message, errc=ffi.RESOURCE_EXHAUSTED)[0]
+
+
+def _finish(api: Value, failed: Value) -> None:
+    with api.function.when(failed.ne(0)):
+        api.function.leave(_out_of_memory(api))
+    api.function.leave()
+
+
 def _count_off(job: Value, count: Operand) -> None:
     with job.function.when((job + _Job.unfinished.offset).atomic("sub", count).eq(count)):
-        _attempt(job[_Job.api], ffi.Future_SetAvailable_Args, future=job[_Job.future])
+        api, future = job[_Job.api], job[_Job.future]
+        failed, done = job.function.branches(job[_Job.failed].ne(0))
+        with failed:
+            _attempt(api, ffi.Future_SetError_Args, future=future, error=_out_of_memory(api))
+        with done:
+            _attempt(api, ffi.Future_SetAvailable_Args, future=future)
 
 
 def _release(job: Value) -> None:
@@ -137,7 +155,8 @@ def _define_work(module: Module, run: Function) -> Function:
             first = cursor.atomic("add", count)
             stop_if(first >= limit)
             end = (first + count).at_most(limit)
-            function.call(run, kernel, origins, first, end)
+            with function.when(function.call(run, kernel, origins, first, end).ne(0)):
+                (job + _Job.failed.offset).atomic("xchg", 1)
             done.store(done.load() + end - first)
         with function.when(done.load() > 0):
             _count_off(job, done.load())
@@ -193,12 +212,13 @@ def _define_execute(module: Module, isa: InstructionSet, type_id: int, execution
         origins = function.allocate(table[Header.access_count] * 8)
         function.call(locate, kernel, buffers, origins)
         with function.when(table[Header.tiles] > 0):
-            function.call(run, kernel, origins, 0, table[Header.tiles])
+            _finish(api, function.call(run, kernel, origins, 0, table[Header.tiles]))
         function.leave()
 
     tiles = table[Header.tiles]
     job[_Job.unfinished], job[_Job.owners], job[_Job.threads] = tiles + 1, threads, threads
     job[_Job.kernel], job[_Job.api], job[_Job.stands_by] = kernel, api, standby.count_run(kernel)
+    job[_Job.failed] = 0
     with function.loop(0, threads) as number:
         part = _part(job, number)
         part[_Part.cursor], part[_Part.end] = (tiles * n / threads for n in (number, number + 1))
@@ -219,8 +239,9 @@ def _define_execute(module: Module, isa: InstructionSet, type_id: int, execution
         function.loop(0, _POLLS),
         function.when((job + _Job.unfinished.offset).atomic("add", 0).eq(1)),
     ):
+        failed = job[_Job.failed]
         _release(job)
-        function.leave()
+        _finish(api, failed)
     _, made = _ask(api, ffi.Future_Create_Args, future=0)
     job[_Job.future] = frame[ffi.CallFrame.future] = made[ffi.Future_Create_Args.future]
     _count_off(job, 1)

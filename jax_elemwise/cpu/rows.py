@@ -2,7 +2,8 @@
 
 It takes what an ordinary loop takes, but a row may have any length: the last block of a ragged one
 overlaps the block before it. A few rows at a time go through all of the program's phases, so each
-is read from memory once, and meanwhile the next few are fetched.
+is read from memory once, and meanwhile the next few are fetched. It returns 1 if there is no memory
+for the values that it keeps.
 """
 
 import dataclasses
@@ -143,6 +144,8 @@ class _Generator:
         if not sizes:
             return end, {}, {}
         memory = function.call("malloc", end + CACHE_LINE, result=I64)
+        with function.when(memory.eq(0)):
+            function.leave(1)
         addresses = (((memory + CACHE_LINE) & -CACHE_LINE) + offset for offset in offsets)
         sums = {j: _Array(next(addresses), end.like(0), scratch=True) for j in widths}
         for j, array in sums.items():

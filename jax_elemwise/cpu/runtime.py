@@ -45,20 +45,23 @@ def define_locate(module: Module) -> Function:
 
 
 def define_run(module: Module, isa: InstructionSet) -> Function:
-    """`run(kernel, origins, first, end)` computes a range of tiles."""
+    """`run(kernel, origins, first, end)` computes a range of tiles, and returns 1 on failure."""
     run_nest = _TileLoop(module).function
     function = module.function("run", 4)
     kernel, origins, first, end = function.arguments
     table = kernel[Kernel.table]
     cursor = function.variable(table + table[Header.nests])
+    failed = function.variable(0)
     with _flushing_subnormals(function, isa), function.repeat() as stop_if:
         nest = cursor.load()
         start, stop = first.at_least(nest[Nest.first_tile]), end.at_most(nest[Nest.end_tile])
         with function.when(start < stop):
-            function.call(run_nest, kernel, origins, nest, start, stop)
+            status = function.call(run_nest, kernel, origins, nest, start, stop)
+            failed.store(failed.load() | status)
         stop_if(stop.eq(end))
         cursor.store(element(nest, Nest, 1))
     function.statement("fence seq_cst")  # streaming stores are otherwise unordered
+    function.leave(failed.load())
     return function
 
 
@@ -268,7 +271,8 @@ class _TileLoop:
 
     def _compute(self, cursors: Value, rows: Value, length: Value, stores: Operand) -> None:
         routine = _routine(self._kernel, self._nest[Nest.routine])
-        self.function.call(routine, cursors, rows, length, stores)
+        with self.function.when(self.function.call(routine, cursors, rows, length, stores).ne(0)):
+            self.function.leave(1)
 
     def _tails(self, tile: _Tile, rows: Value, start: Value, length: Value) -> None:
         """Computes the end of each row as a whole block in scratch memory."""

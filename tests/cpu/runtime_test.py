@@ -5,6 +5,7 @@ import ctypes
 import functools
 import gc
 import os
+import sys
 import tempfile
 import threading
 import unittest
@@ -149,6 +150,31 @@ threading.stack_size(512 << 10)  # that of XLA's threads on macOS
 threading.Thread(target=lambda: print(sums(x)[0][0], launch.executions.value)).start()
 """)
         self.assertEqual(printed, "4.0 2\n")
+
+    @unittest.skipUnless(sys.platform == "linux", "it limits glibc's memory")
+    @parameterized.parameters(1, 8)
+    def test_no_memory_for_the_rows_is_an_error(self, rows):
+        code = f"""
+import re, resource
+def peak(x):
+    y = jnp.sin(x)
+    return (y - y.sum(-1, keepdims=True)).max(-1)
+with je.backend("cpu"):
+    x = jnp.zeros(({rows}, 2**18))
+    run = je.fuse(peak).lower(x).compile()
+run(x).block_until_ready()
+limits = resource.getrlimit(resource.RLIMIT_DATA)
+used = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+resource.setrlimit(resource.RLIMIT_DATA, (used + (1 << 19), limits[1]))
+try:
+    run(x).block_until_ready()
+except (jax.errors.JaxRuntimeError, ValueError) as error:
+    print(error)
+resource.setrlimit(resource.RLIMIT_DATA, limits)
+print(run(x)[0])
+"""
+        printed = in_new_process(code, MALLOC_MMAP_THRESHOLD_="65536", MALLOC_ARENA_MAX="1")
+        self.assertRegex(printed, r"^RESOURCE_EXHAUSTED.*rows of a CPU kernel.*\n0.0\n$")
 
 
 class LoopTest(CpuTest):
