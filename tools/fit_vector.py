@@ -155,6 +155,13 @@ TABLES = [
         {4: 3, 8: 8},
         lambda z: z * z,
     ),
+    table(
+        "RSQRT",
+        "1 / sqrt(u) on [3/4, 27/32], which in float32 is then refined",
+        lambda u: 1 / mp.sqrt(u),
+        (3 / 4, 27 / 32),
+        {2: 3, 4: 2},
+    ),
     odd_tail("SIN_HALF_TURN", mp.sin, {4: 1.62}, {4: 5}),
     odd_tail("SIN", mp.sin, both(EIGHTH_TURN), {4: 3, 8: 6}),
     table(

@@ -34,8 +34,11 @@ from jax_elemwise.ir.intrinsics import (
 
 @with_derivatives(lambda x, **static: -0.5 * rsqrt(x, **static) / x)
 def rsqrt(x: Array, dtype: np.dtype, flush: bool = False) -> Array:
-    if flush:
-        return intrinsics.flushing_rsqrt(x)
+    return intrinsics.flushing_rsqrt(x) if flush else _rsqrt(x, dtype=dtype)
+
+
+@on_vector_unit(vector.rsqrt_by_products)
+def _rsqrt(x: Array, dtype: np.dtype) -> Array:
     return full_range_rsqrt(x) if x.dtype == np.float32 else lax.rsqrt(x)
 
 

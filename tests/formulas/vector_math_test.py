@@ -94,6 +94,11 @@ class BoundsTest(parameterized.TestCase):
         x = np.outer(centres, 1 + nearby).astype(FLOAT32).ravel()
         self.assert_within(bound, accuracy.Reference(ROWS[name], FLOAT32, [x]), None)
 
+    def test_rsqrt_over_a_period_of_its_estimate_and_at_the_ends_of_the_range(self):
+        x = np.outer([2.0**-126, 1, 2.0**126], np.linspace(1, 4, 2**12, endpoint=False))
+        x = np.append(x, [np.finfo(FLOAT32).max, 0, -0.0, -1, np.inf, np.nan]).astype(FLOAT32)
+        self.assert_within(1, accuracy.Reference(ROWS["rsqrt"], FLOAT32, [x]), None)
+
     @parameterized.parameters(FLOAT32, FLOAT64)
     def test_powers_up_to_the_ends_of_the_range(self, dtype):
         rng, count = np.random.default_rng(0), 2**16 if harness.FULL else 2**9

@@ -215,6 +215,18 @@ LOG_PRECISE: dict[int, Polynomial] = {
     ),
 }
 
+# 1 / sqrt(u) on [3/4, 27/32], which in float32 is then refined.
+RSQRT: dict[int, Polynomial] = {
+    # Within 2^-16.0.
+    2: (
+        2.102351, -1.7609186, 0.6631469,
+    ),
+    # Within 2^-10.6.
+    4: (
+        1.6819092, -0.7039461,
+    ),
+}
+
 # (sin(x) - x) / x³ in x², for |x| up to 1.62.
 SIN_HALF_TURN: dict[int, Polynomial] = {
     # Within 2^-30.7.

@@ -124,7 +124,20 @@ def cbrt(x: Array) -> Array:
 
 
 def rsqrt(x: Array) -> Array:
+    """For a longer program, beside whose products the divider works."""
     return 1 / lax.sqrt(x)
+
+
+def rsqrt_by_products(x: Array, size: int) -> Array:
+    """Halving a float's bits nearly halves its logarithm, which puts x y² in [3/4, 27/32]."""
+    if size == 8:
+        return rsqrt(x)
+    y = as_float(0x5F200000 - shift_right(bits_of(x), 1))
+    y = y * horner(x * y * y, fits.RSQRT[max(size, 2)])
+    if size == 4:
+        e = mad(-(x * y), y, 1)
+        y = mad(y * e, mad(e, 3 / 8, 1 / 2), y)
+    return rare(not_positive_normal(x), cold=rsqrt(x), hot=y)
 
 
 def remainder(x: Array, y: Array) -> Array:
