@@ -190,7 +190,7 @@ def _traffic(part: Resolved, shape: Shape) -> Iterator[object]:
         return index
 
     for node, index in part.reads:
-        if node.position is not None and any(index.strides):
+        if not node.is_iota and any(index.strides):
             yield node, refined(index)
     for store, target in zip(part.domain.stores, part.targets, strict=True):
         gap = min((abs(stride) for stride in target.strides if stride), default=1)

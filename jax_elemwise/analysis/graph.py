@@ -32,6 +32,10 @@ class Input(Node):
     position: int | None
     dtype: np.dtype
 
+    @property
+    def is_iota(self) -> bool:
+        return self.position is None
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Constant(Node):

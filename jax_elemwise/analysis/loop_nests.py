@@ -119,7 +119,7 @@ def _related(roots: Sequence[_Root]) -> list[list[_Root]]:
 def _is_array(node: Node) -> bool:
     """Whether sharing it saves anything: it is neither one value nor the element numbers."""
     if isinstance(node, graph.Input):
-        return node.position is not None
+        return not node.is_iota
     if isinstance(node, graph.Strided):
         return any(node.strides)
     return not isinstance(node, graph.Constant)

@@ -323,15 +323,14 @@ class Function:
 
     def zeros(self, name: str, nbytes: int) -> Value:
         """The address of static memory, which lasts as long as the code."""
-        definition = f"global [{nbytes} x i8] zeroinitializer, align {CACHE_LINE}"
-        self._module.declarations[name] = f"@{name} = internal {definition}"
-        return self.emit(f"ptrtoint ptr @{name} to i64", I64)
+        return self._static(name, f"global [{nbytes} x i8] zeroinitializer, align {CACHE_LINE}")
 
     def string(self, name: str, text: str) -> Value:
         """The address of a C string, which must need no escapes."""
-        self._module.declarations[name] = (
-            f'@{name} = internal constant [{len(text) + 1} x i8] c"{text}\\00"'
-        )
+        return self._static(name, f'constant [{len(text) + 1} x i8] c"{text}\\00"')
+
+    def _static(self, name: str, definition: str) -> Value:
+        self._module.declarations[name] = f"@{name} = internal {definition}"
         return self.emit(f"ptrtoint ptr @{name} to i64", I64)
 
     def allocate(self, nbytes: Value | int) -> Value:
