@@ -7,14 +7,16 @@ are slow to import, or that load CUDA, get their rules only once somebody else i
 import functools
 import logging
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import wrapt
 from jax import Array
 from jax.extend import core
 
-from jax_elemwise._jax import compat
+from jax_elemwise._jax import compat, transforms
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +47,10 @@ def _try(
 
 def _add_jet_rule(jet: Any, primitive: core.Primitive, equivalent: Callable[..., Any]) -> None:
     def rule(primals: Sequence[Array], series: Sequence[Any], **params: Any) -> Any:
-        _, terms = jet.jet2(functools.partial(equivalent, **params), primals, series)
+        # A key or a count must stay a constant, as `jet` has no rules for random bits.
+        inexact = [jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact) for x in primals]
+        function = transforms.restricted(functools.partial(equivalent, **params), inexact, primals)
+        _, terms = jet.jet2(function, *(list(compress(x, inexact)) for x in (primals, series)))
         return primitive.bind(*primals, **params), terms
 
     jet.jet_rules[primitive] = rule

@@ -28,13 +28,25 @@ def _of_flagged(function: Function, flags: Sequence[bool], others: Sequence[Any]
     return lambda *flagged: list(function(*interleave(flags, flagged, others)))
 
 
+def restricted(function: Function, flags: Sequence[bool], arguments: Sequence[Any]) -> Function:
+    """The function of its flagged arguments, with the others held at these values."""
+    return _of_flagged(function, flags, unflagged(flags, arguments))
+
+
+def jvp(
+    function: Function, perturbed: Sequence[bool], primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[Sequence[Array], Sequence[Array]]:
+    """`jax.jvp` along the perturbed inputs. The tangents of the others are ignored."""
+    moving, along = ((*itertools.compress(x, perturbed),) for x in (primals, tangents))
+    return jax.jvp(restricted(function, perturbed, primals), moving, along)
+
+
 def tangent_function(function: Function, perturbed: Sequence[bool]) -> Function:
     """The map from the inputs and the perturbed ones' tangents to the outputs' tangents."""
 
     def tangents(*arrays: Array) -> Sequence[Array]:
         primals, given = arrays[: len(perturbed)], arrays[len(perturbed) :]
-        restricted = _of_flagged(function, perturbed, unflagged(perturbed, primals))
-        return jax.jvp(restricted, (*itertools.compress(primals, perturbed),), given)[1]
+        return jvp(function, perturbed, primals, interleave(perturbed, given, primals))[1]
 
     return tangents
 
@@ -49,8 +61,8 @@ def transposed_function(
     count = len(linear) - len(avals)
 
     def backward(*arrays: Array) -> Sequence[Array]:
-        restricted = _of_flagged(function, linear, arrays[:count])
-        return jax.linear_transpose(restricted, *avals)(list(arrays[count:]))
+        linear_map = _of_flagged(function, linear, arrays[:count])
+        return jax.linear_transpose(linear_map, *avals)(list(arrays[count:]))
 
     return backward
 
@@ -68,6 +80,17 @@ def transposed_jaxpr(closed: core.ClosedJaxpr, linear: Sequence[bool]) -> core.C
     avals = list(itertools.compress(closed.in_avals, linear))
     trace = jax.make_jaxpr(transposed_function(core.jaxpr_as_fun(closed), linear, avals))
     return trace(*unflagged(linear, closed.in_avals), *(y.to_ct_aval() for y in closed.out_avals))
+
+
+def primal_jaxpr(closed: core.ClosedJaxpr, perturbed: Sequence[bool]) -> core.ClosedJaxpr:
+    """The jaxpr as it runs under differentiation, where custom rules give the results too."""
+
+    def results(*primals: Array) -> Sequence[Array]:
+        tangents = primals  # any will do, as they are pruned
+        return jvp(core.jaxpr_as_fun(closed), perturbed, primals, tangents)[0]
+
+    traced = jax.make_jaxpr(results)(*closed.in_avals)
+    return compat.prune_jaxpr(traced, [True] * len(traced.out_avals), keep_inputs=True)[0]
 
 
 def tangent_jaxpr(

@@ -32,8 +32,7 @@ def reductions(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
 
     Those inside a call count too, as newer JAX gives `softmax` and `logsumexp` a derivative rule.
     """
-    calls = (eqn for eqn in jaxpr.eqns if eqn.primitive.name in jaxprs.CALLS)
-    bodies = (eqn.params[jaxprs.CALLS[eqn.primitive.name]] for eqn in calls)
+    bodies = (jaxprs.body_of(eqn) for eqn in jaxpr.eqns if eqn.primitive.name in jaxprs.CALLS)
     inner = [eqn for body in bodies for eqn in reductions(getattr(body, "jaxpr", body))]
     candidates = [(eqn, found) for eqn in jaxpr.eqns if (found := _rows_of(eqn))]
     if not candidates:
@@ -115,11 +114,13 @@ def describe(name: str, closed: core.ClosedJaxpr, shape: tuple[int, int]) -> spe
     kinds = tuple(_KINDS[eqn.primitive.name] for eqn in eqns)
     closing = _Closing(len(closed.in_avals), per_row, kinds, length)
     results = zip(kernel.results, per_row, strict=False)
+    # Rows that are sliced away leave a nest that only has terms.
+    nests = tuple(nest for nest in map(closing.nest, kernel.nests) if nest.writes)
     return spec.Kernel(
         name,
         kernel.operands[: len(closed.in_avals)],
         tuple(spec.Buffer(count, x.dtype) if flag else x for x, flag in results),
-        tuple(map(closing.nest, kernel.nests)),
+        nests,
     )
 
 

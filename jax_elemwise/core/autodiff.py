@@ -54,7 +54,7 @@ def jvp(
     fit: Fit = _unchanged,
 ) -> list[Any]:
     """The tangents of the `results` that `body` gave for `primals`."""
-    perturbed = list(map(_is_perturbed, tangents))
+    perturbed = list(map(is_perturbed, tangents))
     linear, nonzero = body.tangent(perturbed)
     found = iter(_call_needed(linear, [*primals, *itertools.compress(tangents, perturbed)], call))
     avals = (jax.typeof(y).to_tangent_aval() for y in results)
@@ -101,7 +101,7 @@ def remove_dead_code(
     )
 
 
-def _is_perturbed(tangent: Any) -> bool:
+def is_perturbed(tangent: Any) -> bool:
     # A tangent may be a Python number, which has no `dtype`.
     return not isinstance(tangent, ad.Zero) and jax.typeof(tangent).dtype != jax.dtypes.float0
 

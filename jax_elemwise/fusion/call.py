@@ -19,6 +19,7 @@ from jax_elemwise._jax import callers, compat, interop, transforms
 from jax_elemwise.core import autodiff, caching, lowering
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.fusion import carries, inlining, neighbours, packing, precision, shards, stages
+from jax_elemwise.ir import jaxprs
 from jax_elemwise.ir.target import Site
 
 Aliases = tuple[tuple[int, int], ...]
@@ -79,6 +80,7 @@ def _bind_derived(params: dict[str, Any], body: _Body, operands: Sequence[Any]) 
 
 
 _pruned = compat.weak_cache(compat.prune_jaxpr)
+_primal = compat.weak_cache(transforms.primal_jaxpr)
 _tangent = compat.weak_cache(transforms.tangent_jaxpr)
 _transposed = compat.weak_cache(transforms.transposed_jaxpr)
 
@@ -92,7 +94,11 @@ def _jvp(
     **params: Any,
 ) -> Any:
     body, call = _Body(name, jaxpr), functools.partial(_bind_derived, params)
-    results = call(body, primals)
+    perturbed = tuple(map(autodiff.is_perturbed, tangents))
+    primal = _primal(jaxpr, perturbed) if jaxprs.has_custom_derivatives(jaxpr) else jaxpr
+    if inlining.has_side_effects(primal):  # of a rule, which must run once and not be recomputed
+        return transforms.jvp(core.jaxpr_as_fun(jaxpr), perturbed, primals, tangents)
+    results = call(_Body(name, primal), primals)
     return results, autodiff.jvp(body, primals, tangents, results, call)
 
 

@@ -47,7 +47,7 @@ def is_allowed(eqn: core.JaxprEqn) -> bool:
 
 def calls_jax(call: core.JaxprEqn, part: str = "") -> bool:
     """Whether the called function is JAX's own, from a file whose path holds `part`."""
-    body = call.params[jaxprs.CALLS[call.primitive.name]]
+    body = jaxprs.body_of(call)
     source = getattr(body, "jaxpr", body).debug_info.func_src_info or ""
     return _JAX in source and part in source.partition(_JAX)[2]
 

@@ -47,7 +47,7 @@ def for_kernel(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
 def is_fusible(eqn: core.JaxprEqn) -> bool:
     """Whether a kernel can hold an equation of a flattened jaxpr, and its derivative."""
     name = eqn.primitive.name
-    if name == "fused" or eqn.effects - _axis_effects(eqn):
+    if name == "fused" or has_side_effects(eqn):
         return False
     if name in jaxprs.CALLS:
         rules_fit = name != "custom_vjp_call" or _has_fusible_backward_pass(eqn)
@@ -55,13 +55,13 @@ def is_fusible(eqn: core.JaxprEqn) -> bool:
     return fusibility.is_allowed(eqn) or rewrites.is_default_draw(eqn)
 
 
-def _axis_effects(eqn: core.JaxprEqn) -> set[Any]:
-    """JAX counts the use of a named axis as an effect."""
-    return {effect for effect in eqn.effects if type(effect).__name__ == "NamedAxisEffect"}
+def has_side_effects(code: core.JaxprEqn | core.ClosedJaxpr) -> bool:
+    """JAX counts the use of a named axis as an effect too."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in code.effects)
 
 
 def _has_fusible_body(eqn: core.JaxprEqn) -> bool:
-    return _is_all_fusible(eqn.params[jaxprs.CALLS[eqn.primitive.name]])
+    return _is_all_fusible(jaxprs.body_of(eqn))
 
 
 @compat.weak_cache
@@ -102,7 +102,7 @@ class _Inliner:
     ) -> list[Operand]:
         """`caller` is the user's call of the JAX function, if any, whose body this is."""
         apply = functools.partial(self._apply, caller=caller)
-        return jaxprs.interpret(closed, operands, apply, _constant, calls={})
+        return jaxprs.interpret(closed, operands, apply, _constant, calls=())
 
     def _apply(
         self, eqn: core.JaxprEqn, operands: list[Operand], caller: core.JaxprEqn | None
@@ -114,7 +114,7 @@ class _Inliner:
             outermost = caller or (eqn if fusibility.calls_jax(eqn) else None)
             is_draw = fusibility.calls_jax(eqn, "random")
             body = rewrites.bernoulli_by_bits(eqn, operands) if is_draw else None
-            return self._inline(body or eqn.params[jaxprs.CALLS[name]], operands, outermost)
+            return self._inline(body or jaxprs.body_of(eqn), operands, outermost)
         function = caller.params.get("name") if caller else None
         rule: Rule | None
         rule = rewrites.horner_steps if (function, name) == ("polyval", "scan") else None

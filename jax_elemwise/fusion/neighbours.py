@@ -89,8 +89,7 @@ _links = compat.weak_cache(_Links)
 def _is_fusible(eqn: core.JaxprEqn) -> bool:
     name = eqn.primitive.name
     if name in jaxprs.CALLS:
-        body = eqn.params[jaxprs.CALLS[name]]
-        return name == "fused" or all(map(_is_fusible, body.eqns))
+        return name == "fused" or all(map(_is_fusible, jaxprs.body_of(eqn).eqns))
     return name in jaxprs.ELEMENTWISE or name in jaxprs.VIEWS or jaxprs.is_reshape(eqn)
 
 

@@ -31,7 +31,7 @@ def as_reductions(flat: core.ClosedJaxpr) -> core.ClosedJaxpr | None:
         with eqn.ctx.manager:
             return [_picked(eqn, *arrays)] if eqn in gathers else jaxprs.bind(eqn, arrays)
 
-    return jax.make_jaxpr(lambda *xs: jaxprs.interpret(flat, xs, apply, calls={}))(*flat.in_avals)
+    return jax.make_jaxpr(lambda *xs: jaxprs.interpret(flat, xs, apply, calls=()))(*flat.in_avals)
 
 
 def _picks(jaxpr: core.Jaxpr, eqn: core.JaxprEqn, lengths: set[int]) -> bool:

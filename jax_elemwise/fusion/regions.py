@@ -78,7 +78,7 @@ def _reduces_only_rows(eqn: core.JaxprEqn) -> bool:
     """Whether it calls a function with a derivative rule, which a kernel with rows can hold."""
     if eqn.primitive.name != "custom_jvp_call" or inlining.is_fusible(eqn):
         return False
-    body = inlining.flattened(eqn.params["call_jaxpr"]).jaxpr
+    body = inlining.flattened(jaxprs.body_of(eqn)).jaxpr
     held = set(map(id, rows.reductions(body)))
     return all(id(x) in held or inlining.is_fusible(x) or _reduces_only_rows(x) for x in body.eqns)
 
@@ -128,7 +128,7 @@ def divide(jaxpr: core.Jaxpr, with_rows: bool) -> Iterator[Region | core.JaxprEq
 def _name(eqn: core.JaxprEqn) -> str:
     """The name of our op, of a function with a derivative rule, or else of the primitive."""
     if eqn.primitive.name == "custom_jvp_call":
-        return str(eqn.params["call_jaxpr"].jaxpr.debug_info.func_name)
+        return str(jaxprs.body_of(eqn).jaxpr.debug_info.func_name)
     return str(eqn.params.get("program", eqn.primitive))
 
 

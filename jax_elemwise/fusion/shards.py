@@ -90,7 +90,10 @@ def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Array]:
     if name == "slice":
         limits = zip(params["limit_indices"], operands[0].shape, strict=True)
         changes["limit_indices"] = tuple(min(pair) for pair in limits)
-    if name != "random_split":  # whose shape is that of the new axes
+    if name == "gather" and params["slice_sizes"] != result.shape:  # which is no dynamic slice
+        if any(any(_divisions(aval)) for aval in (*avals, result)):
+            raise _across_devices(eqn)
+    elif name != "random_split":  # whose shape is that of the new axes
         changes |= {key: shape for key in ("shape", "new_sizes", "slice_sizes") if key in params}
     results = jaxprs.bind(eqn, operands, **changes)
     if name == "reduce_sum":

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -14,23 +14,15 @@ T = TypeVar("T")
 Apply = Callable[[core.JaxprEqn, list[T]], Sequence[T]]
 Constant = Callable[[Any, Any], T]
 
-# Each call's parameter that holds its body.
-PLAIN_CALLS = {
-    "jit": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "eval_jaxpr": "jaxpr",
-    "checkpoint": "jaxpr",
-    "remat2": "jaxpr",
-    "composite": "jaxpr",
-    "fused": "jaxpr",
-}
-CALLS = {**PLAIN_CALLS, "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
-
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+# `remat_opt` is the forward rule of a `custom_vjp` with `optimize_remat`.
+PLAIN_CALLS = _names("checkpoint closed_call composite eval_jaxpr fused jit remat2 remat_opt")
+CUSTOM_DERIVATIVES = _names("custom_jvp_call custom_vjp_call")
+CALLS = PLAIN_CALLS | CUSTOM_DERIVATIVES
 ELEMENTWISE = _names("""
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
     bitcast_convert_type cbrt ceil clamp clz complex conj convert_element_type cos cosh digamma div
@@ -48,6 +40,19 @@ VIEWS = _names("""
 """)
 # These return their operand, with at most another type or derivative.
 IDENTITIES = _names("copy name pvary reshard sharding_constraint stage stop_gradient")
+
+
+def body_of(call: core.JaxprEqn) -> Any:
+    """The jaxpr, closed or not, of one of `CALLS`. JAX's versions differ on its parameter."""
+    return next(call.params[k] for k in ("jaxpr", "call_jaxpr", "fwd_jaxpr") if k in call.params)
+
+
+def has_custom_derivatives(jaxpr: Any) -> bool:
+    calls = (eqn for eqn in jaxpr.eqns if eqn.primitive.name in CALLS)
+    return any(
+        eqn.primitive.name in CUSTOM_DERIVATIVES or has_custom_derivatives(body_of(eqn))
+        for eqn in calls
+    )
 
 
 def is_elementwise(eqn: core.JaxprEqn) -> bool:
@@ -165,7 +170,7 @@ def interpret(
     arguments: Sequence[T],
     apply: Apply[T],
     constant: Constant[T] = _as_it_is,
-    calls: Mapping[str, str] = CALLS,
+    calls: Collection[str] = CALLS,
 ) -> list[T]:
     """Evaluates a jaxpr with `apply(equation, operands)`, entering the bodies of `calls`."""
     jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
@@ -173,9 +178,9 @@ def interpret(
     values.update((v, constant(c, v.aval)) for v, c in zip(jaxpr.constvars, consts, strict=True))
 
     def enter(eqn: core.JaxprEqn, operands: list[T]) -> Sequence[T]:
-        if (body := calls.get(eqn.primitive.name)) is None:
+        if eqn.primitive.name not in calls:
             return apply(eqn, operands)
-        return interpret(eqn.params[body], operands, apply, constant, calls)
+        return interpret(body_of(eqn), operands, apply, constant, calls)
 
     run(jaxpr.eqns, values, enter, constant)
     return [read(values, y, constant) for y in jaxpr.outvars]

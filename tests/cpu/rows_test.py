@@ -201,6 +201,18 @@ class RowsTest(CpuTest):
         for got, want in zip(found, wanted, strict=True):
             np.testing.assert_allclose(got, want, 1e-5, 1e-4)
 
+    def test_the_totals_of_rows_that_no_result_needs_are_left_out(self):
+        x = arguments((40, 64), "float32")[0]
+
+        def function(x):
+            padded = jnp.pad(x, [(2, 0), (0, 0)], mode="edge")
+            return padded - padded.mean(-1, keepdims=True)
+
+        gradient = lambda f: jax.grad(lambda x: (f(x) ** 2).sum())(x)
+        with operands.backend("cpu"):
+            got = jax.device_get(gradient(je.fuse(function)))
+        np.testing.assert_allclose(got, gradient(function), 1e-5, 1e-5)
+
     def test_under_vmap_and_between_products(self):
         x, weight = arguments((4, 64, 64), "float32")
         attend = lambda x, weight: softmax(x @ x, weight) @ x

@@ -307,6 +307,17 @@ class TransformsTest(FusedTestCase):
         got = jet.jet(je.fuse(lambda x: je.tanh(x) * x), (x,), series)
         self.assert_close(got, jet.jet(lambda x: jnp.tanh(x) * x, (x,), series), 1e-5)
 
+    def test_jet_holds_a_key_and_a_count_constant(self):
+        from jax.experimental import jet
+
+        key, counts, x = jax.random.key(0), jnp.arange(4), normal(4)
+        function = lambda x, key, n: x * x * jax.random.uniform(key, x.shape) * (n >> 1)
+        got, want = (
+            jet.jet(functools.partial(f, key=key, n=counts), (x,), ([x, 2 * x],))
+            for f in (je.fuse(function), function)
+        )
+        self.assert_close(got, want)
+
     def test_inside_a_pallas_kernel(self):
         from jax.experimental import pallas as pl
 

@@ -1,0 +1,94 @@
+"""Users' derivative rules inside `fuse` mean what they do under `jit`, at every order."""
+
+import jax
+import jax.numpy as jnp
+from absl.testing import absltest, parameterized
+from jax import lax
+
+import jax_elemwise as je
+from tests.support import harness
+from tests.support.fusing import FusedTestCase, normal
+
+
+def with_jvp(function, rule):
+    custom = jax.custom_jvp(function)
+    custom.defjvp(lambda primals, tangents: rule(*primals, *tangents))
+    return custom
+
+
+def with_vjp(function, forward, backward, **options):
+    custom = jax.custom_vjp(function)
+    custom.defvjp(forward, lambda saved, t: (backward(saved, t),), **options)
+    return custom
+
+
+def squares(function):
+    return lambda x: (function(x) ** 2).sum()
+
+
+# No rule calls its own function, so its value has another derivative, or even differs.
+RULES = {
+    "straight_through": with_jvp(lambda x: jnp.round(x), lambda x, t: (jnp.round(x), t)),
+    "other_value_jvp": with_jvp(lambda x: x, lambda x, t: (3 * x, t)),
+    "reversal": with_vjp(lambda x: x, lambda x: (x, None), lambda _, t: -t),
+    "other_value_vjp": with_vjp(lambda x: x, lambda x: (3 * x, x), lambda x, t: x * t),
+    "custom_gradient": jax.custom_gradient(lambda x: (x * x, lambda t: 5 * x * t)),
+}
+TRANSFORMS = {
+    "first": lambda f: jax.value_and_grad(squares(f)),
+    "mapped": lambda f: jax.value_and_grad(squares(jax.vmap(f))),
+    "second": lambda f: jax.grad(squares(jax.grad(squares(f)))),
+    "hessian_product": lambda f: lambda x: jax.jvp(jax.grad(squares(f)), (x,), (x,)),
+}
+
+
+class CustomRulesTest(FusedTestCase):
+    def assert_as_under_jit(self, transform, function, backend="auto"):
+        x = normal(4, 40) / 2
+        with je.backend(backend):
+            got = jax.jit(transform(je.fuse(function)))(x)
+        self.assert_close(got, jax.jit(transform(function))(x), 1e-4)
+
+    @parameterized.product(rule=list(RULES), transform=list(TRANSFORMS))
+    def test_a_rule_gives_the_value_too(self, rule, transform):
+        function = lambda x: RULES[rule](x) * x
+        for backend in ("xla", "cpu", *[harness.KERNEL] * harness.FULL):
+            self.assert_as_under_jit(TRANSFORMS[transform], function, backend)
+
+    def test_a_rule_inside_a_checkpoint(self):
+        function = jax.checkpoint(RULES["other_value_jvp"])
+        self.assert_as_under_jit(TRANSFORMS["first"], function, "cpu")
+
+    @parameterized.parameters(jnp.cos, lambda x: x)
+    def test_optimize_remat(self, residual):
+        forward = lambda x: (jnp.sin(x), residual(x))
+        sine = with_vjp(lambda x: jnp.sin(x), forward, jnp.multiply, optimize_remat=True)
+        self.assert_as_under_jit(TRANSFORMS["first"], lambda x: 2 * sine(x), "cpu")
+        self.assert_as_under_jit(lambda f: f, lambda x: jax.vjp(sine, x)[1](x), "cpu")
+
+    def test_a_rule_that_no_kernel_can_hold_runs_on_xla_without_a_warning(self):
+        rule = lambda x, t: (jnp.sort(x), t * jnp.sort(x))
+        with self.assertNoLogs("jax_elemwise", "WARNING"):
+            function = je.fuse(with_jvp(lambda x: x, rule))
+            got, want = (
+                TRANSFORMS["hessian_product"](f)(normal(40, 64))
+                for f in (function, with_jvp(lambda x: x, rule))
+            )
+        self.assert_close(got, want, 1e-4)
+
+    def test_the_side_effect_of_a_rule_happens_once(self):
+        seen = []
+
+        def rule(x, t):
+            jax.debug.callback(seen.append, x)
+            return lax.sin(x), 2 * t
+
+        function, x = je.fuse(lambda x, n: with_jvp(lax.sin, rule)(x) * n), normal(40, 64)
+        got = jax.grad(lambda x: function(x, 3).sum())(x)
+        jax.effects_barrier()
+        self.assertLen(seen, 1)
+        self.assert_close(got, jnp.full_like(x, 6))
+
+
+if __name__ == "__main__":
+    absltest.main()
