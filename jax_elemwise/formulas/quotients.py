@@ -1,4 +1,7 @@
-"""Quotients rounded to an integer, and their remainders, for integers and floats."""
+"""Quotients rounded to an integer, and their remainders, for integers and floats.
+
+Floats come in their working precision, with the `dtype` that they were widened from.
+"""
 
 from typing import Literal
 
@@ -7,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas import narrowing, significands
-from jax_elemwise.formulas.precision import ROUNDER, rounder
+from jax_elemwise.formulas.precision import ROUNDER, is_low_precision, rounder
 from jax_elemwise.formulas.significands import bits_of, copysign
 from jax_elemwise.ir import dtypes, intrinsics
 from jax_elemwise.ir.features import Feature, if_feature
@@ -112,18 +115,18 @@ def _times_sign(x: Array, source: Array) -> Array:
     return significands.flipped(x, significands.sign_bit(source))
 
 
-def float_floor(x: Array, y: Array) -> Array:
+def float_floor(x: Array, y: Array, dtype: np.dtype) -> Array:
     """The floor of the exact `x / y`, rounded once."""
-    unusual, floor, _ = _small_quotient(x, y)
+    unusual, floor, _ = _small_quotient(x, y, dtype)
     general = _long_division(x, y)
     return if_feature(
         Feature.FMA, then=intrinsics.rare(unusual, cold=general, hot=floor), otherwise=general
     )
 
 
-def float_remainder(x: Array, y: Array) -> Array:
+def float_remainder(x: Array, y: Array, dtype: np.dtype) -> Array:
     """`x - y * floor(x / y)`, rounded once, with the sign of y."""
-    unusual, _, rest = _small_quotient(x, y)
+    unusual, _, rest = _small_quotient(x, y, dtype)
     truncated = lax.rem(x, y)
     size = bits_of(truncated) & jnp.iinfo(dtypes.signed(x.dtype)).max
     wraps = (size != 0) & ((bits_of(x) ^ bits_of(y)) < 0)
@@ -148,19 +151,42 @@ def _scaled_remainder(x: Array, y: Array) -> Array:
     return jnp.where((rest != 0) & ((x < 0) != (y < 0)), rest + y * scale, rest) / scale
 
 
-def float_fmod(x: Array, y: Array) -> Array:
+def float_fmod(x: Array, y: Array, dtype: np.dtype) -> Array:
     """`x - y * trunc(x / y)`, which is always exact."""
-    unusual, _, rest = _small_quotient(lax.abs(x), lax.abs(y))
+    unusual, _, rest = _small_quotient(lax.abs(x), lax.abs(y), dtype)
     general = lax.rem(x, y)
     kernel = intrinsics.rare(unusual, cold=general, hot=copysign(rest, x))
     return if_feature(Feature.FMA, then=kernel, otherwise=general)
 
 
-def _small_quotient(x: Array, y: Array) -> tuple[Array, Array, Array]:
-    """Whether the operands are beyond this method, the floor of x/y, and the remainder's size.
+def _small_quotient(x: Array, y: Array, dtype: np.dtype) -> tuple[Array, ...]:
+    """Whether the operands are beyond the hot path, the floor of x/y, and the remainder up to sign.
 
-    The estimate is within 1/4 of x/y, so the nearest integer is the floor or one more. The sign of
-    a fused `x - nearest * y` is exact and tells which. For kernels only: HLO cannot fuse.
+    For kernels only: HLO cannot fuse.
+    """
+    corrected = _corrected_quotient(x, y)
+    if not is_low_precision(dtype):
+        return corrected
+    forms = zip(_short_quotient(x, y, dtype), corrected, strict=True)
+    return tuple(if_feature(Feature.FAST_DIVISION, then=a, otherwise=b) for a, b in forms)
+
+
+def _short_quotient(x: Array, y: Array, dtype: np.dtype) -> tuple[Array, Array, Array]:
+    """A quotient of n-bit numbers is an integer, or at least 2^-n from any but zero.
+
+    So under 2^(24 - n), rounding it to float32 keeps its floor, unless it underflows. The remainder
+    then has the wrong sign.
+    """
+    quotient, bound = x / y, 2.0 ** (jnp.finfo(x.dtype).nmant - jnp.finfo(dtype).nmant)
+    floor = lax.floor(quotient)
+    rest = intrinsics.mad(-floor, y, x)
+    return ~((lax.abs(quotient) < bound) & (rest * y >= 0)), floor, rest
+
+
+def _corrected_quotient(x: Array, y: Array) -> tuple[Array, Array, Array]:
+    """The estimate is within 1/4 of x/y, so the nearest integer is the floor or one more.
+
+    The sign of a fused `x - nearest * y` is exact and tells which.
     """
     info = jnp.finfo(x.dtype)
     numerator, divisor = _times_sign(x, y), lax.abs(y)

@@ -177,17 +177,17 @@ def _integer_quotient(x: Array, y: Array, direction: quotients.Direction) -> Arr
 
 @with_derivatives(None, None)
 def _floor(x: Array, y: Array) -> Array:
-    return intrinsics.recast(quotients.float_floor(widen(x), widen(y)), x.dtype)
+    return intrinsics.recast(quotients.float_floor(widen(x), widen(y), x.dtype), x.dtype)
 
 
 @with_derivatives(None, None)
 def _ceil(x: Array, y: Array) -> Array:
-    return intrinsics.recast(-quotients.float_floor(-widen(x), widen(y)), x.dtype)
+    return intrinsics.recast(-quotients.float_floor(-widen(x), widen(y), x.dtype), x.dtype)
 
 
 @with_tangents(lambda t, x, y: t, lambda t, x, y: t * -_floor(x, y))
 def _float_remainder(x: Array, y: Array) -> Array:
-    return intrinsics.recast(quotients.float_remainder(widen(x), widen(y)), x.dtype)
+    return intrinsics.recast(quotients.float_remainder(widen(x), widen(y), x.dtype), x.dtype)
 
 
 def _truncated(x: Array, y: Array) -> Array:
@@ -197,7 +197,7 @@ def _truncated(x: Array, y: Array) -> Array:
 
 @with_tangents(lambda t, x, y: t, lambda t, x, y: t * -_truncated(x, y))
 def _float_fmod(x: Array, y: Array) -> Array:
-    return intrinsics.recast(quotients.float_fmod(widen(x), widen(y)), x.dtype)
+    return intrinsics.recast(quotients.float_fmod(widen(x), widen(y), x.dtype), x.dtype)
 
 
 true_divide = alias("true_divide", divide)

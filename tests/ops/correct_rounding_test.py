@@ -106,6 +106,20 @@ class CorrectRoundingTest(parameterized.TestCase):
             signs=[{"rcp": 1}, {"rcp": -1}],
         )
 
+    @parameterized.parameters("float16", "bfloat16")
+    def test_a_cpu_kernel_divides_every_pair_of_significands(self, dtype):
+        # A quotient of 2^13 or more can round up to an integer in float32, and 2^-140 to zero.
+        significands = np.arange(1, 2, float(jnp.finfo(dtype).eps))
+        shifts = [0, 11, 12, 13, 14, 15, 16, 17] + [-140] * (dtype == "bfloat16")
+        for shift in shifts:
+            x = np.concatenate([significands, -significands])[:, None] * 2.0 ** (shift // 2)
+            y = significands * 2.0 ** (shift // 2 - shift)
+            with je.backend("cpu"):
+                found = je.divmod(x.astype(dtype), y.astype(dtype))
+            with np.errstate(over="ignore"):
+                for got, want in zip(found, np.divmod(x, y), strict=True):
+                    np.testing.assert_array_equal(got, want.astype(dtype), f"shift {shift}")
+
     @some(["bfloat16", "float32"], FLOATS)
     def test_fma_rounds_once(self, dtype):
         digits = jnp.finfo(dtype).nmant + 1
