@@ -102,6 +102,19 @@ def prune_jaxpr(
     return core.ClosedJaxpr(jaxpr, consts), list(used_inputs)
 
 
+def known_jaxpr(
+    closed: core.ClosedJaxpr, unknown: Sequence[bool]
+) -> tuple[core.ClosedJaxpr, list[bool]]:
+    """The jaxpr from the other inputs to the outputs that need no more, and which are left out."""
+    loss = "a JVP rule cannot get its value and its tangent from one fused function"
+    module = _private("jax._src.interpreters.partial_eval", "partial_eval_jaxpr_nounits", loss=loss)
+    if not module:
+        return closed, [True] * len(closed.out_avals)
+    known, _, left, residuals = module.partial_eval_jaxpr_nounits(closed, unknown, False)
+    wanted = [True] * left.count(False) + [False] * len(residuals)
+    return prune_jaxpr(known, wanted, keep_inputs=True)[0], list(left)
+
+
 def evaluate(closed: core.ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
     """Binds each equation. `jaxpr_as_fun` would turn `debug_nans` off meanwhile."""
     return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *operands)

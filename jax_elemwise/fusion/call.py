@@ -15,7 +15,7 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jax_elemwise._jax import callers, compat, interop, transforms
+from jax_elemwise._jax import callers, compat, interop, partial_eval, transforms
 from jax_elemwise.core import autodiff, caching, lowering
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.fusion import carries, inlining, neighbours, packing, precision, shards, stages
@@ -223,6 +223,7 @@ batching.fancy_primitive_batchers[fused_p] = _batch
 ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose
 compat.register_dce_rule(fused_p, functools.partial(autodiff.remove_dead_code, _prune))
+partial_eval.register(fused_p, lambda params, jaxpr: params | {"jaxpr": jaxpr, "aliases": ()})
 mlir.register_lowering(fused_p, _lower_in_context, cacheable=False)
 mlir.register_lowering(_cached_p, _lower)
 interop.register(fused_p, _with_ops)

@@ -40,6 +40,12 @@ TRANSFORMS = {
     "second": lambda f: jax.grad(squares(jax.grad(squares(f)))),
     "hessian_product": lambda f: lambda x: jax.jvp(jax.grad(squares(f)), (x,), (x,)),
 }
+SURROUNDINGS = {
+    "alone": lambda f: f,
+    "checkpoint": jax.checkpoint,
+    "saving": lambda f: jax.checkpoint(f, policy=jax.checkpoint_policies.everything_saveable),
+    "scan": lambda f: lambda x: lax.scan(lambda c, _: (f(c), None), x, length=2)[0],
+}
 
 
 class CustomRulesTest(FusedTestCase):
@@ -54,6 +60,30 @@ class CustomRulesTest(FusedTestCase):
         function = lambda x: RULES[rule](x) * x
         for backend in ("xla", "cpu", *[harness.KERNEL] * harness.FULL):
             self.assert_as_under_jit(TRANSFORMS[transform], function, backend)
+
+    @parameterized.product(transform=list(TRANSFORMS), around=list(SURROUNDINGS))
+    def test_a_fused_rule_gives_the_value_and_the_tangent_in_one_call(self, transform, around):
+        def rule(x, t):
+            shared = jnp.exp(-x * x)
+            return x * shared, 3 * t * shared
+
+        def result(wrap):
+            custom = with_jvp(lambda x: x * jnp.exp(-x * x), wrap(rule))
+            function = SURROUNDINGS[around](lambda x: jnp.sin(custom(jnp.cos(x))))
+            return jax.jit(TRANSFORMS[transform](function))(normal(4, 40))
+
+        with je.backend("cpu"):
+            self.assert_close(result(je.fuse), result(jax.jit), 1e-4)
+
+    def test_a_checkpoint_saves_a_fused_result_only_if_its_policy_says_so(self):
+        def saved(policy):
+            function = lambda x: jnp.square(je.fuse(lambda x: x * x * x + 1)(x))
+            x = jnp.full(3, 2.0)
+            _, backward = jax.vjp(jax.checkpoint(function, policy=policy), x)
+            return sorted(float(x[0]) for x in jax.tree.leaves(backward) if jnp.ndim(x))
+
+        self.assertEqual(saved(None), [2])
+        self.assertEqual(saved(lambda primitive, *_, **__: primitive.name == "fused"), [2, 9])
 
     def test_a_rule_inside_a_checkpoint(self):
         function = jax.checkpoint(RULES["other_value_jvp"])
