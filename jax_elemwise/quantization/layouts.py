@@ -124,12 +124,20 @@ def spread(x: Array, source: str, target: str) -> Array:
     return moved(x, source, "nchw", 1)[..., None]
 
 
+def has_padding(layout: str, channels: int) -> bool:
+    return _padded(channels, layout) != channels
+
+
+def real_channels(layout: str, channels: int) -> Array:
+    """Which channels of a blocked image are not padding, shaped to broadcast over it."""
+    number = lax.iota(np.int32, _padded(channels, layout)).reshape(1, -1, 1, 1, BLOCKS[layout])
+    return number < np.int32(channels)
+
+
 def finished(x: Array, layout: str, channels: int) -> Array:
     """x with zeros in its padding channels, whatever was computed there."""
-    if channels % BLOCKS.get(layout, 1):
-        _, blocks, _, _, k = x.shape
-        number = lax.iota(np.int32, blocks * k).reshape(1, blocks, 1, 1, k)
-        x = jnp.where(number < np.int32(channels), x, np.zeros((), x.dtype))
+    if has_padding(layout, channels):
+        x = jnp.where(real_channels(layout, channels), x, np.zeros((), x.dtype))
     return marked(x, layout)
 
 

@@ -15,7 +15,7 @@ from jax_elemwise.core import caching
 from jax_elemwise.formulas import narrowing
 from jax_elemwise.fusion import api
 from jax_elemwise.ops import casting, define
-from jax_elemwise.quantization import arrays, operators
+from jax_elemwise.quantization import arrays, operators, padding
 from jax_elemwise.quantization import layouts as images
 from jax_elemwise.quantization.convert import mapped, real_array
 from jax_elemwise.quantization.operators import Operator
@@ -149,24 +149,30 @@ def _binary(
     # Under `jax.disable_jit`, numbers arrive as they were given.
     sources, scales, operands = jax.tree.map(jnp.asarray, (sources, scales, operands))
 
-    def compute() -> Array:
-        given = list(sources)
-        if recipe.layouts:
-            held = _layouts_of(sources, recipe.layouts)
-            counts, channels = _channels(sources, held, recipe.channels)
-            given = [images.marked(x, name) if name else x for x, name in zip(given, held)]
-        given[:2] = map(_scaled, given[:2], scales)
-        if recipe.layouts:
-            target = recipe.layouts[-1]
-            given = [_laid_out(*each, target, channels) for each in zip(given, held, counts)]
+    target = recipe.layouts[-1] if recipe.layouts else None
+    held: list[str | None] = [None] * len(sources)
+    counts, channels = [1] * len(sources), 1
+    if recipe.layouts:
+        held = _layouts_of(sources, recipe.layouts)
+        counts, channels = _channels(sources, held, recipe.channels)
+
+    def combined(given: list[Array], extras: list[list[Array]]) -> Array:
         x, y, *condition = given
         result = _float32(recipe.op(*condition, x, y))
-        for function, extra in zip(recipe.post_ops, operands, strict=True):
-            if recipe.layouts and extra and extra[0].ndim == result.ndim:
-                extra = (images.marked(extra[0], target), *extra[1:])
+        for function, extra in zip(recipe.post_ops, extras, strict=True):
             result = _after(function, result, extra)
+        return result
+
+    def compute() -> Array:
+        given = [images.marked(x, name) if name else x for x, name in zip(sources, held)]
+        given[:2] = map(_scaled, given[:2], scales, held, counts)
+        if target:
+            given = [_laid_out(*each, target, channels) for each in zip(given, held, counts)]
+        shape = jax.eval_shape(lambda x, y, *c: _float32(recipe.op(*c, x, y)), *given).shape
+        extras = [_fitted(extra, shape, target) for extra in operands]
+        result = padding.apply(combined, (given, extras), target, channels)
         result = casting.astype(result, recipe.dtype or sources[0].dtype, saturate=True)
-        return images.finished(result, target, channels) if recipe.layouts else result
+        return images.finished(result, target, channels) if target else result
 
     # A reduction in a post-op would see the layout's axes, and its padding.
     return api.apply(f"{_NAME}_{api.name_of(recipe.op)}", compute, elementwise=True)
@@ -224,14 +230,23 @@ def _float32(x: Any) -> Array:
     return real_array(_NAME, array)
 
 
-def _scaled(x: Array, scale: Array | None) -> Array:
+def _scaled(x: Array, scale: Array | None, layout: str | None, channels: int) -> Array:
     wide = _float32(x)
-    return wide if scale is None else wide * arrays.at_rank(_NAME, "scale", scale, x.shape)
+    if scale is None:
+        return wide
+    factors = wide, arrays.at_rank(_NAME, "scale", scale, x.shape)
+    return padding.apply(jnp.multiply, factors, layout, channels)
 
 
-def _after(function: Operator | None, x: Array, operands: Sequence[Array]) -> Array:
+def _fitted(operands: Sequence[Array], shape: tuple[int, ...], layout: str | None) -> list[Array]:
+    """A post-op's operands at the rank of the result."""
+    if layout and operands and operands[0].ndim == len(shape):
+        operands = (images.marked(operands[0], layout), *operands[1:])
     names = ("array of a post-op", "scale of a Sum", "zero point of a Sum")
-    fitted = [arrays.at_rank(_NAME, what, y, x.shape) for what, y in zip(names, operands)]
+    return [arrays.at_rank(_NAME, what, y, shape) for what, y in zip(names, operands)]
+
+
+def _after(function: Operator | None, x: Array, fitted: Sequence[Array]) -> Array:
     if function is None:
         previous, scale, zero_point = fitted
         if _is_short_integer(previous.dtype):

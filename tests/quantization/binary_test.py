@@ -190,6 +190,34 @@ class BinaryTest(parameterized.TestCase):
         with je.backend(harness.KERNEL):
             assert_same(jax.grad(total)(np.ones_like(x)), np.maximum(x, 0))
 
+    @parameterized.product(source=("nchw", "nChw8c"), channels=(3, 11), backend=BACKENDS)
+    def test_padding_stays_out_of_gradients(self, source, channels, backend):
+        rng = np.random.default_rng(0)
+        a, b = (rng.uniform(1, 2, (2, n, 2, 3)).astype(np.float32) for n in (1, channels))
+        c, numbers = b[:1, :, :1, :1] + 1, (1.5, 2.0, 3.0)
+
+        def ours(a, b, c, scale, factor, captured):
+            return je.binary(
+                "divide",
+                a,
+                b,
+                scales=(None, scale),
+                post_ops=[(je.divide, c), (je.multiply, factor), lambda x: x * captured],
+                layouts=("nchw", source, "nChw8c"),
+                channels=(1, channels),
+            ).sum()
+
+        def plain(a, b, c, scale, factor, captured):
+            return (a / (b * scale) / c * factor * captured).sum()
+
+        want = list(jax.grad(plain, range(6))(a, b, c, *numbers))
+        want[1:3] = laid_out(want[1], source), laid_out(want[2], "nChw8c")
+        given = a, laid_out(b, source, np.nan), laid_out(c, "nChw8c"), *numbers
+        with operands.backend(backend):
+            got = [*jax.grad(ours, range(5))(*given), jax.grad(ours, 5)(*given)]
+        for x, y in zip(got, want, strict=True):
+            np.testing.assert_allclose(x, y, rtol=1e-5)
+
     @parameterized.parameters(
         (dict(op="plus"), ValueError, "unknown op 'plus'"),
         (dict(op="select"), ValueError, "select needs a condition"),
