@@ -105,7 +105,7 @@ def _root(square: Array, dtype: np.dtype) -> Array:
 def _squareplus_slope(x: Array, b: Array, dtype: np.dtype) -> Array:
     """At -a it is b / (2 root (root + a)), with root = sqrt(a^2 + b); at a, one minus that."""
     _, inverse, a = _normalized(x, b)
-    a, b = jnp.minimum(a, 4), b * inverse * inverse
+    a, b = jnp.minimum(a, 4), jnp.minimum(b * inverse * inverse, 4)
     square = mad(a, a, b)
     tail = 0.5 * _divide(b, mad(a, _root(square, dtype), square), dtype)
     return jnp.where(x < 0, tail, 1 - tail)

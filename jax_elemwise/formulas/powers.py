@@ -1,5 +1,6 @@
 """Roots, powers and the hypotenuse."""
 
+import functools
 import math
 
 import jax.numpy as jnp
@@ -71,6 +72,14 @@ def scaled_squares(x: Array, y: Array) -> tuple[Array, Array, Array]:
     return mad(x, x, y * y), scale, by_size(factor, 1 / factor)
 
 
+def _cosine_slope(x: Array, y: Array, dtype: np.dtype, *, across: bool = False) -> Array:
+    """y² / hypot³ along x, and -x y / hypot³ along y. At the origin both are 0, as in JAX."""
+    sine, length = _cosine(y, x, dtype=dtype), hypot(x, y, dtype=dtype)
+    factor = -_cosine(x, y, dtype=dtype) if across else sine
+    return factor * (sine / jnp.where(length == 0, np.inf, length))
+
+
+@with_derivatives(_cosine_slope, functools.partial(_cosine_slope, across=True))
 def _cosine(x: Array, y: Array, dtype: np.dtype) -> Array:
     """x / hypot(x, y). At the origin it is 1/2 for both operands, as in JAX."""
     squares, scale, _ = scaled_squares(x, y)
@@ -79,7 +88,7 @@ def _cosine(x: Array, y: Array, dtype: np.dtype) -> Array:
     return jnp.where(squares == 0, 0.5, cosine)
 
 
-@with_derivatives(_cosine, lambda x, y, dtype: _cosine(y, x, dtype))
+@with_derivatives(_cosine, lambda x, y, dtype: _cosine(y, x, dtype=dtype))
 def hypot(x: Array, y: Array, dtype: np.dtype) -> Array:
     squares, _, unscale = scaled_squares(x, y)
     root = approx_sqrt(squares) if is_low_precision(dtype) else lax.sqrt(squares)

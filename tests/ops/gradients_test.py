@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
+import jax_elemwise as je
 from tests.support import harness, operands, table, ulps
 from tests.support.derivatives import (
     at_both_ends_of_error,
@@ -160,6 +161,20 @@ class GradientsTest(parameterized.TestCase):
         with operands.backend(backend):
             got, _ = jax.jit(lambda *xs: (hessian(*xs), row.ours(*xs)))(*args)
         self.assert_matches_differences(row, widened(args), got, dtype)
+
+    @parameterized.parameters("xla", "cpu", harness.KERNEL)
+    def test_second_derivatives_beside_a_kink_or_a_pole(self, backend):
+        with operands.backend(backend):
+            for x, y, want in ((0.0, 0.0, 0), (1.0, 1e-6, [[1e-12, -1e-6], [-1e-6, 1]])):
+                got = jax.hessian(je.hypot, (0, 1))(x, y)
+                np.testing.assert_allclose(got, want, rtol=1e-6)
+            for x in (1e-10, -1e-10):
+                np.testing.assert_allclose(jax.hessian(je.digamma)(x), -2 / x**3, rtol=1e-6)
+
+    @parameterized.parameters("xla", "cpu", harness.KERNEL)
+    def test_the_slope_of_squareplus_is_a_half_for_an_infinite_b(self, backend):
+        with operands.backend(backend):
+            self.assertEqual(jax.grad(je.squareplus)(1.0, np.inf), 0.5)
 
     def assert_matches_differences(self, row, args, hessian, dtype):
         tolerance = {2: 4 * float(jnp.finfo(dtype).eps), 4: 3e-5, 8: 1e-6}[dtype.itemsize]

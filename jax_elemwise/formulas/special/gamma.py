@@ -106,4 +106,9 @@ def trigamma(x: Array) -> Array:
     r = from_integer(x)
     pole = _if_negative(x, r, x)
     rest = _if_negative(x, horner(r * r, fits.COSECANT[size]) - rest, rest)
-    return 4 / jnp.square(pole + pole) + rest  # x² itself could be flushed
+    return _inverse_square(pole) + rest
+
+
+@with_derivatives(lambda x: -2 * _inverse_square(x) / x)  # the quotient rule would take x⁴
+def _inverse_square(x: Array) -> Array:
+    return 4 / jnp.square(x + x)  # x² itself could be flushed
