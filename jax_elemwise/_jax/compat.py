@@ -162,6 +162,16 @@ def varying_axes(aval: Any) -> frozenset[Any]:
     return aval.manual_axis_type.varying
 
 
+def reduction_marks(aval: Any) -> set[str]:
+    """Which of "reduced" and "unreduced" a type has, with "manual " before those of `shard_map`.
+
+    An unreduced array is a term of a sum across devices. A reduced one has such a cotangent.
+    """
+    holders = {"": aval.sharding.spec, "manual ": aval.manual_axis_type}
+    marks = ("reduced", "unreduced")
+    return {kind + mark for kind, x in holders.items() for mark in marks if getattr(x, mark)}
+
+
 def broadcast_aval(name: str, avals: Sequence[Any]) -> Any:
     """The shape, sharding and varying axes that `lax` gives a broadcast of equal-rank operands.
 

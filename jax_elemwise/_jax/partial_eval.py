@@ -75,7 +75,8 @@ def _checkpointed(
     operands to save.
     """
     known, results = _known_part(eqn.params["jaxpr"], tuple(unknown))
-    count, first = len(results), eqn
+    count = len(results)
+    first: core.JaxprEqn | None = eqn
     if all(results):
         first = None
     elif any(unknown):

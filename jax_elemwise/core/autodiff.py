@@ -93,7 +93,8 @@ def remove_dead_code(
     """`prune` gives the parameters that change, and says which operands are still read."""
     if not any(used_results):
         return [False] * len(eqn.invars), None
-    changes, used = prune(eqn, used_results)
+    with eqn.ctx.manager:  # types are valid only under the mesh that they were made with
+        changes, used = prune(eqn, used_results)
     return used, eqn.replace(
         invars=list(itertools.compress(eqn.invars, used)),
         outvars=list(itertools.compress(eqn.outvars, used_results)),

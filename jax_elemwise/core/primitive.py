@@ -16,9 +16,9 @@ from jax.interpreters import ad, batching, mlir
 from jax_elemwise._jax import compat, interop
 from jax_elemwise.core import autodiff, backends, caching, lowering, products, sharding
 from jax_elemwise.core.backends import Backend
-from jax_elemwise.ir import spec
+from jax_elemwise.ir import placement, spec
 from jax_elemwise.ir.axes import broadcast_strides
-from jax_elemwise.ir.portable import evaluate, interpret
+from jax_elemwise.ir.portable import ANY_PLATFORM, evaluate, interpret
 from jax_elemwise.ir.program import Program
 from jax_elemwise.ir.target import Site
 
@@ -37,9 +37,37 @@ def bind(program: Program, *operands: Any, backend: Backend | None = None) -> li
     """Maps `program` over one or more operands that broadcast as in NumPy."""
     rank = max(map(np.ndim, operands))
     arrays = [x if np.ndim(x) in (0, rank) else lax.broadcast_to_rank(x, rank) for x in operands]
-    return elementwise_p.bind(
-        *compat.match_varying(*arrays), program=program, backend=backend or backends.current()
-    )
+    matched, backend = compat.match_varying(*arrays), backend or backends.current()
+    if marks := {mark for x in matched for mark in compat.reduction_marks(jax.typeof(x))}:
+        return _bind_marked(program, matched, marks, backend)
+    return elementwise_p.bind(*matched, program=program, backend=backend)
+
+
+def _bind_marked(
+    program: Program, operands: Sequence[Any], marks: set[str], backend: Backend
+) -> list[Array]:
+    """For reduced or unreduced operands, which few of the primitives in a formula accept.
+
+    A reduced array is whole, so the op can run without the mark. That brings the cotangent's sum
+    forward, which plain arithmetic avoids by being JAX's.
+    """
+    demanded = backend in backends.DEMANDING_KERNELS
+    plain = placement.is_plain(program.basic_block(ANY_PLATFORM))
+    if marks == {"reduced"} and (demanded or not plain):
+        axes = frozenset().union(*(jax.typeof(x).sharding.spec.reduced for x in operands))
+        results = bind(program, *(_reduced_over(x, frozenset()) for x in operands), backend=backend)
+        return [_reduced_over(y, axes) for y in results]
+    if demanded:
+        raise lowering.unsupported(program.name, backend, "an operand is reduced or unreduced")
+    own = program.reference or functools.partial(interpret, program)
+    with jax.numpy_dtype_promotion("standard"):
+        pairs = zip(own(*operands), program.outputs, strict=True)
+    return [compat.convert(y, aval.dtype, aval.weak_type) for y, aval in pairs]
+
+
+def _reduced_over(x: Array, axes: frozenset[Any]) -> Array:
+    own = jax.typeof(x).sharding
+    return x if own.spec.reduced == axes else jax.reshard(x, own.spec.update(reduced=axes))
 
 
 def inline(program: Program, *operands: Array) -> list[Array]:

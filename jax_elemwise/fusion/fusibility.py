@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.extend import core, source_info_util
 
+from jax_elemwise._jax import compat
 from jax_elemwise.ir import jaxprs
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
@@ -45,6 +46,12 @@ def is_allowed(eqn: core.JaxprEqn) -> bool:
     return listed or jaxprs.is_elementwise(eqn) or jaxprs.is_reshape(eqn)
 
 
+def has_reduction_marks(eqn: core.JaxprEqn) -> bool:
+    """Whether it has a reduced or unreduced array, for which only JAX's own rules hold."""
+    avals = (x.aval for x in (*eqn.invars, *eqn.outvars))
+    return any(isinstance(x, jax.core.ShapedArray) and compat.reduction_marks(x) for x in avals)
+
+
 def calls_jax(call: core.JaxprEqn, part: str = "") -> bool:
     """Whether the called function is JAX's own, from a file whose path holds `part`."""
     body = jaxprs.body_of(call)
@@ -63,6 +70,8 @@ def operation(eqn: core.JaxprEqn) -> str:
     what = f"{kind} ({_EVERYDAY_WORDS[kind]})" if kind in _EVERYDAY_WORDS else kind
     if function not in ("", kind):
         what += f" in {function}"
+    if has_reduction_marks(eqn):
+        what += " of a reduced or unreduced array"
     traced = source_info_util.summarize(eqn.source_info, num_frames=_FRAMES)
     # With no frame of the user's inside the function, as in `fuse(jax.nn.softmax)`, cite its call.
     # JAX's own record of the stack stops at the nearest `jit`.

@@ -47,7 +47,7 @@ def for_kernel(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
 def is_fusible(eqn: core.JaxprEqn) -> bool:
     """Whether a kernel can hold an equation of a flattened jaxpr, and its derivative."""
     name = eqn.primitive.name
-    if name == "fused" or has_side_effects(eqn):
+    if name == "fused" or has_side_effects(eqn) or fusibility.has_reduction_marks(eqn):
         return False
     if name in jaxprs.CALLS:
         rules_fit = name != "custom_vjp_call" or _has_fusible_backward_pass(eqn)

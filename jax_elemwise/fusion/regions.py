@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jax_elemwise.analysis import rows
-from jax_elemwise.fusion import inlining
+from jax_elemwise.fusion import fusibility, inlining
 from jax_elemwise.ir import jaxprs
 from jax_elemwise.ir.jaxprs import needed, variables
 
@@ -60,7 +60,10 @@ def outsiders(jaxpr: core.Jaxpr, with_rows: bool) -> list[core.JaxprEqn]:
     found, held = [], set(map(id, rows.reductions(jaxpr) if with_rows else ()))
     for eqn in reversed(jaxpr.eqns):
         size = max((reach[y] for y in eqn.outvars), default=0)
-        if id(eqn) in held or (held and _reduces_only_rows(eqn)):
+        if fusibility.has_reduction_marks(eqn):
+            size = math.inf
+            found.append(eqn)
+        elif id(eqn) in held or (held and _reduces_only_rows(eqn)):
             size = math.inf
         elif _is_float_sum(eqn) and size <= _size(eqn.outvars[0]) < math.inf:
             size = _size(eqn.outvars[0])

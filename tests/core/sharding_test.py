@@ -93,6 +93,59 @@ class ShardingTest(parameterized.TestCase):
         if backend == "pallas":
             self.assertEqual(ours.pallas_kernels, 5)
 
+    @parameterized.product(inner=(AxisType.Auto, AxisType.Explicit), wrap=(lambda f: f, je.fuse))
+    def test_ops_run_where_the_axes_have_another_type(self, inner, wrap):
+        outer = "explicit" if inner == AxisType.Auto else "automatic"
+        mesh, x = mesh_of(jax.devices("cpu"), outer), np.linspace(-2, 2, 16, dtype="float32")
+
+        def both_ways(sine):
+            if inner == AxisType.Auto:
+                changed = jax.sharding.auto_axes(sine, out_sharding=P("rows"))
+            else:
+                changed = jax.sharding.explicit_axes(sine, in_sharding=(P("rows"),))
+            return jax.jit(step(changed, outer, mesh))(jax.device_put(x, P("rows")))
+
+        with jax.set_mesh(mesh):
+            np.testing.assert_allclose(both_ways(wrap(je.sin)), both_ways(jnp.sin), rtol=1e-5)
+
+    @parameterized.product(
+        function=(
+            lambda m, w: m.tanh(w),
+            lambda m, w: m.multiply(w, jax.lax.stop_gradient(w)),
+            lambda m, w: m.astype(w, "bfloat16"),
+        ),
+        wrap=(lambda f: f, je.fuse),
+    )
+    def test_a_reduced_operand_has_the_types_that_it_has_in_jax(self, function, wrap):
+        def both_ways(f):
+            result, pullback = jax.vjp(f, w)
+            terms = jnp.dot(x, x.T, out_sharding=P(unreduced={"rows"}))
+            return result, *pullback(terms.astype(result.dtype))
+
+        with jax.set_mesh(mesh_of(jax.devices("cpu"), "explicit")):
+            values = np.arange(16, dtype="float32").reshape(4, 4) / 8
+            w, x = (jax.device_put(values, s) for s in (P(reduced={"rows"}), P(None, "rows")))
+            found = both_ways(wrap(lambda w: function(je, w)))
+            for got, want in zip(found, both_ways(lambda w: function(jnp, w)), strict=True):
+                self.assertEqual(jax.typeof(got), jax.typeof(want))
+                np.testing.assert_allclose(*(jax.reshard(y, P()) for y in (got, want)), rtol=1e-5)
+
+    @parameterized.parameters(lambda f: f, je.fuse)
+    def test_unreduced_operands_are_added_before_their_sum_across_devices(self, wrap):
+        with jax.set_mesh(mesh_of(jax.devices("cpu"), "explicit")):
+            x = jax.device_put(np.arange(4, dtype="float32"), P("rows"))
+            terms = jnp.dot(x, x, out_sharding=P(unreduced={"rows"}))
+            total = wrap(je.add)(terms, terms)
+            self.assertEqual(jax.typeof(total), jax.typeof(terms))
+            self.assertEqual(jax.reshard(total, P()), 28)
+            with je.backend("cpu"), self.assertRaisesRegex(NotImplementedError, "unreduced"):
+                wrap(je.add)(terms, terms)
+
+    def test_a_reduced_operand_gets_our_value(self):
+        with jax.set_mesh(mesh_of(jax.devices("cpu"), "explicit")):
+            x = jax.device_put(jnp.full(4, -11.5, "float16"), P(reduced={"rows"}))
+            np.testing.assert_array_equal(je.sigmoid(x), np.float16(1 / (1 + np.exp(11.5))))
+
     def test_pallas_refuses_to_gather_automatically_sharded_operands(self):
         x = absent_operands(mesh_of(offline.devices("h100", 4), "automatic"))[0]
         with je.backend("pallas"), self.assertRaisesRegex(NotImplementedError, "relu.*shard_map"):
