@@ -83,14 +83,16 @@ def transposed_jaxpr(closed: core.ClosedJaxpr, linear: Sequence[bool]) -> core.C
 
 
 def primal_jaxpr(closed: core.ClosedJaxpr, perturbed: Sequence[bool]) -> core.ClosedJaxpr:
-    """The jaxpr as it runs under differentiation, where custom rules give the results too."""
+    """The jaxpr as it runs under differentiation, where custom rules give the results too.
+
+    It still computes tangents, which nothing reads.
+    """
 
     def results(*primals: Array) -> Sequence[Array]:
-        tangents = primals  # any will do, as they are pruned
+        tangents = primals  # any will do
         return jvp(core.jaxpr_as_fun(closed), perturbed, primals, tangents)[0]
 
-    traced = jax.make_jaxpr(results)(*closed.in_avals)
-    return compat.prune_jaxpr(traced, [True] * len(traced.out_avals), keep_inputs=True)[0]
+    return jax.make_jaxpr(results)(*closed.in_avals)
 
 
 def tangent_jaxpr(

@@ -80,9 +80,18 @@ def _bind_derived(params: dict[str, Any], body: _Body, operands: Sequence[Any]) 
 
 
 _pruned = compat.weak_cache(compat.prune_jaxpr)
-_primal = compat.weak_cache(transforms.primal_jaxpr)
 _tangent = compat.weak_cache(transforms.tangent_jaxpr)
 _transposed = compat.weak_cache(transforms.transposed_jaxpr)
+
+
+@compat.weak_cache
+def _primal(jaxpr: core.ClosedJaxpr, perturbed: tuple[bool, ...]) -> core.ClosedJaxpr:
+    """Pruning would swap a forward rule with `optimize_remat` for its function, unless inlined."""
+    traced = transforms.primal_jaxpr(jaxpr, perturbed)
+    opened = jax.make_jaxpr(
+        lambda *xs: jaxprs.interpret(traced, xs, jaxprs.bind_in_context, calls=("remat_opt",))
+    )(*jaxpr.in_avals)
+    return compat.prune_jaxpr(opened, [True] * len(opened.out_avals), keep_inputs=True)[0]
 
 
 def _jvp(
@@ -99,7 +108,13 @@ def _jvp(
     if inlining.has_side_effects(primal):  # of a rule, which must run once and not be recomputed
         return transforms.jvp(core.jaxpr_as_fun(jaxpr), perturbed, primals, tangents)
     results = call(_Body(name, primal), primals)
-    return results, autodiff.jvp(body, primals, tangents, results, call)
+    return results, autodiff.jvp(body, [*map(_reusable, primals)], tangents, results, call)
+
+
+def _reusable(x: Array) -> Array:
+    """The derivative draws from a key again, on purpose."""
+    is_key = jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
+    return jax.random.clone(x) if is_key and jax.config.jax_debug_key_reuse else x
 
 
 def _transpose(
@@ -213,7 +228,8 @@ def _lower(
         per_shard=lambda *_: ([x.sharding.spec for x in jaxpr.in_avals], computation),
         around=lambda launch, operands: staged().run(launch, operands),
     )
-    return lowering.lower(ctx, values, computation, backend, site=site)
+    with precision.own_widths(jaxpr):
+        return lowering.lower(ctx, values, computation, backend, site=site)
 
 
 for _primitive in (fused_p, _cached_p):

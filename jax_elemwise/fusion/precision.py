@@ -1,5 +1,6 @@
 """Evaluates a jaxpr with float32 in place of its narrower intermediates. Casts still round."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -37,9 +38,14 @@ def evaluate(closed: core.ClosedJaxpr, operands: Sequence[Any], *, for_xla: bool
     `for_xla` expands our own ops too, and guards the casts against XLA's simplifier.
     """
     values = [_Value(x, aval.dtype) for x, aval in zip(operands, closed.in_avals, strict=True)]
-    with jax.numpy_dtype_promotion("standard"):
+    with jax.numpy_dtype_promotion("standard"), own_widths(closed):
         results = _interpret(closed, values, for_xla, in_program=False)
         return [_converted(jnp.asarray(y.array, y.array.dtype), y.dtype) for y in results]
+
+
+def own_widths(closed: core.ClosedJaxpr) -> contextlib.AbstractContextManager[Any]:
+    """Keeps the 64-bit types of a function that enabled them only for a part of itself."""
+    return jax.enable_x64(jax.config.jax_enable_x64 or jaxprs.has_64_bits(closed))
 
 
 @dataclasses.dataclass(frozen=True)

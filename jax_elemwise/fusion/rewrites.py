@@ -218,8 +218,11 @@ def _updated_tile(
 
 def is_default_draw(eqn: core.JaxprEqn) -> bool:
     """Whether it is `random_bits` of the generator that `threefry` computes."""
-    if eqn.primitive.name != "random_bits" or not jax.config.jax_threefry_partitionable:
+    if eqn.primitive.name != "random_bits":
         return False
+    with eqn.ctx.manager:
+        if not jax.config.jax_threefry_partitionable:
+            return False
     key: Any = eqn.invars[0].aval
     size = math.prod(eqn.params["shape"])
     ordinary = eqn.params.get("num_streams", 1) == 1 and eqn.params.get("out_sharding") is None
@@ -248,7 +251,8 @@ def bernoulli_by_bits(call: core.JaxprEqn, operands: Sequence[Operand]) -> core.
         count = xp.ceil(xp.where(chance > 0, xp.minimum(chance, 1), 0) * 2**23).astype(np.uint32)
         return jax.random.bits(key, result.shape, np.uint32) >> 9 < count
 
-    return jax.make_jaxpr(draw)(*body.in_avals)
+    with call.ctx.manager:
+        return jax.make_jaxpr(draw)(*body.in_avals)
 
 
 def _random_bits(eqn: core.JaxprEqn, operands: Sequence[Operand]) -> Array | None:

@@ -64,8 +64,8 @@ def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Array]:
     result: Any = eqn.outvars[0].aval
     shape, divisions = _local_shape(result), _divisions(result)
     changes: dict[str, Any] = {key: None for key in ("sharding", "out_sharding") if key in params}
-    if result.sharding.spec.unreduced:
-        raise UnsupportedError(f"the result of {name} is unreduced")
+    if name in ("scan", "while", "cond"):  # from a derivative rule; its body keeps the mesh's types
+        raise UnsupportedError(f"{name} is not elementwise")
     if name == "psum_invariant":
         return [lax.psum(x, params["axes"]) for x in operands]
     if name in jaxprs.IDENTITIES or jaxprs.is_elementwise(eqn):

@@ -40,6 +40,7 @@ VIEWS = _names("""
 """)
 # These return their operand, with at most another type or derivative.
 IDENTITIES = _names("copy name pvary reshard sharding_constraint stage stop_gradient")
+_X64 = _names("int64 uint64 float64 complex128")
 
 
 def body_of(call: core.JaxprEqn) -> Any:
@@ -53,6 +54,14 @@ def has_custom_derivatives(jaxpr: Any) -> bool:
         eqn.primitive.name in CUSTOM_DERIVATIVES or has_custom_derivatives(body_of(eqn))
         for eqn in calls
     )
+
+
+def has_64_bits(jaxpr: Any) -> bool:
+    """Whether it, or a call in it, has a type that needs `enable_x64`."""
+    avals = (x.aval for eqn in jaxpr.eqns for x in (*eqn.invars, *eqn.outvars))
+    bodies = (body_of(eqn) for eqn in jaxpr.eqns if eqn.primitive.name in CALLS)
+    wide = any(getattr(getattr(x, "dtype", None), "name", "") in _X64 for x in avals)
+    return wide or any(map(has_64_bits, bodies))
 
 
 def is_elementwise(eqn: core.JaxprEqn) -> bool:

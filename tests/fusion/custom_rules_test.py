@@ -91,10 +91,22 @@ class CustomRulesTest(FusedTestCase):
 
     @parameterized.parameters(jnp.cos, lambda x: x)
     def test_optimize_remat(self, residual):
-        forward = lambda x: (jnp.sin(x), residual(x))
+        forward = lambda x: (3 * jnp.sin(x), residual(x))
         sine = with_vjp(lambda x: jnp.sin(x), forward, jnp.multiply, optimize_remat=True)
         self.assert_as_under_jit(TRANSFORMS["first"], lambda x: 2 * sine(x), "cpu")
         self.assert_as_under_jit(lambda f: f, lambda x: jax.vjp(sine, x)[1](x), "cpu")
+
+    def test_a_rule_with_a_loop_runs_on_xla_inside_shard_map_without_a_warning(self):
+        thrice = lambda x: lax.fori_loop(0, 3, lambda _, y: jnp.sin(y), x)
+        function = with_jvp(lambda x: 2 * x, lambda x, t: jax.jvp(thrice, (x,), (t,)))
+        mesh, spec = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,)), jax.P("i")
+        divided = lambda f: jax.shard_map(f, mesh=mesh, in_specs=spec, out_specs=spec)
+        with self.assertNoLogs("jax_elemwise", "WARNING"):
+            got, want = (
+                jax.jit(TRANSFORMS["first"](divided(f)))(normal(400, 64))
+                for f in (je.fuse(function), function)
+            )
+        self.assert_close(got, want, 1e-4)
 
     def test_a_rule_that_no_kernel_can_hold_runs_on_xla_without_a_warning(self):
         rule = lambda x, t: (jnp.sort(x), t * jnp.sort(x))
