@@ -167,20 +167,21 @@ def _small_quotient(x: Array, y: Array, dtype: np.dtype) -> tuple[Array, ...]:
     corrected = _corrected_quotient(x, y)
     if not is_low_precision(dtype):
         return corrected
-    forms = zip(_short_quotient(x, y, dtype), corrected, strict=True)
+    forms = zip(_short_quotient(x, y), corrected, strict=True)
     return tuple(if_feature(Feature.FAST_DIVISION, then=a, otherwise=b) for a, b in forms)
 
 
-def _short_quotient(x: Array, y: Array, dtype: np.dtype) -> tuple[Array, Array, Array]:
-    """A quotient of n-bit numbers is an integer, or at least 2^-n from any but zero.
+def _short_quotient(x: Array, y: Array) -> tuple[Array, Array, Array]:
+    """The floor of the rounded quotient is right unless it leaves a negative remainder.
 
-    So under 2^(24 - n), rounding it to float32 keeps its floor, unless it underflows. The remainder
-    then has the wrong sign.
+    That is rare for operands of few digits, whose quotient is an integer or far from one. The bits
+    also tell a NaN, and a negative remainder that was flushed to zero.
     """
-    quotient, bound = x / y, 2.0 ** (jnp.finfo(x.dtype).nmant - jnp.finfo(dtype).nmant)
+    quotient = x / y
     floor = lax.floor(quotient)
-    rest = intrinsics.mad(-floor, y, x)
-    return ~((lax.abs(quotient) < bound) & (rest * y >= 0)), floor, rest
+    rest = intrinsics.mad(-floor, lax.abs(y), _times_sign(x, y))
+    positive = lax.bitcast_convert_type(rest, np.uint32) < np.float32(np.inf).view(np.uint32)
+    return ~(positive & (lax.abs(quotient) < 2.0**24)), floor, rest
 
 
 def _corrected_quotient(x: Array, y: Array) -> tuple[Array, Array, Array]:

@@ -120,6 +120,15 @@ class CorrectRoundingTest(parameterized.TestCase):
                 for got, want in zip(found, np.divmod(x, y), strict=True):
                     np.testing.assert_array_equal(got, want.astype(dtype), f"shift {shift}")
 
+    @parameterized.parameters(0, -70, -110)
+    def test_a_fused_quotient_takes_the_unrounded_operands(self, exponent):
+        a, b = (x.astype(jnp.bfloat16) for x in np.ogrid[1:100, 1:100])
+        c = np.array(10 * 2.0**exponent, jnp.bfloat16)
+        with je.backend("cpu"):
+            got, _ = je.fuse(lambda a, b, c: je.divmod(a * c, c / b))(a, b, c)
+        x, y = np.float32(a) * np.float32(c), np.float32(c) / np.float32(b)
+        np.testing.assert_array_equal(got, (np.float64(x) // np.float64(y)).astype(jnp.bfloat16))
+
     @some(["bfloat16", "float32"], FLOATS)
     def test_fma_rounds_once(self, dtype):
         digits = jnp.finfo(dtype).nmant + 1
