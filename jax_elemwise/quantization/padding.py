@@ -33,30 +33,30 @@ def apply(
 
     operands = jax.tree.map(widened, operands)
     closed = jax.make_jaxpr(function)(*operands)
-    # What it closes over passes through too, as a tangent of that alone needs the rule as well.
-    captured, leaves = _filled(layout, channels, closed.consts, jax.tree.leaves(operands))
-    return jax.core.eval_jaxpr(closed.jaxpr, captured, *leaves)[0]
+    # All that it closes over passes through too, as a tangent of that alone needs the rule as well.
+    leaves = jax.tree.leaves(operands)
+    blocked = [jnp.ndim(x) == 5 and x.shape[1::3] == mask.shape[1::3] for x in closed.consts]
+    padded = (*blocked, *map(_has_channels, leaves))
+    arrays = _filled(layout, channels, padded, [*closed.consts, *leaves])
+    return jax.core.eval_jaxpr(closed.jaxpr, arrays[: len(blocked)], *arrays[len(blocked) :])[0]
 
 
 def _has_channels(x: Array) -> bool:
     return x.ndim > 0 and x.shape[1] * x.shape[-1] != 1
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _filled(layout: str, channels: int, captured: list[Any], images: list[Array]) -> Any:
-    return captured, images
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _filled(layout: str, channels: int, padded: Sequence[bool], arrays: list[Any]) -> list[Any]:
+    return arrays
 
 
 @functools.partial(_filled.defjvp, symbolic_zeros=True)
-def _filled_jvp(layout: str, channels: int, primals: Any, tangents: Any) -> Any:
-    is_real = layouts.real_channels(layout, channels)
-
-    def filled(x: Array) -> Array:
-        return jnp.where(is_real, x, x[:, :1, :, :, :1]) if _has_channels(x) else x
-
-    def cleared(t: Any) -> Any:
-        return (
-            t if isinstance(t, SymbolicZero) or not _has_channels(t) else jnp.where(is_real, t, 0)
-        )
-
-    return (primals[0], [*map(filled, primals[1])]), (tangents[0], [*map(cleared, tangents[1])])
+def _filled_jvp(
+    layout: str, channels: int, padded: Sequence[bool], primals: Any, tangents: Any
+) -> Any:
+    is_real, arrays, along = layouts.real_channels(layout, channels), *primals, *tangents
+    values = [jnp.where(is_real, x, x[:, :1, :, :, :1]) if f else x for x, f in zip(arrays, padded)]
+    return values, [
+        jnp.where(is_real, t, 0) if flag and not isinstance(t, SymbolicZero) else t
+        for t, flag in zip(along, padded, strict=True)
+    ]

@@ -218,6 +218,12 @@ class BinaryTest(parameterized.TestCase):
         for x, y in zip(got, want, strict=True):
             np.testing.assert_allclose(x, y, rtol=1e-5)
 
+    def test_padding_of_an_array_that_a_post_op_captures_stays_out_of_gradients(self):
+        x = laid_out(np.full((1, 3, 1, 1), 4, np.float32), "nChw8c")
+        options = dict(layouts=("nChw8c",) * 3, channels=3)
+        total = lambda s: je.binary("add", x, x, post_ops=[lambda z: z / x * s], **options).sum()
+        self.assertEqual(jax.grad(total)(2.0), 6)
+
     @parameterized.parameters(
         (dict(op="plus"), ValueError, "unknown op 'plus'"),
         (dict(op="select"), ValueError, "select needs a condition"),
