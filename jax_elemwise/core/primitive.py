@@ -16,9 +16,9 @@ from jax.interpreters import ad, batching, mlir
 from jax_elemwise._jax import compat, interop
 from jax_elemwise.core import autodiff, backends, caching, lowering, products, sharding
 from jax_elemwise.core.backends import Backend
-from jax_elemwise.ir import placement, spec
+from jax_elemwise.ir import spec
 from jax_elemwise.ir.axes import broadcast_strides
-from jax_elemwise.ir.portable import ANY_PLATFORM, evaluate, interpret
+from jax_elemwise.ir.portable import evaluate, interpret
 from jax_elemwise.ir.program import Program
 from jax_elemwise.ir.target import Site
 
@@ -31,6 +31,7 @@ _cached_p = core.Primitive("elementwise")
 _cached_p.multiple_results = True
 # For each of the twin's operands, a transposition to apply as it is read. Empty if there are none.
 Orders = tuple[tuple[int, ...], ...]
+_ARITHMETIC = {"add", "sub", "neg", "mul", "div", "square", "convert_element_type"}
 
 
 def bind(program: Program, *operands: Any, backend: Backend | None = None) -> list[Array]:
@@ -39,7 +40,7 @@ def bind(program: Program, *operands: Any, backend: Backend | None = None) -> li
     arrays = [x if np.ndim(x) in (0, rank) else lax.broadcast_to_rank(x, rank) for x in operands]
     matched, backend = compat.match_varying(*arrays), backend or backends.current()
     if marks := {mark for x in matched for mark in compat.reduction_marks(jax.typeof(x))}:
-        return _bind_marked(program, matched, marks, backend)
+        return _bind_marked(program, arrays, marks, backend)
     return elementwise_p.bind(*matched, program=program, backend=backend)
 
 
@@ -52,7 +53,7 @@ def _bind_marked(
     forward, which plain arithmetic avoids by being JAX's.
     """
     demanded = backend in backends.DEMANDING_KERNELS
-    plain = placement.is_plain(program.basic_block(ANY_PLATFORM))
+    plain = all(x.name in _ARITHMETIC for x in program.basic_block().instructions)
     if marks == {"reduced"} and (demanded or not plain):
         axes = frozenset().union(*(jax.typeof(x).sharding.spec.reduced for x in operands))
         results = bind(program, *(_reduced_over(x, frozenset()) for x in operands), backend=backend)

@@ -20,7 +20,8 @@ def rounded_high_product(a: Array, b: Array) -> Array:
     top = lax.shift_right_logical(low, jnp.asarray(digits - 1, a.dtype))
     if not signed:
         return high + top
-    return jnp.where((a == info.min) & (b == info.min), info.max, 2 * high + ((top + 1) >> 1))
+    least, most = a.dtype.type(info.min), a.dtype.type(info.max)
+    return jnp.where((a == least) & (b == least), most, 2 * high + ((top + 1) >> 1))
 
 
 def rounded_shift(x: Array, shift: Array, dtype: np.dtype) -> Array:

@@ -32,3 +32,9 @@ def has_exact_reciprocal(number: float | None, dtype: np.dtype = F32) -> bool:
     """Whether it is a power of two that is normal in `dtype`, as its reciprocal is."""
     fraction, exponent = math.frexp(number or 0.0)
     return abs(fraction) == 0.5 and abs(exponent) < -int(jnp.finfo(dtype).minexp)
+
+
+def need_x64(avals: Iterable[Any]) -> bool:
+    """Whether one has 64 bits, as it can without `enable_x64`. Constants would then narrow."""
+    names = (getattr(getattr(x, "dtype", None), "name", "") for x in avals)
+    return any(name in ("int64", "uint64", "float64", "complex128") for name in names)

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
+from jax_elemwise.ir import dtypes
+
 T = TypeVar("T")
 # An interpreter's two rules: for an equation and its operands, and for a constant and its type.
 Apply = Callable[[core.JaxprEqn, list[T]], Sequence[T]]
@@ -40,7 +42,6 @@ VIEWS = _names("""
 """)
 # These return their operand, with at most another type or derivative.
 IDENTITIES = _names("copy name pvary reshard sharding_constraint stage stop_gradient")
-_X64 = _names("int64 uint64 float64 complex128")
 
 
 def body_of(call: core.JaxprEqn) -> Any:
@@ -60,8 +61,7 @@ def has_64_bits(jaxpr: Any) -> bool:
     """Whether it, or a call in it, has a type that needs `enable_x64`."""
     avals = (x.aval for eqn in jaxpr.eqns for x in (*eqn.invars, *eqn.outvars))
     bodies = (body_of(eqn) for eqn in jaxpr.eqns if eqn.primitive.name in CALLS)
-    wide = any(getattr(getattr(x, "dtype", None), "name", "") in _X64 for x in avals)
-    return wide or any(map(has_64_bits, bodies))
+    return dtypes.need_x64(avals) or any(map(has_64_bits, bodies))
 
 
 def is_elementwise(eqn: core.JaxprEqn) -> bool:
@@ -87,8 +87,8 @@ def is_sum(eqn: core.JaxprEqn) -> bool:
 
 def handles_keys(eqn: core.JaxprEqn) -> bool:
     atoms: list[Any] = [*eqn.invars, *eqn.outvars]
-    dtypes = (x.aval.dtype for x in atoms if hasattr(x.aval, "dtype"))
-    return any(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) for dtype in dtypes)
+    found = (x.aval.dtype for x in atoms if hasattr(x.aval, "dtype"))
+    return any(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) for dtype in found)
 
 
 def shape_of(atom: Any) -> tuple[int, ...]:

@@ -91,6 +91,15 @@ def _strong(arrays: Sequence[Array]) -> list[Array]:
     return [compat.convert(x, x.dtype) if jax.typeof(x).weak_type else x for x in arrays]
 
 
+def _alike(arrays: Sequence[Any]) -> list[Array]:
+    """In one shape and one sharding. `broadcast_arrays` leaves one that has the shape already."""
+    full = jnp.broadcast_arrays(*arrays)
+    if len({jax.typeof(x).sharding.spec for x in full}) == 1:
+        return list(full)
+    common = compat.broadcast_aval("select", [jax.typeof(x) for x in compat.match_varying(*full)])
+    return [jax.reshard(x, common.sharding) for x in full]
+
+
 def _run(
     code: basic_block.BasicBlock, arrays: Sequence[Array], placed: placement.Placement
 ) -> list[Array]:
@@ -101,7 +110,7 @@ def _run(
         ]
         tied = inst.result in placed.tied
         if tied or inst.primitive in intrinsics.PORTABLE or inst.name in _EQUAL_SHAPES:
-            operands = list(jnp.broadcast_arrays(*operands))
+            operands = _alike(operands)
         operands = list(compat.match_varying(*operands))
         apply = intrinsics.PORTABLE.get(inst.primitive, inst.primitive.bind)
         result = apply(*(barriers.tied(*operands) if tied else operands), **dict(inst.params))

@@ -1,9 +1,10 @@
 """Scalar programs: a function from N scalars to M scalars, with its derivatives."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from jax_elemwise._jax import compat, transforms
+from jax_elemwise.ir import dtypes
 from jax_elemwise.ir.basic_block import BasicBlock, Dialect, Instruction, flatten, hot_path, replay
 
 
@@ -119,7 +121,7 @@ class Program:
         """
 
         def make() -> tuple[Program, list[bool]]:
-            with compat.neutral_settings():
+            with _settings([*self.inputs, *self.outputs]):
                 jaxpr, nonzero = transforms.tangent_jaxpr(self.jaxpr, perturbed)
 
             def reference(whole: Callable[..., Any], *arrays: Array) -> list[Array]:
@@ -140,7 +142,7 @@ class Program:
             return transforms.transposed_function(whole, linear, avals)(*arrays)
 
         def make() -> Program:
-            with compat.neutral_settings():
+            with _settings([*self.inputs, *self.outputs]):
                 jaxpr = transforms.transposed_jaxpr(self.jaxpr, linear)
             return self._derive(transforms.transposed_name(self.name), jaxpr, reference)
 
@@ -154,8 +156,15 @@ def trace(
     reference: Callable[..., Sequence[Array]] | None = None,
 ) -> Program:
     """Traces `function` on scalars with the dtypes and weak types of `like`."""
-    scalars = [
-        jax.ShapeDtypeStruct((), x.dtype, weak_type=getattr(x, "weak_type", False)) for x in like
-    ]
-    with compat.neutral_settings():
+    with _settings(like):
+        weak = (getattr(x, "weak_type", False) for x in like)
+        scalars = [jax.ShapeDtypeStruct((), x.dtype, weak_type=w) for x, w in zip(like, weak)]
         return Program(name, jax.make_jaxpr(lambda *xs: function(*xs))(*scalars), reference)
+
+
+@contextlib.contextmanager
+def _settings(avals: Sequence[Any]) -> Iterator[None]:
+    """Those under which a formula on these types is traced."""
+    x64 = jax.config.jax_enable_x64 or dtypes.need_x64(avals)
+    with compat.neutral_settings(), jax.enable_x64(x64):
+        yield

@@ -216,9 +216,10 @@ def broadcast(*operands: Array) -> list[Array]:
 
 def _conventional_result(name: str, like: Formula, avals: Sequence[Any]) -> Any:
     """What JAX's function returns. Its errors keep their type, and gain the op and operands."""
-    operands = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
     try:
         with compat.single_device():
+            # JAX 0.10 would narrow the explicit 64-bit dtype of a `ShapeDtypeStruct`.
+            operands = [jax.core.ShapedArray(a.shape, a.dtype, a.weak_type) for a in avals]
             return jax.eval_shape(like, *operands)
     except (TypeError, ValueError) as error:
         if isinstance(error, jax.errors.JAXTypeError):

@@ -113,6 +113,7 @@ class ShardingTest(parameterized.TestCase):
             lambda m, w: m.tanh(w),
             lambda m, w: m.multiply(w, jax.lax.stop_gradient(w)),
             lambda m, w: m.astype(w, "bfloat16"),
+            lambda m, w: m.multiply(w, 2.0),
         ),
         wrap=(lambda f: f, je.fuse),
     )
@@ -145,6 +146,7 @@ class ShardingTest(parameterized.TestCase):
         with jax.set_mesh(mesh_of(jax.devices("cpu"), "explicit")):
             x = jax.device_put(jnp.full(4, -11.5, "float16"), P(reduced={"rows"}))
             np.testing.assert_array_equal(je.sigmoid(x), np.float16(1 / (1 + np.exp(11.5))))
+            np.testing.assert_array_equal(je.copysign(x, 2.0), np.float16(11.5))
 
     def test_pallas_refuses_to_gather_automatically_sharded_operands(self):
         x = absent_operands(mesh_of(offline.devices("h100", 4), "automatic"))[0]
