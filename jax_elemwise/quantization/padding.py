@@ -54,7 +54,8 @@ def _filled(layout: str, channels: int, padded: Sequence[bool], arrays: list[Any
 def _filled_jvp(
     layout: str, channels: int, padded: Sequence[bool], primals: Any, tangents: Any
 ) -> Any:
-    is_real, arrays, along = layouts.real_channels(layout, channels), *primals, *tangents
+    (arrays,), (along,) = primals, tangents
+    is_real = layouts.real_channels(layout, channels)
     values = [jnp.where(is_real, x, x[:, :1, :, :, :1]) if f else x for x, f in zip(arrays, padded)]
     return values, [
         jnp.where(is_real, t, 0) if flag and not isinstance(t, SymbolicZero) else t
