@@ -8,6 +8,7 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 from absl.testing import absltest, parameterized
 
@@ -175,6 +176,14 @@ class GradientsTest(parameterized.TestCase):
     def test_the_slope_of_squareplus_is_a_half_for_an_infinite_b(self, backend):
         with operands.backend(backend):
             self.assertEqual(jax.grad(je.squareplus)(1.0, np.inf), 0.5)
+
+    @parameterized.parameters("xla", "cpu", harness.KERNEL)
+    def test_the_slope_of_betaln_sees_the_digits_that_a_negative_sum_loses(self, backend):
+        for a, b in np.float32([[-82272.3125, 0.000249], [0.4979, -725627.5]]):
+            with mpmath.workdps(30):
+                want = float(mpmath.digamma(float(a)) - mpmath.digamma(float(a) + float(b)))
+            with operands.backend(backend):
+                np.testing.assert_allclose(jax.grad(je.betaln)(a, b), want, 1e-6, atol=4e-6)
 
     def assert_matches_differences(self, row, args, hessian, dtype):
         tolerance = {2: 4 * float(jnp.finfo(dtype).eps), 4: 3e-5, 8: 1e-6}[dtype.itemsize]

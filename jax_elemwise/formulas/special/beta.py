@@ -13,6 +13,7 @@ from jax_elemwise.formulas.special import fits
 from jax_elemwise.formulas.special.gamma import (
     LOG_ROOT_TWO_PI,
     digamma,
+    digamma_with_fraction,
     from_integer,
     sine_size,
     trigamma,
@@ -72,6 +73,13 @@ def _digamma_gap(x: Array, h: Array) -> Array:
     )
 
 
+def _fraction_of_sum(a: Array, b: Array) -> Array:
+    """a + b less the nearest integer, which is exact where it is small."""
+    r_a, r_b = from_integer(a), from_integer(b)
+    half = ((r_a + r_b) - from_integer(r_a + r_b)) * 0.5
+    return (r_a - half) + (r_b - half)
+
+
 def _divided(u: Array, v: Array, terms: fits.Polynomial) -> tuple[Array, Array]:
     """P(u), and (P(u) - P(v)) / (u - v)."""
     value, gap = mad(u, terms[-1], terms[-2]), jnp.full_like(u, terms[-1])
@@ -86,7 +94,7 @@ def _divided(u: Array, v: Array, terms: fits.Polynomial) -> tuple[Array, Array]:
 def _slope(a: Array, b: Array, dtype: np.dtype) -> Array:
     lower = jnp.minimum(a, a + b)
     gap = _digamma_gap(lower, abs(b))
-    plain = digamma(a, dtype=dtype) - digamma(a + b, dtype=dtype)
+    plain = digamma(a, dtype=dtype) - digamma_with_fraction(a + b, _fraction_of_sum(a, b))
     return rare(~(lower > 0), cold=plain, hot=jnp.where(b < 0, gap, -gap))
 
 
@@ -128,9 +136,7 @@ def _of_any_sign(x: Array, y: Array) -> Array:
     value = _positive(rare(a <= 0, cold=first, hot=a), rare(a <= 0, cold=second, hot=b))
 
     r_a, r_b = from_integer(a), from_integer(b)
-    half = ((r_a + r_b) - from_integer(r_a + r_b)) * 0.5
-    wrapped = (r_a - half) + (r_b - half)  # exact where it is small
-    sine = jnp.where(total > 0, 1, sine_size(wrapped))
+    sine = jnp.where(total > 0, 1, sine_size(_fraction_of_sum(a, b)))
     other = jnp.where(straddles, 1, jnp.where(b > 0, b, sine_size(r_b) * (1 - total)))
     logs = lax.log(sine) - lax.log(sine_size(r_a)) - lax.log(other)
     reflected = logs + jnp.where(straddles, value, -value)

@@ -81,7 +81,12 @@ def _positive_digamma(x: Array) -> Array:
 
 
 def _digamma(x: Array) -> Array:
-    value, r = _positive_digamma(_if_negative(x, 1 - x, x)), from_integer(x)
+    return digamma_with_fraction(x, from_integer(x))
+
+
+def digamma_with_fraction(x: Array, r: Array) -> Array:
+    """digamma(x), where r is x less the nearest integer, perhaps to more digits than x has."""
+    value = _positive_digamma(_if_negative(x, 1 - x, x))
     # π cot(πr) = 1 / r + r rest, of which the pole comes last and so is rounded only once.
     rest = mad(mad(-r, r, 0.25), horner(r * r, fits.COTANGENT[x.dtype.itemsize]), -4)
     return _if_negative(x, jnp.where(r == 0, np.nan, mad(-r, rest, value) - 1 / r), value)
