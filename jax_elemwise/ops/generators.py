@@ -33,7 +33,8 @@ def alibi(seq_len: int, num_heads: int, dtype: DTypeLike = np.float32) -> Array:
 
     def bias() -> Array:
         i, j = (lax.broadcasted_iota(np.int32, (1, length, length), axis) for axis in (1, 2))
-        return (lax.abs(i - j).astype(slopes.dtype) * slopes[:, None, None]).astype(result)
+        table = jnp.asarray(slopes[:, None, None], slopes.dtype)
+        return (lax.abs(i - j).astype(slopes.dtype) * table).astype(result)
 
     return api.apply("alibi", bias, single_op=True)
 
@@ -52,10 +53,10 @@ def sinusoidal(seq_len: int, d_model: int, dtype: DTypeLike = np.float32) -> Arr
     """
     length, width = _sizes("sinusoidal", seq_len=seq_len, d_model=d_model)
     result = _float_dtype("sinusoidal", dtype)
-    rates = [part[None] for part in phases.rates(width, result)]
 
     def encoding() -> Array:
         position = lax.broadcasted_iota(np.int32, (length, 1), 0)
+        rates = [jnp.asarray(x[None], x.dtype) for x in phases.rates(width, result)]
         formula = functools.partial(phases.sine_and_cosine, dtype=result)
         code = program.trace("sinusoidal", formula, [position, *rates])
         pairs = jnp.stack(primitive.bind(code, position, *rates), axis=-1)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
+import jax_elemwise as je
 from tests.support import harness, operands, table
 from tests.support.derivatives import reverse
 from tests.support.records import EVERY_ROW
@@ -60,6 +61,13 @@ class OperandTypesTest(parameterized.TestCase):
             self.assertTrue(x.dtype == y.dtype or dtype.kind == "i")
             rtol = 4 * np.finfo(x.dtype).eps if x.dtype.kind == "f" else 0
             np.testing.assert_allclose(x, np.asarray(y).astype(x.dtype), rtol)
+
+    @parameterized.parameters(je.alibi, je.sinusoidal)
+    def test_a_generator_takes_an_explicit_float64(self, generator):
+        with explicit_x64():
+            got = generator(5, 12, np.float64)
+        with jax.enable_x64():
+            np.testing.assert_array_equal(got, generator(5, 12, np.float64), strict=True)
 
     @cases([row for row in EVERY_ROW if len(row.operands) > 1], NARROW, one_in=12)
     def test_a_sharded_operand_meets_a_replicated_one(self, row, dtype):
