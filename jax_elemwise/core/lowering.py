@@ -241,7 +241,8 @@ def _kernel_rule(
         if backend == "auto" or computation.per_shard is None:
             return "the operands are sharded; call it inside shard_map"
         specs, computation = computation.per_shard(operands, results)
-        operands, results = sharding.shards(operands, specs), sharding.shards(results)
+        mesh = results[0].sharding.mesh
+        operands, results = sharding.shards(mesh, operands, specs), sharding.shards(mesh, results)
 
     try:
         kernel = computation.describe(*operands)

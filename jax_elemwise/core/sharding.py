@@ -51,9 +51,10 @@ def broadcast_specs(operands: Sequence[Any], result: Any) -> list[PartitionSpec]
     ]
 
 
-def shards(avals: Sequence[Any], specs: Sequence[PartitionSpec] | None = None) -> list[Any]:
+def shards(
+    mesh: Any, avals: Sequence[Any], specs: Sequence[PartitionSpec] | None = None
+) -> list[Any]:
     """The shape and dtype of one device's share of each array, by default under its own spec."""
-    mesh = next(x.sharding.mesh for x in avals if not x.sharding.mesh.empty)
     return [
         jax.core.ShapedArray(NamedSharding(mesh, spec).shard_shape(x.shape), x.dtype)
         for x, spec in zip(avals, specs or [x.sharding.spec for x in avals], strict=True)

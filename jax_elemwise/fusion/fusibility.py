@@ -23,7 +23,10 @@ _EVERYDAY_WORDS = {
     "dot_general": "a matrix product",
     "conv_general_dilated": "a convolution",
     "gather": "indexing with an array",
-    "scatter": "an update with .at[] at other than constant integers and slices within the array",
+    "scatter": (
+        "an update with .at[] at other than constant integers and slices within the array, or of"
+        " an array with explicit sharding"
+    ),
     "name": "checkpoint_name",
     "sharding_constraint": "with_sharding_constraint",
     "random_bits": "a random draw that is not from JAX's default generator",

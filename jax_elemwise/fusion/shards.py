@@ -87,6 +87,13 @@ def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Array]:
         operands = [_fitted(eqn, operands[0], avals[0], kept)]
     elif name in _ALONG_AXES:
         _check_whole_axes(eqn, avals)
+    elif name not in _LOCAL and not jaxprs.handles_keys(eqn):
+        # A shard's maximum, for one, has the right shape and the wrong value.
+        along = params["axes"] if name.startswith("reduce_") else None
+        if any(
+            x for aval in avals for i, x in enumerate(_divisions(aval)) if not along or i in along
+        ):
+            raise _across_devices(eqn)
     if name == "slice":
         limits = zip(params["limit_indices"], operands[0].shape, strict=True)
         changes["limit_indices"] = tuple(min(pair) for pair in limits)
@@ -106,6 +113,7 @@ def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Array]:
 
 
 _ALONG_AXES = jaxprs.VIEWS - {"empty", "reshape", "squeeze", "transpose", "unstack"}
+_LOCAL = {*jaxprs.VIEWS, "reduce_sum", "gather", "scatter", "scatter-add"}
 
 
 def _check_whole_axes(eqn: core.JaxprEqn, avals: Sequence[Any]) -> None:

@@ -1,7 +1,7 @@
 """Divides a jaxpr into its kernel and the little that XLA does before and after it.
 
 Before the kernel, XLA unwraps PRNG keys and finds the device's place in the mesh. After it, XLA
-finishes sums, places updates at run-time indices, and computes whatever depends on those.
+finishes sums, gathers shards, places updates at run-time indices, and computes what needs those.
 
 For `sqrt((x * x).sum(0))` with x of shape [4096, 8], the kernel squares x and adds runs of 32 rows,
 and so writes [128, 8] partial sums. XLA then adds those 128 rows and takes the square root.
@@ -29,7 +29,8 @@ Values = dict[Any, Any]  # by variable
 
 # The operations that XLA runs after the kernel, each with the position of the operand that the
 # kernel computes for it. A scatter is what `vmap` makes of a dynamic update.
-_TERMS = {"reduce_sum": 0, "psum": 0, "dynamic_update_slice": 1, "scatter": 2, "scatter-add": 2}
+_TERMS = {"reduce_sum": 0, "psum": 0, "all_gather": 0}
+_TERMS |= {"dynamic_update_slice": 1, "scatter": 2, "scatter-add": 2}
 
 
 @dataclasses.dataclass(frozen=True)

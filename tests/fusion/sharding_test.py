@@ -14,6 +14,7 @@ import jax_elemwise as je
 from jax_elemwise import offline
 from jax_elemwise.core import lowering
 from tests.support import harness
+from tests.support.operands import backend as kernels_of
 
 COLLECTIVE = r" (all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
 BOTH = P("rows", "columns")
@@ -134,6 +135,35 @@ class ShardingTest(parameterized.TestCase):
                     self.assertRaisesRegex(NotImplementedError, "devices|gather"),
                 ):
                     je.fuse(f)(x)
+
+    @parameterized.parameters(
+        lambda x: x - x.max(-1, keepdims=True),
+        lambda x: x - x.min(-1, keepdims=True),
+        jax.nn.softmax,
+    )
+    def test_a_kernel_takes_an_extremum_only_of_whole_rows(self, f):
+        values = np.arange(512, dtype="float32").reshape(4, 128) / 64
+        with jax.set_mesh(mesh_of(jax.devices("cpu"), "explicit")):
+            whole, cut = (jax.device_put(values, spec) for spec in (P("rows"), BOTH))
+            np.testing.assert_allclose(je.fuse(f)(cut), f(cut), rtol=1e-5)
+            with kernels_of("cpu"):
+                np.testing.assert_allclose(je.fuse(f)(whole), f(whole), rtol=1e-5)
+                with self.assertRaisesRegex(NotImplementedError, "between devices"):
+                    je.fuse(f)(cut)
+
+    @parameterized.parameters("cpu", "simulate")
+    def test_the_gradient_of_a_replicated_operand_is_gathered_after_the_kernel(self, backend):
+        values = np.arange(64, dtype="float32").reshape(4, 16)
+        with jax.set_mesh(mesh_of(jax.devices("cpu"), "explicit")), kernels_of(backend):
+            x, y = (jax.device_put(values, spec) for spec in (P("rows"), P()))
+            got = jax.grad(lambda y: je.fuse(lambda x, y: x * y * y)(x, y).sum())(y)
+            np.testing.assert_array_equal(got, 2 * values * values)
+
+    def test_a_kernel_without_operands_runs_under_a_mesh(self):
+        want = je.alibi(4, 2)
+        with jax.set_mesh(mesh_of(jax.devices("cpu"), "explicit")), kernels_of("cpu"):
+            np.testing.assert_array_equal(je.alibi(4, 2), want)
+            np.testing.assert_array_equal(je.fuse(lambda: jnp.arange(8.0) * 2)(), range(0, 16, 2))
 
     def test_shard_map_tracks_which_results_vary(self):
         mesh = mesh_of(jax.devices("cpu"), "shard_map")
