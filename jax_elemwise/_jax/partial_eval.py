@@ -20,6 +20,8 @@ Params = dict[str, Any]
 # Gives a call's parameters another jaxpr, for some of its results.
 WithJaxpr = Callable[[Params, core.ClosedJaxpr], Params]
 
+_known_jaxpr = compat.weak_cache(compat.known_jaxpr)
+
 
 def register(primitive: core.Primitive, with_jaxpr: WithJaxpr) -> None:
     """The primitive has the parameter `jaxpr`, and no effects."""
@@ -27,7 +29,6 @@ def register(primitive: core.Primitive, with_jaxpr: WithJaxpr) -> None:
     pe.partial_eval_jaxpr_custom_rules[primitive] = functools.partial(_checkpointed, with_jaxpr)
 
 
-@compat.weak_cache
 def _known_part(
     closed: core.ClosedJaxpr, unknown: tuple[bool, ...]
 ) -> tuple[core.ClosedJaxpr, list[bool]]:
@@ -37,7 +38,7 @@ def _known_part(
         return closed, [False] * count
     if count == 1 or all(unknown):
         return closed, [True] * count
-    return compat.known_jaxpr(closed, unknown)
+    return _known_jaxpr(closed, unknown)
 
 
 @compat.weak_cache

@@ -56,6 +56,17 @@ class CachingTest(parameterized.TestCase):
         gc.collect()
         self.assertIsNone(reference())
 
+    def test_the_derivatives_of_a_fused_function_are_dropped_with_it(self):
+        def jaxprs_after(factor):
+            fused = je.fuse(lambda x, y: (x * y * factor, y * y))
+            total = jax.checkpoint(lambda x, y: sum(fused(x, y)))
+            jax.make_jaxpr(jax.grad(total, (0, 1)))(1.0, 2.0)
+            gc.collect()
+            return sum(type(x) is jax.extend.core.Jaxpr for x in gc.get_objects())
+
+        before = jaxprs_after(2.0)
+        self.assertLessEqual(jaxprs_after(3.0), before)
+
     def test_compiled_code_is_dropped_with_its_function(self):
         executables = jax.devices()[0].client.live_executables
 
