@@ -19,9 +19,16 @@ def _squared(v: Array, times: int) -> Array:
 
 
 def single_erf(x: Array) -> Array:
-    """Trying every input shows an error of at most 3.4 ULP."""
-    b = at_most(abs(x) * 0.125, 0.5)
-    return copysign(_squared(mad(b, horner(b, fits.ERF_ROOT[4]), b), 3), x)
+    # This underflows before `rest` does, so a tiny result is zero or right.
+    quarter = at_most(abs(x) * 2.0**-5, 0.125)
+    b = quarter * 4
+    # The first two steps of `_squared` keep a multiple of b apart, as that has no rounding error.
+    rest = quarter * horner(b, tuple(8 * c for c in fits.ERF_ROOT[4]))
+    root = mad(rest, 0.5, b)
+    rest = mad(-root, root, rest)
+    root = mad(b, 2, rest)
+    root = mad(b, 4, mad(-root, root, rest + rest))
+    return copysign(_squared(root, 1), x)
 
 
 def double_erf(x: Array) -> Array:
