@@ -67,15 +67,22 @@ def _erf_slope(x: Array, dtype: np.dtype) -> Array:
     return logistic.mirrored_slope(x, slope)
 
 
-@with_derivatives(_erf_slope)
-@on_vector_unit(vector.gelu)
-def erf_form(x: Array, dtype: np.dtype) -> Array:
+def _erf_form(x: Array, dtype: np.dtype) -> Array:
     a = jnp.minimum(abs(x), _normal_cutoff(x))
     if is_low_precision(dtype):
         probability = approx_exp2(horner(a, (-1, *fits.LOG2_NORMAL_TAIL[2])))
         return mad(-a, probability, logistic.positive_part(x))
     tail = quotient(_gaussian_times(a, fits.NORMAL_TAIL, 0).times(a), 1, a)
     return mad(abs(tail), -0.5 * DROP, logistic.positive_part(x))
+
+
+erf_form = with_derivatives(_erf_slope)(on_vector_unit(vector.gelu)(_erf_form))
+
+
+@with_derivatives(_erf_slope)
+def erf_form_as_factor(x: Array, dtype: np.dtype) -> Array:
+    """The vector unit's float32 formula leaves no room under 4 ULP for a product's rounding."""
+    return (_erf_form if dtype == np.float32 else erf_form)(x, dtype=dtype)
 
 
 def _tanh_cutoff(x: Array) -> float:

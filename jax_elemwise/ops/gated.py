@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_elemwise._jax.compat import original_nn
+from jax_elemwise.formulas import gelu as gelu_forms
 from jax_elemwise.fusion import api
 from jax_elemwise.ops.activations import gelu, sigmoid, silu
-from jax_elemwise.ops.define import as_array, op
+from jax_elemwise.ops.define import as_array, floating, op
 
 
 class _OddAxisError(ValueError, AssertionError):
@@ -62,7 +64,9 @@ def gelu_and_mul(x: ArrayLike) -> Array:
     >>> je.gelu_and_mul(jnp.array([0.0, 1.0, 5.0, 2.0], jnp.float16))
     Array([0.   , 1.683], dtype=float16)
     """
-    return _and_mul("gelu_and_mul", functools.partial(gelu, approximate=False), x)
+    like = functools.partial(original_nn.gelu, approximate=False)
+    activation = functools.partial(floating, "gelu", gelu_forms.erf_form_as_factor, like=like)
+    return _and_mul("gelu_and_mul", activation, x)
 
 
 @op()

@@ -88,6 +88,7 @@ class BoundsTest(parameterized.TestCase):
         ("silu", 4, (-64.5163727, -87.5, -88.8)),
         ("gelu", 4, (-0.140295282, -12.8, -13.18)),
         ("gelu_tanh", 4, (-7.94878531, -10.06)),
+        ("erf", 2, (-0.013843325,)),
     )
     def test_activations_around_their_worst_inputs_and_underflow(self, name, bound, centres):
         nearby = np.concatenate([np.arange(-64, 64) * 2.0**-24, np.linspace(-0.02, 0.02, 256)])

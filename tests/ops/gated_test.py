@@ -83,6 +83,12 @@ class GatedTest(parameterized.TestCase):
                 errors = ulps.errors(got, want, scale=at, zero_below=2.0**-110)
                 self.assertLess(errors.max(), 4 if dtype == np.float32 else 1)
 
+    def test_gelu_leaves_room_for_the_rounding_of_the_product(self):
+        x = np.float32([-1.0726547, 1.5316517])
+        want = GATES["gelu_and_mul"][0](ulps.widen(x[:1])) * ulps.widen(x[1:])
+        with je.backend("cpu"):
+            self.assertLess(ulps.errors(je.gelu_and_mul(x), want).max(), 4)
+
     @parameterized.parameters(0, 1, -1)
     def test_glu_matches_jax_along_any_axis(self, axis):
         x = np.linspace(-3, 3, 48, dtype=np.float32).reshape(2, 4, 6)
