@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -49,19 +49,22 @@ def body_of(call: core.JaxprEqn) -> Any:
     return next(call.params[k] for k in ("jaxpr", "call_jaxpr", "fwd_jaxpr") if k in call.params)
 
 
+def _nested_equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
+    """Its equations, and those inside its calls."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        if eqn.primitive.name in CALLS:
+            yield from _nested_equations(body_of(eqn))
+
+
 def has_custom_derivatives(jaxpr: Any) -> bool:
-    calls = (eqn for eqn in jaxpr.eqns if eqn.primitive.name in CALLS)
-    return any(
-        eqn.primitive.name in CUSTOM_DERIVATIVES or has_custom_derivatives(body_of(eqn))
-        for eqn in calls
-    )
+    return any(eqn.primitive.name in CUSTOM_DERIVATIVES for eqn in _nested_equations(jaxpr))
 
 
 def has_64_bits(jaxpr: Any) -> bool:
     """Whether it, or a call in it, has a type that needs `enable_x64`."""
-    avals = (x.aval for eqn in jaxpr.eqns for x in (*eqn.invars, *eqn.outvars))
-    bodies = (body_of(eqn) for eqn in jaxpr.eqns if eqn.primitive.name in CALLS)
-    return dtypes.need_x64(avals) or any(map(has_64_bits, bodies))
+    atoms = (x for eqn in _nested_equations(jaxpr) for x in (*eqn.invars, *eqn.outvars))
+    return dtypes.need_x64(x.aval for x in atoms)
 
 
 def is_elementwise(eqn: core.JaxprEqn) -> bool:
