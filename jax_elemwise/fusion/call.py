@@ -88,9 +88,11 @@ _transposed = compat.weak_cache(transforms.transposed_jaxpr)
 def _primal(jaxpr: core.ClosedJaxpr, perturbed: tuple[bool, ...]) -> core.ClosedJaxpr:
     """Pruning would swap a forward rule with `optimize_remat` for its function, unless inlined."""
     traced = transforms.primal_jaxpr(jaxpr, perturbed)
-    opened = jax.make_jaxpr(
-        lambda *xs: jaxprs.interpret(traced, xs, jaxprs.bind_in_context, calls=("remat_opt",))
-    )(*jaxpr.in_avals)
+    opened = traced
+    if any(eqn.primitive.name == "remat_opt" for eqn in traced.eqns):
+        opened = jax.make_jaxpr(
+            lambda *xs: jaxprs.interpret(traced, xs, jaxprs.bind_in_context, calls=("remat_opt",))
+        )(*jaxpr.in_avals)
     return compat.prune_jaxpr(opened, [True] * len(opened.out_avals), keep_inputs=True)[0]
 
 

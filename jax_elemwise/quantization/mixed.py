@@ -156,9 +156,11 @@ def _binary(
         held = _layouts_of(sources, recipe.layouts)
         counts, channels = _channels(sources, held, recipe.channels)
 
+    def first_step(x: Array, y: Array, *condition: Array) -> Array:
+        return _float32(recipe.op(*condition, x, y))
+
     def combined(given: list[Array], extras: list[list[Array]]) -> Array:
-        x, y, *condition = given
-        result = _float32(recipe.op(*condition, x, y))
+        result = first_step(*given)
         for function, extra in zip(recipe.post_ops, extras, strict=True):
             result = _after(function, result, extra)
         return result
@@ -168,7 +170,8 @@ def _binary(
         given[:2] = map(_scaled, given[:2], scales, held, counts)
         if target:
             given = [_laid_out(*each, target, channels) for each in zip(given, held, counts)]
-        shape = jax.eval_shape(lambda x, y, *c: _float32(recipe.op(*c, x, y)), *given).shape
+        # Only the arrays of post-ops need the shape, which takes another trace of the op.
+        shape = jax.eval_shape(first_step, *given).shape if any(operands) else ()
         extras = [_fitted(extra, shape, target) for extra in operands]
         result = padding.apply(combined, (given, extras), target, channels)
         result = casting.astype(result, recipe.dtype or sources[0].dtype, saturate=True)
