@@ -8,7 +8,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jax_elemwise as je
-from tests.support import harness, operands, table
+from tests.support import operands, table
 from tests.support.derivatives import reverse
 from tests.support.records import EVERY_ROW
 
@@ -21,14 +21,12 @@ JAX_NEEDS_X64 = ("ldexp", "log10", "log_ndtr", "ndtr")
 
 def cases(rows, dtypes, one_in):
     """By default, one row of `one_in` runs, and those in `ALWAYS`."""
-    chosen = [
-        (f"_{row.id}_{dtype}", row, dtype)
-        for row in rows
-        for dtype in dtypes
-        if operands.accepted(row, dtype)
-        and (harness.FULL or row.id in ALWAYS or table.one_in(row, one_in, salt=7))
-    ]
-    return parameterized.named_parameters(chosen)
+
+    def sample(row):
+        chosen = row.id in ALWAYS or table.one_in(row, one_in, salt=7)
+        return [(dtype, "auto") for dtype in dtypes if chosen]
+
+    return table.cases(rows, dtypes, sample, backends=["auto"])
 
 
 def results(row, args):
@@ -49,7 +47,7 @@ def explicit_x64():
 
 class OperandTypesTest(parameterized.TestCase):
     @cases([row for row in EVERY_ROW if row.id not in JAX_NEEDS_X64], WIDE, one_in=12)
-    def test_explicit_64_bit_dtypes_keep_their_digits(self, row, dtype):
+    def test_explicit_64_bit_dtypes_keep_their_digits(self, row, dtype, _):
         dtypes = operands.dtypes_for(row, dtype)
         given = operands.ordinary(row, dtypes, [64] * len(dtypes))
         with explicit_x64(), self.assertNoLogs("jax_elemwise", "WARNING"):
@@ -70,7 +68,7 @@ class OperandTypesTest(parameterized.TestCase):
             np.testing.assert_array_equal(got, generator(5, 12, np.float64), strict=True)
 
     @cases([row for row in EVERY_ROW if len(row.operands) > 1], NARROW, one_in=12)
-    def test_a_sharded_operand_meets_a_replicated_one(self, row, dtype):
+    def test_a_sharded_operand_meets_a_replicated_one(self, row, dtype, _):
         dtypes = operands.dtypes_for(row, dtype)
         given = operands.ordinary(row, dtypes, [(4, 8)] * len(dtypes))
         want = results(row, given)
