@@ -25,6 +25,17 @@ class Match(NamedTuple):
     sources: list[Message]
 
 
+def needed(inside: dict[int, Message], root_id: int) -> list[tuple[Message, Match | None]]:
+    """The instructions behind a root, in order, without the portable formulas of marked ops."""
+    matcher, live, found = Matcher(inside), {root_id}, []
+    for instruction in reversed(inside.values()):
+        if instruction.id in live:
+            match = matcher(instruction)
+            live.update((x.id for x in match.sources) if match else instruction.operand_ids)
+            found.append((instruction, match))
+    return found[::-1]
+
+
 class Matcher:
     """`inside` holds the instructions of a fusion's body by id."""
 

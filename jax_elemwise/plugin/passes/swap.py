@@ -17,6 +17,7 @@ from jax_elemwise.plugin.hook import log
 from jax_elemwise.plugin.passes import (
     absorbing,
     calls,
+    duplicates,
     joining,
     memo,
     regrouping,
@@ -148,11 +149,15 @@ class _Module:
     def decide_all(self) -> dict[hlo.Fusion, tuple[Decision, editing.Call | None]]:
         """Chooses all kernels before it waits for any, so that they compile in parallel.
 
-        If a compile then fails, its aliases stay recorded. That is safe: an extra alias can only
-        have stopped a later fusion from overwriting a buffer.
+        If a fusion is then kept after all, its aliases stay recorded. That is safe: an extra alias
+        can only have stopped a later fusion from overwriting a buffer.
         """
         chosen = {fusion: self._choose(fusion) for fusion in self._graph.fusions()}
-        return {fusion: self._conclude(fusion, *choice) for fusion, choice in chosen.items()}
+        outcomes = {fusion: self._conclude(fusion, *choice) for fusion, choice in chosen.items()}
+        swapped = [fusion for fusion, (_, call) in outcomes.items() if call]
+        for fusion in duplicates.torn(self._graph, swapped):
+            outcomes[fusion] = self._conclude(fusion, chosen[fusion][0], duplicates.REASON, None)
+        return outcomes
 
     def _choose(self, fusion: hlo.Fusion) -> tuple[spec.Kernel | None, str, _Pending | None]:
         """Its kernel if it has one, the reason for the choice, and its compile if it pays."""

@@ -60,7 +60,7 @@ class _Translation:
         outputs = self._operands(root) if root.opcode == "tuple" else [root]
         reductions = [self._stored_reduction(x) for x in outputs]
         finals = {x.id for chain in reductions for x in chain} | {root.id} - {outputs[0].id}
-        for instruction, match in self._needed(root):
+        for instruction, match in patterns.needed(self._inside, root.id):
             if instruction.id not in finals:
                 value = self._matched(match) if match else self._translate(instruction)
                 self._values[instruction.id] = value
@@ -70,16 +70,6 @@ class _Translation:
             else _stored(self._value(x), hlo.array_type(x.shape))
             for x, chain in zip(outputs, reductions, strict=True)
         ]
-
-    def _needed(self, root: Message) -> list[tuple[Message, patterns.Match | None]]:
-        """The instructions behind `root`, in order, without the portable formulas of marked ops."""
-        matcher, live, needed = patterns.Matcher(self._inside), {root.id}, []
-        for instruction in reversed(self._inside.values()):
-            if instruction.id in live:
-                match = matcher(instruction)
-                live.update((x.id for x in match.sources) if match else instruction.operand_ids)
-                needed.append((instruction, match))
-        return needed[::-1]
 
     def _narrow_value(self, instruction: Message) -> Array:
         """Its value as it is held, which may be in a narrower float than its shape says."""

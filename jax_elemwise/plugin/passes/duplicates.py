@@ -1,0 +1,209 @@
+"""Keeps the copies of a value equal, where XLA computes it in several fusions.
+
+A kernel rounds differently from XLA's code: it has formulas of its own, and contracts no product
+with a sum. So a swapped copy can differ from a kept one in its last bit. That is harmless until the
+program decides something by it. The gradient of `max(y)` tests `y == max(y)`, and would be zero.
+
+Copies are found by value numbering. Where that is in doubt, it takes two values for one.
+"""
+
+import collections
+from collections.abc import Collection, Hashable, Iterator
+from typing import Any
+
+import jax.numpy as jnp
+
+from jax_elemwise.ir.errors import UnsupportedError
+from jax_elemwise.plugin import hlo
+from jax_elemwise.plugin.hlo.proto import Message
+from jax_elemwise.plugin.passes import patterns, translate
+
+REASON = "XLA computes one of its values in another kernel too, and the last bit decides something"
+
+_Key = tuple[int, int]  # as `Fusion.key`
+
+# The operand that has the same number. So a value that one loop stacks for another keeps its own.
+_MOVES = dict.fromkeys(("bitcast", "broadcast", "copy", "opt-barrier", "reshape", "transpose"), 0)
+_MOVES |= {"dynamic-slice": 0, "dynamic-update-slice": 1}
+# LLVM can contract a product with a sum through these.
+_NO_ARITHMETIC = {*_MOVES, "bitcast-convert", "concatenate", "gather", "negate", "pad"}
+_NO_ARITHMETIC |= {"reduce-precision", "reverse", "select", "slice"}
+_STEPS = {"ceil", "floor", "remainder", "round-nearest-afz", "round-nearest-even", "sign"}
+_EXACT = {"abs", "add", "clamp", "maximum", "minimum", "multiply", "negate", "select", "subtract"}
+_INEXACT = translate.ELEMENTWISE.keys() - _EXACT - _STEPS - _MOVES.keys()
+_CALLS = (*hlo.CONTROL_FLOW, "async-start", "fusion")
+_DECIDING = {*_STEPS, "gather", "select-and-scatter", "sort", "topk"}
+_COMBINING = ("reduce", "reduce-window", "scatter", "all-reduce", "all-reduce-start")
+# The ops with jumps. The tests and roundings inside any other formula only choose its way.
+_STEP_OPS = {"astype", "ceil", "divmod", "floor", "fmod", "frexp", "modf", "remainder", "rint"}
+_STEP_OPS |= {"round", "sign", "trunc"}
+
+
+def torn(graph: hlo.Graph, swapped: Collection[hlo.Fusion]) -> Iterator[hlo.Fusion]:
+    """Those of the fusions that must stay XLA's, because a copy of one of their values does."""
+    left = {fusion.key: fusion for fusion in swapped}
+    shared = _Values(graph).sensitive_copies() if left else []
+    while found := [x for x in shared if x & left.keys() and x - left.keys()]:
+        yield from (left.pop(key) for owners in found for key in owners if key in left)
+
+
+class _Values:
+    """The values of a module, inside its fusions and between them.
+
+    A value is a number or a tuple of values. A loop's variables are taken for their first values.
+    """
+
+    def __init__(self, graph: hlo.Graph) -> None:
+        self._graph = graph
+        self._numbers: dict[Hashable, int] = {}
+        self._deciding: set[int] = set()
+        # For an inexact value, the launched instructions that compute it.
+        self._owners: dict[int, set[_Key]] = collections.defaultdict(set)
+        # The values whose single elements show in a value, as they do not in a sum.
+        self._sources: dict[int, set[int]] = collections.defaultdict(set)
+        self._walk(graph.entry, None, None)
+
+    def sensitive_copies(self) -> list[set[_Key]]:
+        """The owners of each inexact value that has several, and that reaches a decision."""
+        sensitive, reached = set[int](), self._deciding
+        while reached:
+            sensitive |= reached
+            reached = {x for number in reached for x in self._sources[number]} - sensitive
+        return [keys for n, keys in self._owners.items() if len(keys) > 1 and n in sensitive]
+
+    def _walk(self, computation: Message, arguments: list[Any] | None, fusion: _Key | None) -> Any:
+        inside, values = self._graph.instructions(computation), dict[int, Any]()
+        for x in inside.values():
+            operands = [values[i] for i in x.operand_ids]
+            if x.opcode == "parameter" and arguments is not None:
+                values[x.id] = arguments[x.parameter_number]
+            elif x.opcode in _CALLS:
+                own = fusion or ((computation.id, x.id) if x.opcode == "fusion" else None)
+                values[x.id] = self._called(x, operands, own)
+            else:
+                values[x.id] = self._number(inside, x, operands)
+        for x, match in _needed(inside, computation.root_id, fusion is not None):
+            operands = match.sources if match else hlo.operands(inside, x)
+            sources = {n for y in operands for n in _flat(values[y.id])}
+            number = values[x.id]
+            if x.opcode in (*_CALLS, "get-tuple-element", "parameter") or isinstance(number, tuple):
+                continue
+            if not self._mixes(x):
+                self._sources[number] |= sources
+            if _is_inexact(inside, x, match):
+                self._owners[number].add(fusion or (computation.id, x.id))
+            if self._decides(x, operands, match):
+                self._deciding |= sources
+        return values[computation.root_id]
+
+    def _called(self, x: Message, operands: list[Any], fusion: _Key | None) -> Any:
+        """The value of its first computation: a loop's body, or one branch for all."""
+        first, *others = (
+            self._walk(inner, [operands[i + 1]] if x.opcode == "conditional" else operands, fusion)
+            for i, inner in enumerate(self._graph.called(x))
+        )
+        if x.opcode == "while":
+            self._link(operands[0], first)
+            self._link(first, operands[0])
+        for other in others if x.opcode == "conditional" else ():
+            self._link(first, other)
+        # An asynchronous call's result has more parts than its computation's.
+        return self._merged(first) if x.opcode == "async-start" else first
+
+    def _link(self, value: Any, source: Any) -> None:
+        if isinstance(value, tuple) and isinstance(source, tuple):
+            for pair in zip(value, source, strict=True):
+                self._link(*pair)
+        else:
+            for number in _flat(value):
+                self._sources[number].update(_flat(source))
+
+    def _merged(self, value: Any) -> int:
+        number = self._numbers.setdefault(("merged", value), len(self._numbers))
+        self._link(number, value)
+        return number
+
+    def _number(self, inside: dict[int, Message], x: Message, operands: list[Any]) -> Any:
+        is_cast = x.opcode == "convert" and _is_float(x) and _is_float(inside[x.operand_ids[0]])
+        if is_cast or x.opcode in _MOVES:
+            return operands[_MOVES.get(x.opcode, 0)]
+        if x.opcode == "tuple":
+            return tuple(operands)
+        if x.opcode == "get-tuple-element" and isinstance(operands[0], tuple):
+            return operands[0][x.tuple_index]
+        details: Hashable = x.comparison_direction, x.parameter_number, x.tuple_index
+        if x.opcode == "constant":
+            details = x.id if x.shape.dimensions else x.literal.SerializeToString()
+        elif x.opcode == "slice":
+            details = tuple(axis.start for axis in x.slice_dimensions)
+        number = self._numbers.setdefault((x.opcode, details, *operands), len(self._numbers))
+        if x.opcode == "get-tuple-element":
+            self._link(number, operands[0])
+        return number
+
+    def _mixes(self, x: Message) -> bool:
+        if x.opcode in _COMBINING:
+            return x.opcode != "scatter" and not self._selects(x)
+        return x.opcode in ("convolution", "custom-call", "dot")
+
+    def _selects(self, x: Message) -> bool:
+        body = (y for called in self._graph.called(x) for y in called.instructions)
+        return any(y.opcode in ("compare", "maximum", "minimum") for y in body)
+
+    def _decides(self, x: Message, operands: list[Message], match: patterns.Match | None) -> bool:
+        """Whether its result can jump when the last bit of an operand changes."""
+        if not any(map(_is_float, operands)):
+            return False
+        if match:
+            name = match.program.name if match.program else ""
+            return name.partition("_")[0] in _STEP_OPS or not _is_float(x)
+        if x.opcode == "compare":
+            return operands[0].id != operands[1].id  # which tests for NaN
+        if x.opcode == "convert":
+            return not _is_float(x)
+        # What is picked from an array tends to meet it again, as in `sqrt(y - y[k])`.
+        if x.opcode in ("slice", "dynamic-slice") and operands[0].opcode != "parameter":
+            return 4 * hlo.nbytes(x.shape) < hlo.nbytes(operands[0].shape)
+        if x.opcode == "custom-call":
+            return any(word in x.custom_call_target.lower() for word in ("sort", "topk"))
+        return x.opcode in _DECIDING or (x.opcode in _COMBINING and self._selects(x))
+
+
+def _needed(
+    inside: dict[int, Message], root_id: int, in_fusion: bool
+) -> list[tuple[Message, patterns.Match | None]]:
+    try:
+        if in_fusion:
+            return patterns.needed(inside, root_id)
+    except UnsupportedError:  # a type that no formula of ours has
+        pass
+    return [(x, None) for x in inside.values()]
+
+
+def _is_inexact(inside: dict[int, Message], x: Message, match: patterns.Match | None) -> bool:
+    """Whether a kernel and XLA's code may round it differently."""
+    if match or not _is_float(x):
+        return bool(match and match.program and _is_float(x))
+    if x.opcode in ("add", "subtract"):
+        return _adds_product(inside, x)
+    return x.opcode in _INEXACT
+
+
+def _adds_product(inside: dict[int, Message], x: Message) -> bool:
+    terms = list(x.operand_ids)
+    for i in terms:
+        if inside[i].opcode in _NO_ARITHMETIC:
+            terms += [j for j in inside[i].operand_ids if j not in terms]
+    return any(inside[i].opcode == "multiply" for i in terms)
+
+
+def _is_float(x: Message) -> bool:
+    return bool(jnp.issubdtype(hlo.element_dtype(x.shape), jnp.floating))
+
+
+def _flat(value: Any) -> Iterator[int]:
+    if isinstance(value, tuple):
+        for each in value:
+            yield from _flat(each)
+    else:
+        yield value
