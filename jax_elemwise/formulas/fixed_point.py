@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax_elemwise.ir import intrinsics
 
 
-def rounded_high_product(a: Array, b: Array) -> Array:
+def rounded_high_product(a: Array, b: Array, *, portable: bool = False) -> Array:
     """`(a * b + 2**(n - 1)) >> n` for a type of n value bits, saturated."""
     info = jnp.iinfo(a.dtype)
     signed = info.min < 0
@@ -16,7 +16,8 @@ def rounded_high_product(a: Array, b: Array) -> Array:
         wide = np.int32 if signed else np.uint32
         product = (a.astype(wide) * b.astype(wide) + (1 << (digits - 1))) >> digits
         return jnp.minimum(product, info.max).astype(a.dtype)
-    high, low = intrinsics.high_product(a, b), a * b
+    high = (intrinsics.portable_high_product if portable else intrinsics.high_product)(a, b)
+    low = a * b
     top = lax.shift_right_logical(low, jnp.asarray(digits - 1, a.dtype))
     if not signed:
         return high + top

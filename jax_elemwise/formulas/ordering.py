@@ -80,7 +80,7 @@ def bounded(function: Formula, *operands: ArrayLike) -> Array:
         if keeps_order or _holds(common, jax.typeof(x).dtype):
             return x
         if type(x) is int:  # a default, which is small
-            return max(x, 0) if common.kind == "u" else x
+            return max(x, 0) if jnp.issubdtype(common, jnp.unsignedinteger) else x
         return narrowing.saturated(jnp.asarray(x), common)
 
     return function(*map(fitted, operands))

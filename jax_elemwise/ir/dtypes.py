@@ -18,6 +18,10 @@ def unsupported_reason(dtypes: Iterable[Any]) -> str | None:
     return next((f"kernels do not cover the dtype {d}" for d in dtypes if d not in ALL), None)
 
 
+def is_real(dtype: Any) -> bool:
+    return any(jnp.issubdtype(dtype, kind) for kind in (np.bool_, np.integer, np.floating))
+
+
 def signed(dtype: np.dtype) -> np.dtype:
     """The signed integer of the same width."""
     return np.dtype(f"i{dtype.itemsize}")

@@ -75,7 +75,7 @@ def _copysign(source: Array, x: Array) -> Array:
     return lax.bitcast_convert_type(size & limits.max | sign & limits.min, x.dtype)
 
 
-def _high_product(a: Array, b: Array) -> Array:
+def portable_high_product(a: Array, b: Array) -> Array:
     """Schoolbook multiplication of half words. Arithmetic shifts carry the signs."""
     half = 4 * a.dtype.itemsize
     mask = (1 << half) - 1
@@ -116,7 +116,7 @@ truncate_to_integer = _define(
 # Returns its operand, and keeps the code generator from optimising across it.
 barrier = _define("barrier", lambda x: x)
 # The upper half of the double-width product of 32-bit or 64-bit integers.
-high_product = _define("high_product", _high_product)
+high_product = _define("high_product", portable_high_product)
 # With `Feature.VECTOR_MATH`: the one of eight int32 constants that an index's last three bits name.
 one_of_eight = _define("one_of_eight", lambda index, *table: lax.select_n(index & 7, *table))
 

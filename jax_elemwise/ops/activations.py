@@ -29,6 +29,7 @@ from jax_elemwise.ops.define import (
     as_array,
     elementwise,
     floating,
+    for_every_real,
     is_literal,
     op,
     real_operand,
@@ -359,7 +360,8 @@ def hard_tanh(x: ArrayLike, *, min_val: ArrayLike = -1, max_val: ArrayLike = 1) 
     def formula(x: Array, min_val: Any, max_val: Any) -> Array:
         return ordering.bounded(like, x, min_val, max_val)
 
-    return with_options("hard_tanh", formula, x, like, min_val=min_val, max_val=max_val)
+    plain = for_every_real(formula, like)
+    return with_options("hard_tanh", formula, x, plain, min_val=min_val, max_val=max_val)
 
 
 @op()

@@ -14,12 +14,12 @@ from jax_elemwise.formulas.precision import is_float, working
 from jax_elemwise.formulas.significands import bits_of
 from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ir.intrinsics import rare
-from jax_elemwise.ops.define import as_array, elementwise, op, with_options
+from jax_elemwise.ops.define import as_array, elementwise, for_every_real, op, with_options
 
 
 def _compare(relation: Formula, x: ArrayLike, y: ArrayLike) -> Array:
     formula = functools.partial(ordering.compared, relation)
-    return elementwise(relation.__name__, formula, x, y, like=relation)
+    return elementwise(relation.__name__, formula, x, y, like=for_every_real(formula, relation))
 
 
 @op()

@@ -1,5 +1,7 @@
 """Short chains of arithmetic that JAX has no name for, without rounding in between."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -95,7 +97,8 @@ def rmulh(a: ArrayLike, b: ArrayLike) -> Array:
       >>> je.rmulh(jnp.array([64, 3, -128], jnp.int8), jnp.array([64, 64, -128], jnp.int8))
       Array([ 32,   2, 127], dtype=int8)
     """
-    return elementwise("rmulh", integers_only(fixed_point.rounded_high_product), a, b)
+    like = integers_only(functools.partial(fixed_point.rounded_high_product, portable=True))
+    return elementwise("rmulh", integers_only(fixed_point.rounded_high_product), a, b, like=like)
 
 
 @op("dtype")

@@ -120,7 +120,21 @@ def promoted(name: str, formula: Formula, *operands: Any, like: Formula) -> Any:
 
 def by_order(name: str, like: Formula, *operands: Any) -> Array:
     """As `elementwise`, for a function that selects by order. No operand wraps around."""
-    return elementwise(name, functools.partial(ordering.bounded, like), *operands, like=like)
+    formula = functools.partial(ordering.bounded, like)
+    return elementwise(name, formula, *operands, like=for_every_real(formula, like))
+
+
+def for_every_real(formula: Formula, like: Formula) -> Formula:
+    """`like`, with `formula` in its place on arrays of the real dtypes that kernels lack."""
+
+    def chosen(*operands: Any, **options: Any) -> Any:
+        conventional = like(*operands, **options)
+        given = [jax.typeof(x).dtype for x in (*operands, *options.values())]
+        if dtypes.unsupported_reason(given) and all(map(dtypes.is_real, given)):
+            return formula(*operands, **options)
+        return conventional
+
+    return chosen
 
 
 def is_literal(parameter: Any) -> TypeGuard[float]:
@@ -174,8 +188,10 @@ def operand(name: str, x: Any, position: int = 0) -> Any:
 
 
 def real_operand(name: str, x: Any) -> Any:
-    """As `operand`, for a function that takes a Python integer of any size as a float."""
-    return float(x) if type(x) is int else operand(name, x)
+    """As `operand`, for a function that takes a Python integer of any size, unlike `jit`."""
+    if type(x) is int and x.bit_length() >= (64 if jax.config.jax_enable_x64 else 32):
+        return float(x)
+    return operand(name, x)
 
 
 def as_array(name: str, x: Any, position: int = 0) -> Array:

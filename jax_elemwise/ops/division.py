@@ -11,7 +11,7 @@ from jax_elemwise.formulas.derivatives import with_derivatives, with_tangents
 from jax_elemwise.formulas.precision import is_float, widen
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.features import Feature, if_feature
-from jax_elemwise.ops.define import alias, integers_only, op, promoted
+from jax_elemwise.ops.define import alias, integers_only, op, promote, promoted
 
 
 @op()
@@ -114,7 +114,14 @@ def ceil_divide(a: ArrayLike, b: ArrayLike) -> Array:
       >>> je.ceil_divide(jnp.array([7, -7]), 2)
       Array([ 4, -3], dtype=int32)
     """
-    return promoted("ceil_divide", _ceil_divide, a, b, like=jnp.floor_divide)
+    return promoted("ceil_divide", _ceil_divide, a, b, like=_plain_ceil_divide)
+
+
+def _plain_ceil_divide(a: Array, b: Array) -> Array:
+    floor = jnp.floor_divide(a, b)
+    if is_float(floor):
+        return -jnp.floor_divide(-promote(a, floor)[0], b)
+    return jnp.where(jnp.remainder(a, b) == 0, floor, floor + 1)
 
 
 @op()

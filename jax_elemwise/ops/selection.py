@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jax_elemwise._jax import compat
 from jax_elemwise.formulas import ordering
 from jax_elemwise.formulas.derivatives import Formula
-from jax_elemwise.ops.define import by_order, elementwise, op, operand
+from jax_elemwise.ops.define import by_order, elementwise, for_every_real, op, operand
 
 
 @overload
@@ -113,4 +113,4 @@ def _move_if(name: str, relation: Formula, *operands: ArrayLike) -> Array:
         return lambda a, b, c: jnp.where(test(a, b), c, jnp.zeros_like(c))
 
     formula = moved_if(functools.partial(ordering.compared, relation))
-    return elementwise(name, formula, *operands, like=moved_if(relation))
+    return elementwise(name, formula, *operands, like=for_every_real(formula, moved_if(relation)))

@@ -1,4 +1,4 @@
-"""The elementwise functions of `jax.scipy.special`, and erfcinv."""
+"""The elementwise functions of `jax.scipy.special`."""
 
 from collections.abc import Callable
 
@@ -18,6 +18,7 @@ _FORMULAS: dict[str, Formula] = {
     "entr": entropy.entr,
     "erf": error_functions.erf,
     "erfc": error_functions.erfc,
+    "erfcinv": error_functions.erfcinv,
     "erfcx": normal.erfcx,
     "erfinv": error_functions.erfinv,
     "expit": logistic.expit,
@@ -33,7 +34,10 @@ _FORMULAS: dict[str, Formula] = {
 
 
 def _scipy(name: str) -> Callable[..., Array]:
-    return getattr(compat.original_special(), name)
+    module = compat.original_special()
+    if name == "erfcinv" and not hasattr(module, name):  # as before JAX 0.12
+        return lambda y: module.erfinv(1 - y)
+    return getattr(module, name)
 
 
 @op("name")
@@ -76,16 +80,14 @@ def erfinv(x: ArrayLike) -> Array:
     return _special("erfinv", x)
 
 
-@op()
-def erfcinv(x: ArrayLike) -> Array:
-    """The inverse of `erfc`, for 0 ≤ x ≤ 2. Unlike `erfinv(1 - x)`, it is accurate for a tiny x.
+def erfcinv(y: ArrayLike) -> Array:
+    """The inverse of `erfc`, for 0 ≤ y ≤ 2. Unlike `erfinv(1 - y)`, it is accurate for a tiny y.
 
     Examples:
       >>> je.erfcinv(jnp.bfloat16(1e-30))
       Array(8.125, dtype=bfloat16)
     """
-    like = lambda x: _scipy("erfinv")(1 - x)
-    return floating("erfcinv", error_functions.erfcinv, x, like=like)
+    return _special("erfcinv", y)
 
 
 @op()

@@ -50,6 +50,16 @@ class NamespaceTest(parameterized.TestCase):
         with self.assertRaisesRegex(TypeError, "ndtri.*float16"):
             special.ndtri(np.float16(0.5))
 
+    @parameterized.product(name=("betaln", "rel_entr", "xlog1py"), x64=(False, True))
+    def test_a_python_integer_promotes_as_one(self, name, x64):
+        x = np.arange(1, 4, dtype=np.int8)
+        with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"):
+            got, want = (getattr(module, name)(x, 3) for module in (special, jax_special))
+            self.assertEqual(jax.typeof(got), jax.typeof(want))
+
+    def test_erfcinv_has_the_parameter_of_jax(self):
+        self.assertEqual(special.erfcinv(y=1.0), 0)
+
     def test_install_points_jax_at_ours_and_uninstall_points_it_back(self):
         stock, x = jax_special.gammaln, np.float32([1.0001])
         self.addCleanup(je.uninstall)
