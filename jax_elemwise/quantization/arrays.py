@@ -16,6 +16,7 @@ from jax_elemwise.ir import jaxprs
 from jax_elemwise.ops.define import as_array, operand
 
 _SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
+_SLICES = (slice, type(jax.ds(0, 1)))
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -91,12 +92,13 @@ class QuantizedArray:
     def reshape(self, *shape: Any, order: str = "C") -> Self:
         """Reshapes the values as JAX does. A parameter grows only along axes where it varies."""
         values = self._values.reshape(*shape, order=order)
-        given, old, new = (self._scale, self._zero_point), self.shape, values.shape
+        given = [_sharded_like(x, None) for x in (self._scale, self._zero_point)]
+        old, new = self.shape, values.shape
         if order == "F":
             parameters = [_reshaped(x.T, old[::-1], new[::-1]).T for x in given]
         else:
             parameters = [_reshaped(x, old, new) for x in given]
-        return self.tree_unflatten(None, (values, *parameters))
+        return self.tree_unflatten(None, (values, *(_sharded_like(x, values) for x in parameters)))
 
     def __repr__(self) -> str:
         return f"QuantizedArray({self.values!r}, {self.scale!r}, {self.zero_point!r})"
@@ -134,7 +136,8 @@ def _indexed(parameter: Array, shape: tuple[int, ...], index: Any) -> Array:
     """What broadcasts to `values[index]` as the parameter does to the values."""
     items: list[Any] = []
     for item in index if isinstance(index, tuple) else (index,):
-        given = np.asarray(item) if isinstance(item, list | tuple) else item
+        is_list = isinstance(item, list | tuple)
+        given = np.asarray(item, None if np.size(item) else np.int32) if is_list else item
         is_mask = getattr(given, "dtype", None) == np.bool_ and given.ndim
         items += np.nonzero(given) if is_mask else [given]
 
@@ -146,7 +149,7 @@ def _indexed(parameter: Array, shape: tuple[int, ...], index: Any) -> Array:
     for i, item in enumerate(items):
         if takes_axis(item) and parameter.shape[axis] != shape[axis]:
             first = np.zeros((1,) * np.ndim(item), np.int32) if np.ndim(item) else 0
-            items[i] = slice(None) if isinstance(item, slice) else first
+            items[i] = slice(None) if isinstance(item, _SLICES) else first
         axis += len(shape) - sum(map(takes_axis, items)) if item is Ellipsis else takes_axis(item)
     return parameter[tuple(items)]
 
@@ -167,6 +170,16 @@ def _reshaped(parameter: Array, old: tuple[int, ...], new: tuple[int, ...]) -> A
     constant = [all(step % b == 0 or a % whole == 0 for a, b in varying) for step, whole in spans]
     full = jnp.broadcast_to(parameter, old).reshape(new)
     return full[tuple(slice(1 if flag else None) for flag in constant)]
+
+
+def _sharded_like(parameter: Array, values: Array | None) -> Array:
+    """Under explicit sharding, divided as the values are. Without values, it is replicated."""
+    own = jax.typeof(parameter).sharding
+    if not own.mesh.explicit_axes or parameter.size == 1:
+        return parameter
+    wanted = () if values is None else jax.typeof(values).sharding.spec
+    parts = (None if n == 1 else part for n, part in zip(parameter.shape, wanted, strict=False))
+    return jax.reshard(parameter, own.update(spec=jax.P(*parts)))
 
 
 def _trimmed(x: Any) -> Any:

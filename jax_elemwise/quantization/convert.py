@@ -14,7 +14,7 @@ from jax_elemwise._jax import compat
 from jax_elemwise.core import caching, primitive
 from jax_elemwise.formulas import affine
 from jax_elemwise.fusion import api
-from jax_elemwise.ir import intrinsics, program
+from jax_elemwise.ir import dtypes, intrinsics, program
 from jax_elemwise.ops import activations, define, powers, special, trigonometry
 from jax_elemwise.quantization import arrays, operators
 from jax_elemwise.quantization.arrays import Parameters, QuantizedArray
@@ -57,11 +57,13 @@ def quantize(
 
 @define.op("dtype")
 def _quantize(x: Array, target: Parameters, dtype: np.dtype) -> Array:
-    def compute() -> Array:
+    def formula(x: Array, scale: Array, zero_point: Array) -> Array:
+        """It widens x itself, or XLA could skip the rounding of the op that made x."""
         wide = real_array("quantize", x, define.working(x.dtype))
-        return mapped("quantize", functools.partial(affine.exactly, dtype=dtype), wide, *target)
+        return affine.exactly(wide, scale, zero_point, dtype=dtype)
 
-    return api.apply("quantize", compute)
+    covered = x if x.dtype in dtypes.ALL else real_array("quantize", x)
+    return api.apply("quantize", lambda: mapped("quantize", formula, covered, *target))
 
 
 def dequantize(q: QuantizedArray, dtype: DTypeLike = jnp.float32) -> Array:
@@ -120,17 +122,18 @@ def quantized(
     target = arrays.parameters(name, scale, zero_point, stored)
     own = caching.jit_with_own_traces(_quantized)
     shared = _compiled_quantized if operators.is_fixed(function) else own
-    on_device: dict[tuple[int, ...], Parameters] = {}
+    on_device: dict[Hashable, Parameters] = {}
 
     def attach(values: Array) -> QuantizedArray:
-        held = on_device.get(values.shape)
+        # What is made under a mesh is committed to it, so the key has the placement.
+        key = None if isinstance(values, jax.core.Tracer) else (values.shape, values.sharding)
+        held = on_device.get(key)
         # Donating an earlier result deletes the parameters that it held.
         if held is None or any(x.is_deleted() for x in held):
-            found = arrays.aligned(name, target, values.shape)
-            if any(isinstance(x, jax.core.Tracer) for x in (values, *found)):
-                return QuantizedArray.tree_unflatten(None, (values, *found))
-            on_device[values.shape] = found
-        return QuantizedArray.tree_unflatten(None, (values, *on_device[values.shape]))
+            held = arrays.aligned(name, target, values.shape)
+            if key and not any(isinstance(x, jax.core.Tracer) for x in held):
+                on_device[key] = held
+        return QuantizedArray.tree_unflatten(None, (values, *held))
 
     def call(*operands: Any, **keywords: Any) -> Any:
         given = [

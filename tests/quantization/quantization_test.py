@@ -65,6 +65,11 @@ def around_ties(scales):
     return (ties.view(np.int32)[..., None] + np.arange(-2, 3, dtype=np.int32)).view(np.float32)
 
 
+def explicit_mesh(*shape):
+    kinds = (jax.sharding.AxisType.Explicit,) * len(shape)
+    return jax.make_mesh(shape, tuple("ab"[: len(shape)]), kinds, devices=jax.devices("cpu"))
+
+
 class QuantizeTest(parameterized.TestCase):
     def test_is_exact_for_every_scale_whose_reciprocal_may_be_rounded_wrongly(self):
         # The refined reciprocal errs by under 2^-43, which matters only that close to a midpoint.
@@ -156,7 +161,7 @@ class QuantizeTest(parameterized.TestCase):
         q = je.QuantizedArray(values, rng.uniform(1, 2, shape), rng.integers(-9, 9, shape))
         real, picks = np.asarray(je.dequantize(q)), np.array([[3, 0], [1, 1]])
         s = np.s_
-        basic = (-1, s[1:, None, ::-2], s[..., 1], s[2:2], s[1, 2, 1])
+        basic = (-1, s[1:, None, ::-2], s[..., 1], s[2:2], s[1, 2, 1], s[:, []])
         for index in (*basic, picks, s[picks, :, 0], s[:, picks, picks // 2], values[..., 0] > 0):
             np.testing.assert_array_equal(je.dequantize(q[index]), real[index], strict=True)
         for new in ((-1,), (24, 2), (2, 2, 3, 4), (6, 8)):
@@ -164,7 +169,25 @@ class QuantizeTest(parameterized.TestCase):
             got = je.dequantize(q.reshape(new, order="F"))
             np.testing.assert_array_equal(got, real.reshape(new, order="F"))
         np.testing.assert_array_equal(jax.jit(lambda q, i: je.dequantize(q[i]))(q, 2), real[2])
+        np.testing.assert_array_equal(je.dequantize(q[:, jax.ds(1, 2)]), real[:, 1:3])
         self.assertLen(list(q), 4)
+
+    @parameterized.parameters(0, 1)
+    def test_reshaping_under_explicit_sharding(self, axis):
+        x = np.arange(1, 33, dtype=np.float32).reshape(4, 8)
+        with jax.set_mesh(explicit_mesh(2, 2)):
+            sharded = jax.device_put(x, jax.P("a", "b"))
+            q = je.quantize(sharded, sharded.max(axis, keepdims=True) / 99, 0, np.int8)
+            for new in ((4, 8, 1), (-1,)):
+                got, want = je.dequantize(q.reshape(new)), je.dequantize(q).reshape(new)
+                np.testing.assert_array_equal(got, want)
+
+    @parameterized.parameters(*BACKENDS)
+    def test_a_16_bit_product_is_rounded_before_it_is_quantized(self, backend):
+        a, b = (jnp.full(64, x, jnp.bfloat16) for x in (-6.78125, 1.3046875))  # -8.85, or -8.875
+        with je.backend(backend):
+            got = jax.jit(lambda a, b: je.quantize(a * b, 0.1, 0, np.int8).values)(a, b)
+        self.assertEqual(got.tolist(), [-89] * 64)
 
     def test_a_scale_for_each_row_stays_one(self):
         q = je.QuantizedArray(np.zeros((4, 6), np.int8), np.float32([[1], [2], [3], [4]]), 0)
@@ -338,6 +361,13 @@ class QuantizedOpTest(parameterized.TestCase):
         jax.jit(lambda tree: jax.tree.map(jnp.negative, tree), donate_argnums=0)(first)
         self.assertTrue(all(x.is_deleted() for x in jax.tree.leaves(first)))
         self.assertEqual(je.dequantize(add(q, q)).tolist(), [2, -6])
+
+    def test_a_function_that_ran_on_a_mesh_runs_on_one_device(self):
+        relu, values = je.quantized(je.relu, 1.0, 0, np.int8), np.arange(-4, 4, dtype=np.int8)
+        with jax.set_mesh(explicit_mesh(4)):
+            relu(je.QuantizedArray(jax.device_put(values, jax.P("a")), 1.0, 0))
+        alone = jax.device_put(je.QuantizedArray(values, 1.0, 0), jax.devices("cpu")[1])
+        np.testing.assert_array_equal(je.dequantize(relu(alone)), values.clip(0))
 
     def test_an_empty_array_stays_empty(self):
         with je.backend(harness.KERNEL):
