@@ -10,6 +10,7 @@ from typing import Any, Self
 import jax
 from jax import export
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.sharding import AbstractMesh
 
 from jax_elemwise._jax import compat, passes
 from jax_elemwise.core import backends, lowering, targets
@@ -216,7 +217,7 @@ def load_recording(path: recordings.Path, *, device: jax.Device | None = None) -
         importlib.import_module("jax.experimental.mosaic.gpu")
     operator = Prepared(recording.exported.call, recording.donate_argnums)
     operator.__name__, operator._is_replay = recording.exported.fun_name, True
-    operator._state = _replayed(recording, target)
+    operator._state = compat.outside_any_trace(lambda: _replayed(recording, target))
     return operator
 
 
@@ -250,7 +251,10 @@ def _specialized(
     jitted: Any, traced: jax.stages.Traced, args: tuple[Any, ...], donated: tuple[int, ...]
 ) -> _Specialization:
     operand_layouts, result_layouts = descriptions.layouts_in(traced.jaxpr)
-    devices = {d for x in jax.tree.leaves(args) if x.sharding for d in x.sharding.device_set}
+    shardings = [x.sharding for x in jax.tree.leaves(args) if x.sharding]
+    # `jax.eval_shape` gives shardings whose mesh has no devices.
+    placed = [x for x in shardings if not isinstance(getattr(x, "mesh", None), AbstractMesh)]
+    devices = {d for x in placed for d in x.device_set}
     device, *others = devices or [_default_device()]
     simulated = backends.current() == "simulate"
     if simulated:

@@ -37,6 +37,11 @@ VERSION_1 = DATA / "version_1.recording"
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
+def explicit_mesh():
+    kinds = (jax.sharding.AxisType.Explicit,)
+    return jax.make_mesh((2,), ("x",), kinds, devices=jax.devices("cpu"))
+
+
 def version_1(q, images):
     doubled = je.quantized(je.add, 0.5, 1, np.int8)(q, q)
     return {"doubled": doubled, "images": je.reorder(images, "nchw", "nhwc")}
@@ -123,6 +128,12 @@ class PrepareTest(parameterized.TestCase):
         np.testing.assert_array_equal(op(x), -X)
         with self.assertRaisesRegex(ValueError, "a recording is for one device"):
             op.save(pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "op"))
+
+    def test_specializes_to_what_eval_shape_gives_on_a_mesh(self):
+        with jax.set_mesh(explicit_mesh()):
+            x = jax.device_put(X, PartitionSpec("x"))
+            op = je.prepare(je.negative).specialize(jax.eval_shape(jnp.sin, x))
+            np.testing.assert_array_equal(op(x), -X)
 
     def test_use_before_specializing_is_an_error(self):
         op = je.prepare(je.relu)
@@ -305,6 +316,12 @@ class RecordingTest(parameterized.TestCase):
         mapped = jax.shard_map(jnp.negative, mesh=mesh, in_specs=rows, out_specs=rows)
         x = jax.device_put(X, NamedSharding(mesh, rows))
         np.testing.assert_array_equal(je.prepare(lambda x: mapped(x)).specialize(x)(x), -X)
+
+    def test_a_recording_loads_while_a_mesh_is_set(self):
+        je.prepare(je.negative).specialize(X).save(self.path)
+        with jax.set_mesh(explicit_mesh()):
+            op = je.load_recording(self.path)
+        np.testing.assert_array_equal(op(X), -X)
 
     def test_what_jax_cannot_export_still_runs(self):
         op = je.prepare(lambda x: jax.pure_callback(np.negative, x, x)).specialize(X)
