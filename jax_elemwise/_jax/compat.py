@@ -201,8 +201,21 @@ def single_device() -> Iterator[None]:
 @contextlib.contextmanager
 def neutral_settings() -> Iterator[None]:
     """Shields formulas from settings that are meant for the user's own code."""
-    with single_device(), jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
+    with (
+        single_device(),
+        jax.numpy_dtype_promotion("standard"),
+        jax.disable_jit(False),
+        _classic_custom_jvp(),
+    ):
         yield
+
+
+def _classic_custom_jvp() -> contextlib.AbstractContextManager[Any]:
+    """Under `jax_custom_jvp3` a formula with a rule would be one opaque operation."""
+    if not getattr(jax.config, "jax_custom_jvp3", False):
+        return contextlib.nullcontext()
+    config = _private("jax._src.config", "custom_jvp3", loss="jax_custom_jvp3 must be off")
+    return config.custom_jvp3(False) if config else contextlib.nullcontext()
 
 
 def outside_any_trace(function: Callable[[], T]) -> T:

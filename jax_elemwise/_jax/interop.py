@@ -49,9 +49,12 @@ def _add_jet_rule(jet: Any, primitive: core.Primitive, equivalent: Callable[...,
     def rule(primals: Sequence[Array], series: Sequence[Any], **params: Any) -> Any:
         # A key or a count must stay a constant, as `jet` has no rules for random bits.
         inexact = [jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact) for x in primals]
+        results = primitive.bind(*primals, **params)
+        if not any(inexact):
+            return results, [jet.zero_series] * len(results)
         function = transforms.restricted(functools.partial(equivalent, **params), inexact, primals)
         _, terms = jet.jet2(function, *(list(compress(x, inexact)) for x in (primals, series)))
-        return primitive.bind(*primals, **params), terms
+        return results, terms
 
     jet.jet_rules[primitive] = rule
 

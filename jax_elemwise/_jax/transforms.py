@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from jax.extend import core
 from jax.interpreters import batching
@@ -75,11 +76,16 @@ def transposed_name(name: str) -> str:
     return f"{name.removesuffix('_jvp')}_vjp"
 
 
+def _cotangent_type(aval: Any) -> Any:
+    """Integers have no tangents, but `jax.linear_transpose` gives them cotangents."""
+    return aval if jax.dtypes.issubdtype(aval.dtype, np.integer) else aval.to_ct_aval()
+
+
 def transposed_jaxpr(closed: core.ClosedJaxpr, linear: Sequence[bool]) -> core.ClosedJaxpr:
     """The jaxpr of `transposed_function`."""
     avals = list(itertools.compress(closed.in_avals, linear))
     trace = jax.make_jaxpr(transposed_function(core.jaxpr_as_fun(closed), linear, avals))
-    return trace(*unflagged(linear, closed.in_avals), *(y.to_ct_aval() for y in closed.out_avals))
+    return trace(*unflagged(linear, closed.in_avals), *map(_cotangent_type, closed.out_avals))
 
 
 def primal_jaxpr(closed: core.ClosedJaxpr, perturbed: Sequence[bool]) -> core.ClosedJaxpr:

@@ -79,8 +79,14 @@ def transpose(
     backward = body.pruned(nonzero, keep_inputs=True)[0].transposed(linear)
     fixed = [x for x in operands if not ad.is_undefined_primal(x)]
     found = iter(_call_needed(backward, [*fixed, *itertools.compress(cotangents, nonzero)], call))
+
+    def fitted(y: Array, aval: Any) -> Array:
+        """`jax.linear_transpose` of integers says that it wants `float0`, and takes integers."""
+        is_integer = aval.dtype == jax.dtypes.float0
+        return fit(y, aval.update(dtype=jax.typeof(y).dtype) if is_integer else aval)
+
     return [
-        fit(next(found), x.aval.to_ct_aval()) if flag else None
+        fitted(next(found), x.aval.to_ct_aval()) if flag else None
         for flag, x in zip(linear, operands, strict=True)
     ]
 

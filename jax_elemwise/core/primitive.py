@@ -169,7 +169,7 @@ def _sum_to_type(x: Array, aval: Any) -> Array:
     x = jnp.asarray(x)
     own = (1,) * (x.ndim - aval.ndim) + aval.shape
     if axes := tuple(i for i, n in enumerate(own) if n != x.shape[i]):
-        wide = np.float32 if x.dtype.itemsize < 4 else x.dtype
+        wide = np.float32 if x.dtype.itemsize < 4 and x.dtype.kind not in "iu" else x.dtype
         x = compat.convert(lax.reduce_sum(compat.convert(x, wide), axes), x.dtype, aval.weak_type)
     if aval.sharding.mesh.explicit_axes:
         return lax.reshape(x, aval.shape, out_sharding=aval.sharding)

@@ -194,14 +194,20 @@ def _bind(
     if with_rows and (picking := picks.as_reductions(flat)):
         picking = inlining.flattened(picking)
         flat = flat if regions.outsiders(picking.jaxpr, with_rows) else picking
-    if not (others := regions.outsiders(flat.jaxpr, with_rows)):
+    others = regions.outsiders(flat.jaxpr, with_rows)
+    if not others and all(map(_is_array, flat.in_avals)):
         return call(*operands, jaxpr=flat, aliases=aliases, kind=kind)
-    if backend in backends.DEMANDING_KERNELS:
+    if others and backend in backends.DEMANDING_KERNELS:
         raise fusibility.error(name, others[0], backend)
     for eqn in others if lowering.is_reporting() else ():
         what = f"{name}, {fusibility.operation(eqn)}"
         lowering.record(lowering.Route(what, None, "it is not elementwise"))
     return _bind_regions(call, inlining.flattened(closed, for_regions=True), operands, aliases)
+
+
+def _is_array(aval: Any) -> bool:
+    """Not a reference, or a type of the user's own, which a function may merely pass on."""
+    return isinstance(aval, jax.core.ShapedArray)
 
 
 def _bind_regions(
@@ -260,12 +266,12 @@ def _aliases(donated: Sequence[Any], operands: Sequence[Any], results: Sequence[
 
     `jax.jit` pairs them in the same order. With any other, XLA would copy between the buffers.
     """
-    positions = {id(x): i for i, x in enumerate(operands)}
+    positions = {id(x): i for i, x in enumerate(operands) if _is_array(jax.typeof(x))}
     free = list(dict.fromkeys(positions[id(x)] for x in donated if id(x) in positions))
     pairs = []
     for j, result in enumerate(results):
-        if not free:
-            break
+        if not free or not _is_array(result):
+            continue
         wanted = result.update(weak_type=False)
         fitting = (i for i in free if jax.typeof(operands[i]).update(weak_type=False) == wanted)
         if (i := next(fitting, None)) is not None:

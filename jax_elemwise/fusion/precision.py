@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -153,4 +154,10 @@ def _widened(
         return [y.array for y in results]
 
     like = [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes]
-    return program.trace(code.name, compute, like), are_casts
+    reference = code.reference and functools.partial(_of_rounded, code.reference, code.inputs)
+    return program.trace(code.name, compute, like, reference), are_casts
+
+
+def _of_rounded(function: Callable[..., Any], avals: Sequence[Any], *arrays: Array) -> Any:
+    pairs = zip(arrays, avals, strict=True)
+    return function(*(compat.convert(x, aval.dtype, aval.weak_type) for x, aval in pairs))

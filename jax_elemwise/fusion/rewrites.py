@@ -106,6 +106,8 @@ def _outer_product(eqn: core.JaxprEqn, operands: Sequence[Operand]) -> Array | N
     result: Any = eqn.outvars[0].aval
     if contracted or result.dtype == bool or not all(_is_plain(x.array) for x in operands):
         return None
+    if not isinstance(eqn.params["precision"], tuple | None):  # an algorithm, which may round
+        return None
     factors, start = [], len(batches[0])
     for (x, _), batch in zip(operands, batches, strict=True):
         free = [i for i in range(np.ndim(x)) if i not in batch]

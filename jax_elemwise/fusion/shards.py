@@ -76,6 +76,7 @@ def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Array]:
         wanted = [names * (i == axis) for i, names in enumerate(divisions)]
         line = lax.broadcasted_iota(result.dtype, _replaced(shape, axis, result.shape[axis]), axis)
         return [_shard(line, wanted)]
+    picks = name == "gather" and params["slice_sizes"] != result.shape  # and is no dynamic slice
     if name == "broadcast_in_dim":
         wanted = [divisions[axis] for axis in params["broadcast_dimensions"]]
         operands = [_fitted(eqn, operands[0], avals[0], wanted)]
@@ -87,7 +88,7 @@ def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Array]:
         operands = [_fitted(eqn, operands[0], avals[0], kept)]
     elif name in _ALONG_AXES:
         _check_whole_axes(eqn, avals)
-    elif name not in _LOCAL and not jaxprs.handles_keys(eqn):
+    elif picks or (name not in _LOCAL and not jaxprs.handles_keys(eqn)):
         # A shard's maximum, for one, has the right shape and the wrong value.
         along = params["axes"] if name.startswith("reduce_") else None
         if any(
@@ -97,10 +98,7 @@ def _apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Array]:
     if name == "slice":
         limits = zip(params["limit_indices"], operands[0].shape, strict=True)
         changes["limit_indices"] = tuple(min(pair) for pair in limits)
-    if name == "gather" and params["slice_sizes"] != result.shape:  # which is no dynamic slice
-        if any(any(_divisions(aval)) for aval in (*avals, result)):
-            raise _across_devices(eqn)
-    elif name != "random_split":  # whose shape is that of the new axes
+    if not picks and name != "random_split":  # whose shape is that of the new axes
         changes |= {key: shape for key in ("shape", "new_sizes", "slice_sizes") if key in params}
     results = jaxprs.bind(eqn, operands, **changes)
     if name == "reduce_sum":

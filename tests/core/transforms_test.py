@@ -63,6 +63,17 @@ class TransformTest(parameterized.TestCase):
         got = sparse.sparsify(je.multiply)(sparse.BCOO.fromdense(np.diag(X)), factor)
         np.testing.assert_array_equal(got.todense(), np.diag(X) * factor)
 
+    @parameterized.product(dtype=(np.int8, np.int32), wrap=(lambda f: f, je.fuse))
+    def test_linear_transpose_of_integers(self, dtype, wrap):
+        x = np.arange(3, dtype=dtype)
+
+        def transposed(m, wrap):
+            linear = lambda a, b: m.where(x > 0, m.subtract(m.negative(a), m.multiply(b, x)), 0)
+            return jax.linear_transpose(wrap(linear), x, x[0])(x + 100)
+
+        for got, want in zip(transposed(je, wrap), transposed(jnp, lambda f: f), strict=True):
+            np.testing.assert_array_equal(got, want, strict=True)
+
     def test_eval_shape_needs_no_gpu(self):
         with je.backend("pallas"):
             got = jax.eval_shape(je.add, jax.ShapeDtypeStruct((2**20, 2**20, 1), "bfloat16"), X)
@@ -149,11 +160,18 @@ class JetTest(parameterized.TestCase):
         (je.silu, jax.nn.silu),
         (je.gelu, jax.nn.gelu),
         (lambda x: je.multiply(je.sin(x), 2), lambda x: jnp.sin(x) * 2),
+        (lambda x: je.astype(je.logical_not(x > 0), x.dtype) * x, lambda x: (x <= 0) * x),
     )
     def test_taylor_series_match_jax(self, ours, theirs):
         x = jnp.asarray(X)
         got, want = (jet.jet(f, (x,), ([x, 2 * x, -x],)) for f in (ours, theirs))
         np.testing.assert_allclose([got[0], *got[1]], [want[0], *want[1]], rtol=1e-5)
+
+    def test_a_fused_function_of_16_bits(self):
+        x = jnp.asarray([0.5, 1, 2, 3], jnp.bfloat16)
+        _, (got,) = jet.jet(je.gelu_and_mul, (x,), ([x],))
+        _, want = jax.jvp(je.gelu_and_mul, (x,), (x,))
+        np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=2**-6)
 
 
 def users_kernel(module, activations):

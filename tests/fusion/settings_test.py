@@ -1,12 +1,40 @@
 """JAX's settings hold inside `fuse` as under `jit`, also where they cover only a part of it."""
 
+import dataclasses
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
+from jax.experimental import hijax
 
 import jax_elemwise as je
 from tests.support import harness, operands
 from tests.support.fusing import FusedTestCase, normal
+
+UPGRADES = ("jax_custom_jvp3", "jax_custom_vjp3", "jax_remat3")
+
+
+@dataclasses.dataclass
+class Box:
+    array: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class BoxType(hijax.HiType):
+    inner: jax.core.ShapedArray
+
+    def lo_ty(self):
+        return [self.inner]
+
+    def lower_val(self, box):
+        return [box.array]
+
+    def raise_val(self, array):
+        return Box(array)
+
+
+hijax.register_hitype(Box, lambda box: BoxType(jax.typeof(box.array)))
 
 
 class SettingsTest(FusedTestCase):
@@ -46,6 +74,28 @@ class SettingsTest(FusedTestCase):
             twice = lambda key: je.fuse(function)(1.0, key) + jax.random.uniform(key)
             with self.assertRaises(jax.errors.KeyReuseError):
                 jax.jit(twice)(jax.random.key(0))
+
+    def test_an_outer_product_keeps_its_algorithm(self):
+        x = normal(300)
+        with jax.default_matmul_precision("F16_F16_F16"):
+            outer = lambda x: jnp.einsum("i,j->ij", x, x)
+            np.testing.assert_array_equal(je.fuse(outer)(x), jax.jit(outer)(x))
+
+    @parameterized.parameters(x for x in UPGRADES if x in jax.config.values)
+    def test_the_next_implementation_of_a_transformation(self, flag):
+        def slopes(wrap, nn):
+            function = lambda x: (nn.gelu(x) * jax.checkpoint(nn.softplus)(jax.nn.relu(x))).sum()
+            return jax.jit(jax.value_and_grad(wrap(function)))(normal(70, 70))
+
+        self.addCleanup(jax.config.update, flag, jax.config.values[flag])
+        jax.config.update(flag, True)
+        for wrap in (je.fuse, jax.jit):
+            self.assert_close(slopes(wrap, je.nn), slopes(jax.jit, jax.nn), 1e-4)
+
+    def test_a_type_of_the_users_own_passes_through(self):
+        x = jnp.arange(4096.0)
+        box, y = je.fuse(lambda box, y: (box, -y), donate_argnums=1)(Box(x), x + 1)
+        np.testing.assert_array_equal(box.array + y, -np.ones(4096))
 
 
 if __name__ == "__main__":
