@@ -84,6 +84,18 @@ class CpuDuplicatesTest(CpuTest):
         with swapping.installed():
             self.assertFalse(np.isnan(jax.jit(function)(LARGE)).any())
 
+    @parameterized.parameters(
+        lambda x: x.max(-1, keepdims=True),
+        lambda x: x[:, :1],
+        lambda x: lax.top_k(x, 2)[0][:, 1:],
+        lambda x: jnp.sort(x)[:, 7:8],
+    )
+    def test_a_function_of_an_element_is_an_element_of_the_function(self, pick):
+        x = np.abs(LARGE) + 0.1
+        with swapping.installed():
+            gaps = jax.jit(lambda x: jnp.log(x) - jnp.log(pick(x)))(x)
+        np.testing.assert_array_equal(np.asarray(gaps)[x == pick(x)], 0)
+
     def test_a_loop_recomputes_what_an_earlier_one_took_the_maximum_of(self):
         keeps_maxima = lambda primitive, *_, **__: primitive is lax.reduce_max_p
         step = jax.checkpoint(lambda x: jnp.sin(x).max(-1).sum() ** 2, policy=keeps_maxima)

@@ -4,7 +4,8 @@ A kernel rounds differently from XLA's code: it has formulas of its own, and con
 with a sum. So a swapped copy can differ from a kept one in its last bit. That is harmless until the
 program decides something by it. The gradient of `max(y)` tests `y == max(y)`, and would be zero.
 
-Copies are found by value numbering. Where that is in doubt, it takes two values for one.
+Copies are found by value numbering, in which a part of an array has the number of the whole. So
+`log(max(x))` counts as a copy of `log(x)`, with which it shares an element.
 """
 
 import collections
@@ -24,16 +25,16 @@ _Key = tuple[int, int]  # as `Fusion.key`
 
 # The operand that has the same number. So a value that one loop stacks for another keeps its own.
 _MOVES = dict.fromkeys(("bitcast", "broadcast", "copy", "opt-barrier", "reshape", "transpose"), 0)
-_MOVES |= {"dynamic-slice": 0, "dynamic-update-slice": 1}
+_MOVES |= dict.fromkeys(("abs", "dynamic-slice", "gather", "negate", "pad", "reverse", "slice"), 0)
+_MOVES |= {"dynamic-update-slice": 1}
 # LLVM can contract a product with a sum through these.
-_NO_ARITHMETIC = {*_MOVES, "bitcast-convert", "concatenate", "gather", "negate", "pad"}
-_NO_ARITHMETIC |= {"reduce-precision", "reverse", "select", "slice"}
+_NO_ARITHMETIC = {*_MOVES, "bitcast-convert", "concatenate", "reduce-precision", "select"}
 _STEPS = {"ceil", "floor", "remainder", "round-nearest-afz", "round-nearest-even", "sign"}
-_EXACT = {"abs", "add", "clamp", "maximum", "minimum", "multiply", "negate", "select", "subtract"}
+_EXACT = {"add", "clamp", "maximum", "minimum", "multiply", "select", "subtract"}
 _INEXACT = translate.ELEMENTWISE.keys() - _EXACT - _STEPS - _MOVES.keys()
 _CALLS = (*hlo.CONTROL_FLOW, "async-start", "fusion")
-_DECIDING = {*_STEPS, "gather", "select-and-scatter", "sort", "topk"}
-_COMBINING = ("reduce", "reduce-window", "scatter", "all-reduce", "all-reduce-start")
+_DECIDING = {*_STEPS, "select-and-scatter"}
+_REDUCTIONS = ("reduce", "reduce-window", "all-reduce", "all-reduce-start")
 # The ops with jumps. The tests and roundings inside any other formula only choose its way.
 _STEP_OPS = {"astype", "ceil", "divmod", "floor", "fmod", "frexp", "modf", "remainder", "rint"}
 _STEP_OPS |= {"round", "sign", "trunc"}
@@ -56,6 +57,7 @@ class _Values:
     def __init__(self, graph: hlo.Graph) -> None:
         self._graph = graph
         self._numbers: dict[Hashable, int] = {}
+        self._constants: set[int] = set()
         self._deciding: set[int] = set()
         # For an inexact value, the launched instructions that compute it.
         self._owners: dict[int, set[_Key]] = collections.defaultdict(set)
@@ -86,14 +88,15 @@ class _Values:
             operands = match.sources if match else hlo.operands(inside, x)
             sources = {n for y in operands for n in _flat(values[y.id])}
             number = values[x.id]
+            cancels = x.opcode in ("divide", "subtract") and len(sources) == 1
+            if cancels or self._decides(x, operands, match):
+                self._deciding |= sources
             if x.opcode in (*_CALLS, "get-tuple-element", "parameter") or isinstance(number, tuple):
                 continue
-            if not self._mixes(x):
+            if x.opcode not in (*_REDUCTIONS, "convolution", "custom-call", "dot"):
                 self._sources[number] |= sources
             if _is_inexact(inside, x, match):
                 self._owners[number].add(fusion or (computation.id, x.id))
-            if self._decides(x, operands, match):
-                self._deciding |= sources
         return values[computation.root_id]
 
     def _called(self, x: Message, operands: list[Any], fusion: _Key | None) -> Any:
@@ -127,6 +130,13 @@ class _Values:
         is_cast = x.opcode == "convert" and _is_float(x) and _is_float(inside[x.operand_ids[0]])
         if is_cast or x.opcode in _MOVES:
             return operands[_MOVES.get(x.opcode, 0)]
+        if x.opcode == "select" and len(varying := set(operands[1:]) - self._constants) == 1:
+            return varying.pop()  # as where an index is out of bounds, or a mask is set
+        if x.opcode == "scatter" and self._selects(x):
+            return operands[-1]
+        if operands and self._selects(x):  # with the indices, or what a sort carries along
+            count = len(x.shape.tuple_shapes)
+            return tuple(operands[min(i, len(operands) - 1)] for i in range(count)) or operands[0]
         if x.opcode == "tuple":
             return tuple(operands)
         if x.opcode == "get-tuple-element" and isinstance(operands[0], tuple):
@@ -134,21 +144,20 @@ class _Values:
         details: Hashable = x.comparison_direction, x.parameter_number, x.tuple_index
         if x.opcode == "constant":
             details = x.id if x.shape.dimensions else x.literal.SerializeToString()
-        elif x.opcode == "slice":
-            details = tuple(axis.start for axis in x.slice_dimensions)
         number = self._numbers.setdefault((x.opcode, details, *operands), len(self._numbers))
         if x.opcode == "get-tuple-element":
             self._link(number, operands[0])
+        elif x.opcode == "constant":
+            self._constants.add(number)
         return number
 
-    def _mixes(self, x: Message) -> bool:
-        if x.opcode in _COMBINING:
-            return x.opcode != "scatter" and not self._selects(x)
-        return x.opcode in ("convolution", "custom-call", "dot")
-
     def _selects(self, x: Message) -> bool:
-        body = (y for called in self._graph.called(x) for y in called.instructions)
-        return any(y.opcode in ("compare", "maximum", "minimum") for y in body)
+        """Whether it picks elements of its operands by their order."""
+        if x.opcode in (*_REDUCTIONS, "scatter"):
+            body = (y for called in self._graph.called(x) for y in called.instructions)
+            return any(y.opcode in ("compare", "maximum", "minimum") for y in body)
+        name = (x.custom_call_target or x.opcode).lower()
+        return "sort" in name or "topk" in name
 
     def _decides(self, x: Message, operands: list[Message], match: patterns.Match | None) -> bool:
         """Whether its result can jump when the last bit of an operand changes."""
@@ -161,12 +170,7 @@ class _Values:
             return operands[0].id != operands[1].id  # which tests for NaN
         if x.opcode == "convert":
             return not _is_float(x)
-        # What is picked from an array tends to meet it again, as in `sqrt(y - y[k])`.
-        if x.opcode in ("slice", "dynamic-slice") and operands[0].opcode != "parameter":
-            return 4 * hlo.nbytes(x.shape) < hlo.nbytes(operands[0].shape)
-        if x.opcode == "custom-call":
-            return any(word in x.custom_call_target.lower() for word in ("sort", "topk"))
-        return x.opcode in _DECIDING or (x.opcode in _COMBINING and self._selects(x))
+        return x.opcode in _DECIDING or self._selects(x)
 
 
 def _needed(
