@@ -103,8 +103,14 @@ class CpuDuplicatesTest(CpuTest):
         with swapping.installed():
             self.assertTrue(np.asarray(slope(LARGE.reshape(64, 64, 32))).any(-1).all())
 
-    def test_a_copy_that_is_only_summed_does_not_stop_a_swap(self):
-        function = lambda x: (je.tanh(x * 1.1 + 0.3) * 2, (x * 1.1 + 0.3).sum(-1))
+    def test_a_returned_array_holds_its_returned_maximum(self):
+        with swapping.installed():
+            y, top = jax.jit(lambda x: (jnp.sin(x) * 2, jnp.sin(x).max(-1)))(SMALL)
+        np.testing.assert_array_equal(y.max(-1), 2 * top)
+
+    @parameterized.parameters(jnp.multiply, jnp.greater)
+    def test_a_copy_that_is_only_summed_does_not_stop_a_swap(self, use):
+        function = lambda x: (use(je.tanh(x * 1.1 + 0.3), 0.5), (x * 1.1 + 0.3).sum(-1))
         entries = je.explain(function, LARGE).entries
         self.assertIn("swapped", [x.status for x in entries])
 

@@ -9,7 +9,8 @@ Copies are found by value numbering, in which a part of an array has the number 
 """
 
 import collections
-from collections.abc import Collection, Hashable, Iterator
+import dataclasses
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ REASON = "XLA computes one of its values in another kernel too, and the last bit
 _Key = tuple[int, int]  # as `Fusion.key`
 
 # The operand that has the same number. So a value that one loop stacks for another keeps its own.
-_MOVES = dict.fromkeys(("bitcast", "broadcast", "copy", "opt-barrier", "reshape", "transpose"), 0)
+_MOVES = dict.fromkeys(("bitcast", "broadcast", "copy", "reshape", "transpose"), 0)
 _MOVES |= dict.fromkeys(("abs", "dynamic-slice", "gather", "negate", "pad", "reverse", "slice"), 0)
 _MOVES |= {"dynamic-update-slice": 1}
 # LLVM can contract a product with a sum through these.
@@ -35,6 +36,7 @@ _INEXACT = translate.ELEMENTWISE.keys() - _EXACT - _STEPS - _MOVES.keys()
 _CALLS = (*hlo.CONTROL_FLOW, "async-start", "fusion")
 _DECIDING = {*_STEPS, "select-and-scatter"}
 _REDUCTIONS = ("reduce", "reduce-window", "all-reduce", "all-reduce-start")
+_MIXING = (*_REDUCTIONS, "convolution", "custom-call", "dot")
 # The ops with jumps. The tests and roundings inside any other formula only choose its way.
 _STEP_OPS = {"astype", "ceil", "divmod", "floor", "fmod", "frexp", "modf", "remainder", "rint"}
 _STEP_OPS |= {"round", "sign", "trunc"}
@@ -48,33 +50,48 @@ def torn(graph: hlo.Graph, swapped: Collection[hlo.Fusion]) -> Iterator[hlo.Fusi
         yield from (left.pop(key) for owners in found for key in owners if key in left)
 
 
+@dataclasses.dataclass(eq=False)
+class _Array:
+    """One instruction's result. Its copies have the same `number`.
+
+    `sources` are the arrays whose single elements show in it, as they do not in a sum.
+    """
+
+    number: int
+    sources: list["_Array"] = dataclasses.field(default_factory=list)
+
+
 class _Values:
     """The values of a module, inside its fusions and between them.
 
-    A value is a number or a tuple of values. A loop's variables are taken for their first values.
+    A value is an `_Array` or a tuple of values. A loop's variables are numbered as they begin.
     """
 
     def __init__(self, graph: hlo.Graph) -> None:
         self._graph = graph
         self._numbers: dict[Hashable, int] = {}
         self._constants: set[int] = set()
-        self._deciding: set[int] = set()
-        # For an inexact value, the launched instructions that compute it.
-        self._owners: dict[int, set[_Key]] = collections.defaultdict(set)
-        # The values whose single elements show in a value, as they do not in a sum.
-        self._sources: dict[int, set[int]] = collections.defaultdict(set)
-        self._walk(graph.entry, None, None)
+        self._deciding: list[_Array] = []
+        # Each inexact array, with the launched instruction that computes it.
+        self._owners: dict[_Array, _Key] = {}
+        self._results = self._walk(graph.entry, None, None)
 
     def sensitive_copies(self) -> list[set[_Key]]:
-        """The owners of each inexact value that has several, and that reaches a decision."""
-        sensitive, reached = set[int](), self._deciding
-        while reached:
-            sensitive |= reached
-            reached = {x for number in reached for x in self._sources[number]} - sensitive
-        return [keys for n, keys in self._owners.items() if len(keys) > 1 and n in sensitive]
+        """The owners of each inexact value that reaches a decision.
+
+        A copy that only ends in sums is left out, since nothing can tell it from another.
+        """
+        deciding = _ancestors(self._deciding)
+        numbers = {x.number for x in deciding}
+        owners = collections.defaultdict(set)
+        for x in deciding | _ancestors(_flat(self._results)):
+            if x.number in numbers and x in self._owners:
+                owners[x.number].add(self._owners[x])
+        return [keys for keys in owners.values() if len(keys) > 1]
 
     def _walk(self, computation: Message, arguments: list[Any] | None, fusion: _Key | None) -> Any:
         inside, values = self._graph.instructions(computation), dict[int, Any]()
+        made = set()
         for x in inside.values():
             operands = [values[i] for i in x.operand_ids]
             if x.opcode == "parameter" and arguments is not None:
@@ -82,74 +99,64 @@ class _Values:
             elif x.opcode in _CALLS:
                 own = fusion or ((computation.id, x.id) if x.opcode == "fusion" else None)
                 values[x.id] = self._called(x, operands, own)
+            elif x.opcode == "tuple":
+                values[x.id] = tuple(operands)
+            elif x.opcode == "get-tuple-element" and isinstance(operands[0], tuple):
+                values[x.id] = operands[0][x.tuple_index]
+            elif x.opcode == "opt-barrier":
+                values[x.id] = operands[0]
             else:
-                values[x.id] = self._number(inside, x, operands)
+                values[x.id] = self._result(inside, x, operands)
+                made.add(x.id)
         for x, match in _needed(inside, computation.root_id, fusion is not None):
-            operands = match.sources if match else hlo.operands(inside, x)
-            sources = {n for y in operands for n in _flat(values[y.id])}
-            number = values[x.id]
-            cancels = x.opcode in ("divide", "subtract") and len(sources) == 1
-            if cancels or self._decides(x, operands, match):
-                self._deciding |= sources
-            if x.opcode in (*_CALLS, "get-tuple-element", "parameter") or isinstance(number, tuple):
+            if x.id not in made:
                 continue
-            if x.opcode not in (*_REDUCTIONS, "convolution", "custom-call", "dot"):
-                self._sources[number] |= sources
+            operands = match.sources if match else hlo.operands(inside, x)
+            sources = [array for y in operands for array in _flat(values[y.id])]
+            cancels = x.opcode in ("divide", "subtract") and len({y.number for y in sources}) == 1
+            if cancels or self._decides(x, operands, match):
+                self._deciding += sources
+            if x.opcode not in _MIXING or self._selects(x):
+                for array in _flat(values[x.id]):
+                    array.sources += sources
             if _is_inexact(inside, x, match):
-                self._owners[number].add(fusion or (computation.id, x.id))
+                self._owners[values[x.id]] = fusion or (computation.id, x.id)
         return values[computation.root_id]
 
     def _called(self, x: Message, operands: list[Any], fusion: _Key | None) -> Any:
         """The value of its first computation: a loop's body, or one branch for all."""
+        if x.opcode == "while":
+            operands = [_carried(operands[0])]
         first, *others = (
             self._walk(inner, [operands[i + 1]] if x.opcode == "conditional" else operands, fusion)
             for i, inner in enumerate(self._graph.called(x))
         )
         if x.opcode == "while":
-            self._link(operands[0], first)
-            self._link(first, operands[0])
-        for other in others if x.opcode == "conditional" else ():
-            self._link(first, other)
-        # An asynchronous call's result has more parts than its computation's.
-        return self._merged(first) if x.opcode == "async-start" else first
+            _link(operands[0], first)
+            return _carried(first, operands[0])
+        if x.opcode == "async-start":  # whose result has more parts than its computation's
+            return _Array(self._number((x.opcode, x.id)), list(_flat(first)))
+        return _carried(first, *others) if others else first
 
-    def _link(self, value: Any, source: Any) -> None:
-        if isinstance(value, tuple) and isinstance(source, tuple):
-            for pair in zip(value, source, strict=True):
-                self._link(*pair)
-        else:
-            for number in _flat(value):
-                self._sources[number].update(_flat(source))
-
-    def _merged(self, value: Any) -> int:
-        number = self._numbers.setdefault(("merged", value), len(self._numbers))
-        self._link(number, value)
-        return number
-
-    def _number(self, inside: dict[int, Message], x: Message, operands: list[Any]) -> Any:
+    def _result(self, inside: dict[int, Message], x: Message, operands: list[Any]) -> Any:
+        numbers = [array.number for value in operands for array in _flat(value)]
         is_cast = x.opcode == "convert" and _is_float(x) and _is_float(inside[x.operand_ids[0]])
         if is_cast or x.opcode in _MOVES:
-            return operands[_MOVES.get(x.opcode, 0)]
-        if x.opcode == "select" and len(varying := set(operands[1:]) - self._constants) == 1:
-            return varying.pop()  # as where an index is out of bounds, or a mask is set
-        if x.opcode == "scatter" and self._selects(x):
-            return operands[-1]
-        if operands and self._selects(x):  # with the indices, or what a sort carries along
-            count = len(x.shape.tuple_shapes)
-            return tuple(operands[min(i, len(operands) - 1)] for i in range(count)) or operands[0]
-        if x.opcode == "tuple":
-            return tuple(operands)
-        if x.opcode == "get-tuple-element" and isinstance(operands[0], tuple):
-            return operands[0][x.tuple_index]
+            return _Array(numbers[_MOVES.get(x.opcode, 0)])
+        if x.opcode == "select" and len(varying := set(numbers[1:]) - self._constants) == 1:
+            return _Array(varying.pop())  # as where an index is out of bounds, or a mask is set
+        if numbers and self._selects(x):  # with the indices, or what a sort carries along
+            picked = numbers[::-1] if x.opcode == "scatter" else numbers
+            parts = (picked[min(i, len(picked) - 1)] for i in range(len(x.shape.tuple_shapes)))
+            return tuple(map(_Array, parts)) or _Array(picked[0])
         details: Hashable = x.comparison_direction, x.parameter_number, x.tuple_index
         if x.opcode == "constant":
             details = x.id if x.shape.dimensions else x.literal.SerializeToString()
-        number = self._numbers.setdefault((x.opcode, details, *operands), len(self._numbers))
-        if x.opcode == "get-tuple-element":
-            self._link(number, operands[0])
-        elif x.opcode == "constant":
-            self._constants.add(number)
-        return number
+            self._constants.add(self._number((x.opcode, details)))
+        return _Array(self._number((x.opcode, details, *numbers)))
+
+    def _number(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
 
     def _selects(self, x: Message) -> bool:
         """Whether it picks elements of its operands by their order."""
@@ -205,9 +212,37 @@ def _is_float(x: Message) -> bool:
     return bool(jnp.issubdtype(hlo.element_dtype(x.shape), jnp.floating))
 
 
-def _flat(value: Any) -> Iterator[int]:
+def _flat(value: Any) -> Iterator[_Array]:
     if isinstance(value, tuple):
         for each in value:
             yield from _flat(each)
     else:
         yield value
+
+
+def _link(value: Any, source: Any) -> None:
+    if isinstance(value, tuple) and isinstance(source, tuple):
+        for pair in zip(value, source, strict=True):
+            _link(*pair)
+    else:
+        for array in _flat(value):
+            array.sources += _flat(source)
+
+
+def _carried(value: Any, *others: Any) -> Any:
+    """A value that is this one or one of the others, with the numbers of this one."""
+    made = (
+        tuple(map(_carried, value)) if isinstance(value, tuple) else _Array(value.number, [value])
+    )
+    for other in others:
+        _link(made, other)
+    return made
+
+
+def _ancestors(arrays: Iterable[_Array]) -> set[_Array]:
+    """The arrays, their sources, and so on."""
+    found, reached = set[_Array](), set(arrays)
+    while reached:
+        found |= reached
+        reached = {x for array in reached for x in array.sources} - found
+    return found
