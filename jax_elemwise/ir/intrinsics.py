@@ -78,7 +78,7 @@ def _copysign(source: Array, x: Array) -> Array:
 def portable_high_product(a: Array, b: Array) -> Array:
     """Schoolbook multiplication of half words. Arithmetic shifts carry the signs."""
     half = 4 * a.dtype.itemsize
-    mask = (1 << half) - 1
+    mask = np.asarray((1 << half) - 1, a.dtype)
     (a_high, a_low), (b_high, b_low) = ((x >> half, x & mask) for x in (a, b))
     first = a_high * b_low + ((a_low * b_low >> half) & mask)
     second = a_low * b_high + (first & mask)

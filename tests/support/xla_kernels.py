@@ -56,6 +56,15 @@ def _run(built, args):
     raise ValueError("the program has no root")
 
 
+def _written_parameters(ptx):
+    """The pointers that a kernel stores through, by position, in the order of its stores."""
+    loads = re.findall(r"ld\.param\S*\s+(%rd\d+), \[\S+_param_(\d+)\]", ptx)
+    bases = {register: int(position) for register, position in loads}
+    for made, sources in re.findall(r"(?:cvta|add|mad)\S*\s+(%rd\d+), (.*);", ptx):
+        bases |= {made: bases[x] for x in sources.split(", ") if x in bases}
+    return list(dict.fromkeys(bases[x] for x in re.findall(r"st\.global\S*\s+\[(%rd\d+)", ptx)))
+
+
 def launch_fusion(built, fusion, operands):
     """The results of one loop fusion of a build, from its line of HLO and flat operands."""
     body = hlo_reference.parse(built.hlo)[fusion.called("calls")[0]]
@@ -64,11 +73,14 @@ def launch_fusion(built, fusion, operands):
     results = [spec.Buffer(math.prod(x.array[1]), x.array[0]) for x in outputs]
     (module,) = (x for x in built.ptx if f".entry {symbol}(" in x)
     ptx = _KERNEL.sub(lambda kernel: kernel[0] if kernel[1] == symbol else "", module)
-    # A kernel that overwrites its first operand is still passed a result, and ignores it.
-    in_place = f"[{symbol}_param_{len(operands)}]" not in ptx
-    operands = [*operands, *operands[:in_place]]
+    # A kernel that overwrites an operand is still passed that result, and ignores it.
+    written, count = _written_parameters(ptx), len(operands)
+    overwritten = (i for i in written if i < count)
+    places = [count + k if count + k in written else next(overwritten) for k in range(len(results))]
+    operands = [*operands, *(np.zeros(x.size, x.dtype) for x in results)]
     buffers = [spec.Buffer(x.size, x.dtype) for x in operands]
-    kernel = spec.Kernel(symbol, tuple(buffers), tuple(results), (), ((0, 0),) * in_place)
+    aliases = tuple((place, k) for k, place in enumerate(places))
+    kernel = spec.Kernel(symbol, tuple(buffers), tuple(results), (), aliases)
     code = launch.Compiled(kernel, ptx, results[0].size // THREADS, THREADS)
     found = launch.run_compiled(code, operands)
     return found if root.opcode == "tuple" else found[0]
