@@ -61,7 +61,8 @@ def _written_parameters(ptx):
     loads = re.findall(r"ld\.param\S*\s+(%rd\d+), \[\S+_param_(\d+)\]", ptx)
     bases = {register: int(position) for register, position in loads}
     for made, sources in re.findall(r"(?:cvta|add|mad)\S*\s+(%rd\d+), (.*);", ptx):
-        bases |= {made: bases[x] for x in sources.split(", ") if x in bases}
+        for source in bases.keys() & sources.split(", "):
+            bases[made] = bases[source]
     return list(dict.fromkeys(bases[x] for x in re.findall(r"st\.global\S*\s+\[(%rd\d+)", ptx)))
 
 
