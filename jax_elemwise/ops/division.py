@@ -2,13 +2,15 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jax_elemwise._jax import compat
 from jax_elemwise.formulas import quotients
 from jax_elemwise.formulas.derivatives import with_derivatives, with_tangents
-from jax_elemwise.formulas.precision import is_float, widen
+from jax_elemwise.formulas.precision import is_float, widen, working
 from jax_elemwise.ir import intrinsics
 from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ops.define import alias, integers_only, op, promote, promoted
@@ -119,8 +121,9 @@ def ceil_divide(a: ArrayLike, b: ArrayLike) -> Array:
 
 def _plain_ceil_divide(a: Array, b: Array) -> Array:
     floor = jnp.floor_divide(a, b)
-    if is_float(floor):
-        return -jnp.floor_divide(-promote(a, floor)[0], b)
+    if is_float(floor):  # widened, as XLA takes minutes to compile this for some 8-bit floats
+        x, y = (compat.convert(promote(v, floor)[0], working(floor.dtype)) for v in (a, b))
+        return compat.convert(-jnp.floor_divide(-x, y), floor.dtype, jax.typeof(floor).weak_type)
     return jnp.where(jnp.remainder(a, b) == 0, floor, floor + 1)
 
 
