@@ -266,8 +266,9 @@ def _aliases(donated: Sequence[Any], operands: Sequence[Any], results: Sequence[
 
     `jax.jit` pairs them in the same order. With any other, XLA would copy between the buffers.
     """
-    positions = {id(x): i for i, x in enumerate(operands) if _is_array(jax.typeof(x))}
-    free = list(dict.fromkeys(positions[id(x)] for x in donated if id(x) in positions))
+    positions = {id(x): i for i, x in enumerate(operands)}
+    arrays = (x for x in donated if id(x) in positions and _is_array(jax.typeof(x)))
+    free = list(dict.fromkeys(positions[id(x)] for x in arrays))
     pairs = []
     for j, result in enumerate(results):
         if not free or not _is_array(result):
