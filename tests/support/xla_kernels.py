@@ -78,7 +78,9 @@ def launch_fusion(built, fusion, operands):
     written, count = _written_parameters(ptx), len(operands)
     overwritten = (i for i in written if i < count)
     places = [count + k if count + k in written else next(overwritten) for k in range(len(results))]
-    operands = [*operands, *(np.zeros(x.size, x.dtype) for x in results)]
+    while places and places[-1] >= count:  # the simulator allocates these, and checks them whole
+        places.pop()
+    operands = [*operands, *(np.zeros(x.size, x.dtype) for x in results[: len(places)])]
     buffers = [spec.Buffer(x.size, x.dtype) for x in operands]
     aliases = tuple((place, k) for k, place in enumerate(places))
     kernel = spec.Kernel(symbol, tuple(buffers), tuple(results), (), aliases)
