@@ -37,11 +37,6 @@ VERSION_1 = DATA / "version_1.recording"
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
-def explicit_mesh():
-    kinds = (jax.sharding.AxisType.Explicit,)
-    return jax.make_mesh((2,), ("x",), kinds, devices=jax.devices("cpu"))
-
-
 def version_1(q, images):
     doubled = je.quantized(je.add, 0.5, 1, np.int8)(q, q)
     return {"doubled": doubled, "images": je.reorder(images, "nchw", "nhwc")}
@@ -130,8 +125,8 @@ class PrepareTest(parameterized.TestCase):
             op.save(pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "op"))
 
     def test_specializes_to_what_eval_shape_gives_on_a_mesh(self):
-        with jax.set_mesh(explicit_mesh()):
-            x = jax.device_put(X, PartitionSpec("x"))
+        with jax.set_mesh(harness.explicit_mesh(2)):
+            x = jax.device_put(X, PartitionSpec("a"))
             op = je.prepare(je.negative).specialize(jax.eval_shape(jnp.sin, x))
             np.testing.assert_array_equal(op(x), -X)
 
@@ -319,7 +314,7 @@ class RecordingTest(parameterized.TestCase):
 
     def test_a_recording_loads_while_a_mesh_is_set(self):
         je.prepare(je.negative).specialize(X).save(self.path)
-        with jax.set_mesh(explicit_mesh()):
+        with jax.set_mesh(harness.explicit_mesh(2)):
             op = je.load_recording(self.path)
         np.testing.assert_array_equal(op(X), -X)
 

@@ -65,11 +65,6 @@ def around_ties(scales):
     return (ties.view(np.int32)[..., None] + np.arange(-2, 3, dtype=np.int32)).view(np.float32)
 
 
-def explicit_mesh(*shape):
-    kinds = (jax.sharding.AxisType.Explicit,) * len(shape)
-    return jax.make_mesh(shape, tuple("ab"[: len(shape)]), kinds, devices=jax.devices("cpu"))
-
-
 class QuantizeTest(parameterized.TestCase):
     def test_is_exact_for_every_scale_whose_reciprocal_may_be_rounded_wrongly(self):
         # The refined reciprocal errs by under 2^-43, which matters only that close to a midpoint.
@@ -175,7 +170,7 @@ class QuantizeTest(parameterized.TestCase):
     @parameterized.parameters(0, 1)
     def test_reshaping_under_explicit_sharding(self, axis):
         x = np.arange(1, 33, dtype=np.float32).reshape(4, 8)
-        with jax.set_mesh(explicit_mesh(2, 2)):
+        with jax.set_mesh(harness.explicit_mesh(2, 2)):
             sharded = jax.device_put(x, jax.P("a", "b"))
             q = je.quantize(sharded, sharded.max(axis, keepdims=True) / 99, 0, np.int8)
             for new in ((4, 8, 1), (-1,)):
@@ -364,7 +359,7 @@ class QuantizedOpTest(parameterized.TestCase):
 
     def test_a_function_that_ran_on_a_mesh_runs_on_one_device(self):
         relu, values = je.quantized(je.relu, 1.0, 0, np.int8), np.arange(-4, 4, dtype=np.int8)
-        with jax.set_mesh(explicit_mesh(4)):
+        with jax.set_mesh(harness.explicit_mesh(4)):
             relu(je.QuantizedArray(jax.device_put(values, jax.P("a")), 1.0, 0))
         alone = jax.device_put(je.QuantizedArray(values, 1.0, 0), jax.devices("cpu")[1])
         np.testing.assert_array_equal(je.dequantize(relu(alone)), values.clip(0))
