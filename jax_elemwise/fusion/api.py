@@ -228,9 +228,11 @@ def _bind_regions(
         # Only the last step may overwrite an operand, as a later one could still read it.
         dead = {x: i for i, x in enumerate(step.operands)} if step is steps[-1] else {}
         written = enumerate(overwritten.get(id(y)) for y in step.results)
+        traced = step.jaxpr()
+        origins.remember(body := inlining.flattened(traced), traced)
         results = call(
             *(values[x] for x in step.operands),
-            jaxpr=inlining.flattened(step.jaxpr()),
+            jaxpr=body,
             aliases=tuple((dead[x], j) for j, x in written if x in dead),
             kind="function",
         )

@@ -81,7 +81,8 @@ class _Body:
         return _Body(transforms.tangent_name(self.name), jaxpr), nonzero
 
     def transposed(self, linear: Sequence[bool]) -> "_Body":
-        return _Body(transforms.transposed_name(self.name), _transposed(self.jaxpr, tuple(linear)))
+        jaxpr, _ = _transposed(self.jaxpr, tuple(linear))
+        return _Body(transforms.transposed_name(self.name), jaxpr)
 
 
 def _bind_derived(params: dict[str, Any], body: _Body, operands: Sequence[Any]) -> list[Array]:
@@ -89,13 +90,20 @@ def _bind_derived(params: dict[str, Any], body: _Body, operands: Sequence[Any]) 
     return fused_p.bind(*operands, jaxpr=body.jaxpr, name=body.name, **params | {"aliases": ()})
 
 
-_pruned = compat.weak_cache(compat.prune_jaxpr)
-_tangent = compat.weak_cache(transforms.tangent_jaxpr)
-_transposed = compat.weak_cache(transforms.transposed_jaxpr)
+_pruned = compat.weak_cache(origins.carried(compat.prune_jaxpr))
+_tangent = compat.weak_cache(origins.carried(transforms.tangent_jaxpr))
+_batched = origins.carried(transforms.batched_jaxpr)
 
 
 @compat.weak_cache
-def _primal(jaxpr: core.ClosedJaxpr, perturbed: tuple[bool, ...]) -> core.ClosedJaxpr:
+@origins.carried
+def _transposed(jaxpr: core.ClosedJaxpr, linear: tuple[bool, ...]) -> tuple[core.ClosedJaxpr, None]:
+    return transforms.transposed_jaxpr(jaxpr, linear), None
+
+
+@compat.weak_cache
+@origins.carried
+def _primal(jaxpr: core.ClosedJaxpr, perturbed: tuple[bool, ...]) -> tuple[core.ClosedJaxpr, Any]:
     """Pruning would swap a forward rule with `optimize_remat` for its function, unless inlined."""
     traced = transforms.primal_jaxpr(jaxpr, perturbed)
     opened = traced
@@ -103,7 +111,7 @@ def _primal(jaxpr: core.ClosedJaxpr, perturbed: tuple[bool, ...]) -> core.Closed
         opened = jax.make_jaxpr(
             lambda *xs: jaxprs.interpret(traced, xs, jaxprs.bind_in_context, calls=("remat_opt",))
         )(*jaxpr.in_avals)
-    return compat.prune_jaxpr(opened, [True] * len(opened.out_avals), keep_inputs=True)[0]
+    return compat.prune_jaxpr(opened, [True] * len(opened.out_avals), keep_inputs=True)
 
 
 def _jvp(
@@ -116,7 +124,7 @@ def _jvp(
 ) -> Any:
     body, call = _Body(name, jaxpr), functools.partial(_bind_derived, params)
     perturbed = tuple(map(autodiff.is_perturbed, tangents))
-    primal = _primal(jaxpr, perturbed) if jaxprs.has_custom_derivatives(jaxpr) else jaxpr
+    primal = _primal(jaxpr, perturbed)[0] if jaxprs.has_custom_derivatives(jaxpr) else jaxpr
     if inlining.has_side_effects(primal):  # of a rule, which must run once and not be recomputed
         return transforms.jvp(core.jaxpr_as_fun(jaxpr), perturbed, primals, tangents)
     results = call(_Body(name, primal), primals)
@@ -145,7 +153,7 @@ def _batch(
     aliases: Aliases,
     **params: Any,
 ) -> Any:
-    batched, result_axes = transforms.batched_jaxpr(jaxpr, axis, operands, axes)
+    batched, result_axes = _batched(jaxpr, axis, operands, axes)
     kept = tuple((i, j) for i, j in aliases if axes[i] == result_axes[j])
     return fused_p.bind(*operands, jaxpr=batched, aliases=kept, **params), result_axes
 

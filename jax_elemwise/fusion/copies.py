@@ -163,7 +163,7 @@ class _Walk:
         # What a `scan` slices or stacks has one more axis outside its body.
         end = len(given) - _count_stacked(given, body.in_avals)
         count = len(eqn.outvars) - _count_stacked([y.aval for y in eqn.outvars], body.out_avals)
-        loop = self._numbers[id(body), *(x.number for x in operands)]
+        loop = self._numbers[*map(_name, body.eqns), *(x.number for x in operands)]
         carries = [self._one_of([x], (loop, i)) for i, x in enumerate(arguments[end - count : end])]
         arguments[end - count : end] = carries
         arguments[end:] = [dataclasses.replace(x, exact=object()) for x in arguments[end:]]
@@ -184,6 +184,8 @@ class _Walk:
         to_float = name in _CASTS and _is_float(aval)
         if to_float and (operands[0].number == _SCALAR or _is_float(eqn.invars[0].aval)):
             return operands[0]
+        if name.startswith("scatter"):  # in a region, its indices have become a constant
+            operands = operands[::2]
         details = name, i, _details(eqn)
         exact: Hashable = self._numbers[details, *_ordered(name, [x.exact for x in operands])]
         if name in _CASTS and not _is_float(eqn.invars[0].aval):

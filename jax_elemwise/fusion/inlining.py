@@ -25,7 +25,8 @@ def flattened(closed: core.ClosedJaxpr, *, for_regions: bool = False) -> core.Cl
 
     A call remains if it has a custom derivative, constrains a sharding, or is a `checkpoint` of
     code that XLA will run. `for_regions` is for a function that will be divided: it also keeps the
-    calls of fused functions, and leaves casts as they were written, since XLA may run them.
+    calls of fused functions. Since XLA may run them, it leaves casts as they were written, and only
+    encloses what it would rewrite in a call of its own.
     """
     count = len(closed.consts)
 
@@ -110,6 +111,8 @@ class _Inliner:
         name = eqn.primitive.name
         if name == "fused" and self._for_regions and eqn.params["kind"] != "op":
             return [*map(Operand, jaxprs.bind_in_context(eqn, [x.array for x in operands]))]
+        if self._for_regions and (enclosed := _enclosed(eqn, operands)) is not None:
+            return [*map(Operand, enclosed)]
         if name in jaxprs.PLAIN_CALLS and (_is_transparent(eqn) or _has_fusible_body(eqn)):
             outermost = caller or (eqn if fusibility.calls_jax(eqn) else None)
             is_draw = fusibility.calls_jax(eqn, "random")
@@ -147,6 +150,24 @@ class _Inliner:
         (result,) = jaxprs.bind(eqn, arrays)
         self._casts[id(result)] = result
         return [result]
+
+
+def _enclosed(eqn: core.JaxprEqn, operands: Sequence[Operand]) -> list[Array] | None:
+    """Binds it in a call that a kernel can hold, if that takes a rewrite or a nested op's body."""
+    name, arrays = eqn.primitive.name, [x.array for x in operands]
+    is_polyval = name == "jit" and eqn.params["name"] == "polyval"
+    if not (is_polyval or name == "fused" or name in rewrites.EARLY):
+        return None
+    indices = operands[1].known if name.startswith("scatter") else None
+
+    @jax.jit
+    def enclosed(*xs: Array) -> list[Array]:
+        return jaxprs.bind_in_context(eqn, [xs[0], indices(), xs[2]] if indices else xs)
+
+    with eqn.ctx.manager, source_info_util.user_context(eqn.source_info.traceback):
+        if not _is_all_fusible(jax.make_jaxpr(enclosed)(*arrays)):
+            return None
+        return enclosed(*arrays)
 
 
 def _constant(value: Any, aval: Any) -> Operand:

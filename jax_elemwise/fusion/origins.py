@@ -1,18 +1,30 @@
 """Remembers which function a fused call came from, and how that was written."""
 
+import contextlib
+import functools
 import itertools
 import types
 import weakref
-from typing import Any, NewType
+from collections.abc import Callable
+from typing import Any, Concatenate, NewType, ParamSpec, TypeVar
 
+import jax
 from jax import Array
 from jax.extend import core
 
 from jax_elemwise.ir import jaxprs
 
+P = ParamSpec("P")
+T = TypeVar("T")
+# Gives another jaxpr, and whatever else its caller needs to match up the operands and results.
+Transformation = Callable[Concatenate[core.ClosedJaxpr, P], tuple[core.ClosedJaxpr, T]]
+
 # One traced function or region, whose calls and derivatives all round alike. It is only a number,
 # because JAX's caches keep a primitive's parameters alive.
 Origin = NewType("Origin", int)
+
+# Flattening removes these without changing what is computed.
+_DISSOLVED = {"convert_element_type", *jaxprs.PLAIN_CALLS} - {"fused"}
 
 _numbers = itertools.count(1)
 _written: weakref.WeakKeyDictionary[core.ClosedJaxpr, Any] = weakref.WeakKeyDictionary()
@@ -30,7 +42,7 @@ def remember(body: core.ClosedJaxpr, traced: core.ClosedJaxpr) -> None:
 
 
 def as_written(body: core.ClosedJaxpr) -> Any:
-    """A call's jaxpr as `jit` would have it, unless that has been transformed."""
+    """A call's jaxpr as `jit` would have it."""
     return _written.get(body, body)
 
 
@@ -38,3 +50,25 @@ def evaluate(body: core.ClosedJaxpr, *operands: Array) -> list[Array]:
     """A call's results with `jit`'s operations and roundings."""
     bind = jaxprs.bind_in_context
     return jaxprs.interpret(as_written(body), operands, bind, jaxprs.typed, calls=())
+
+
+def carried(transform: Transformation[P, T]) -> Transformation[P, T]:
+    """`transform`, which also transforms a body as it was written if a rewrite has changed that."""
+
+    def both(body: core.ClosedJaxpr, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        derived, signature = transform(body, *args, **kwargs)
+        if body not in _written or _primitives(_written[body]) <= _primitives(body) | _DISSOLVED:
+            return derived, signature
+        # Some rewrites have a derivative where JAX has none, as for a product at repeated indices.
+        with contextlib.suppress(NotImplementedError):
+            source = jax.make_jaxpr(functools.partial(evaluate, body))(*body.in_avals)
+            written, same = transform(source, *args, **kwargs)
+            if same == signature:
+                _written[derived] = written
+        return derived, signature
+
+    return both
+
+
+def _primitives(jaxpr: Any) -> set[str]:
+    return {eqn.primitive.name for eqn in jaxprs.nested_equations(jaxpr)}

@@ -24,10 +24,11 @@ from jax_elemwise.ir.jaxprs import needed, variables
 _ABSORBING: tuple[str, ...]
 _ABSORBING = ("reduce", "arg", "gather", "name", "sharding_constraint", "dim_as_value")
 _ABSORBING += tuple(name for name in jaxprs.CALLS if name != "fused")  # which XLA inlines
+_MOVES = {*jaxprs.VIEWS, "convert_element_type", "scatter"}
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 # XLA folds these into a matrix product.
 _EPILOGUE = {"add", "sub", "subtract", "mul", "multiply", "div", "max", "maximum", "relu"}
-_EPILOGUE |= {"add_relu", "gelu_tanh"}
+_EPILOGUE |= {"add_relu", "gelu_tanh", "dot_general"}  # the last is an outer product
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,8 +138,18 @@ def _name(eqn: core.JaxprEqn) -> str:
 
 def _is_free(eqn: core.JaxprEqn) -> bool:
     """Whether it does no arithmetic that would be worth a kernel."""
-    moves = _name(eqn) in (*jaxprs.VIEWS, "convert_element_type")
-    return moves or jaxprs.is_reshape(eqn)
+    return not _arithmetic([eqn])
+
+
+def _arithmetic(eqns: Sequence[core.JaxprEqn]) -> list[core.JaxprEqn]:
+    """Those that do not just move data, here or in the calls that enclose a rewrite."""
+    found = []
+    for eqn in eqns:
+        if eqn.primitive.name in ("jit", "fused"):
+            found += _arithmetic(jaxprs.body_of(eqn).eqns)
+        elif _name(eqn) not in _MOVES and not jaxprs.is_reshape(eqn):
+            found.append(eqn)
+    return found
 
 
 def _is_left_to_xla(
@@ -153,7 +164,7 @@ def _is_left_to_xla(
     # XLA keeps a row's reduction in one kernel with what follows it.
     if any(x.primitive.name.startswith(_ABSORBING) and _size(x.outvars[0]) > 1 for x in sources):
         return True
-    arithmetic = [eqn for eqn in eqns if not _is_free(eqn)]
+    arithmetic = _arithmetic(eqns)
     if any(x and x.primitive.name in _PRODUCTS for x in (*sources, consumer)):
         return all(_name(eqn) in _EPILOGUE for eqn in arithmetic)
     return all(_size(x) <= 1 for eqn in arithmetic for x in eqn.invars)

@@ -49,21 +49,21 @@ def body_of(call: core.JaxprEqn) -> Any:
     return next(call.params[k] for k in ("jaxpr", "call_jaxpr", "fwd_jaxpr") if k in call.params)
 
 
-def _nested_equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
+def nested_equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
     """Its equations, and those inside its calls."""
     for eqn in jaxpr.eqns:
         yield eqn
         if eqn.primitive.name in CALLS:
-            yield from _nested_equations(body_of(eqn))
+            yield from nested_equations(body_of(eqn))
 
 
 def has_custom_derivatives(jaxpr: Any) -> bool:
-    return any(eqn.primitive.name in CUSTOM_DERIVATIVES for eqn in _nested_equations(jaxpr))
+    return any(eqn.primitive.name in CUSTOM_DERIVATIVES for eqn in nested_equations(jaxpr))
 
 
 def has_64_bits(jaxpr: Any) -> bool:
     """Whether it, or a call in it, has a type that needs `enable_x64`."""
-    atoms = (x for eqn in _nested_equations(jaxpr) for x in (*eqn.invars, *eqn.outvars))
+    atoms = (x for eqn in nested_equations(jaxpr) for x in (*eqn.invars, *eqn.outvars))
     return dtypes.need_x64(x.aval for x in atoms)
 
 

@@ -21,6 +21,16 @@ SCORES = (
     lambda x: jax.nn.sigmoid(x / 4 + 0.1),
     lambda x: je.silu(je.multiply(x, 1.1) + 0.3),
 )
+REWRITTEN = (
+    lambda x: jnp.where(jax.random.bernoulli(jax.random.key(1), 0.9, x.shape), x / 0.9, 0),
+    lambda x: x + 0.3 * jax.random.normal(jax.random.key(1), x.shape, x.dtype),
+    lambda x: je.silu_and_mul(x * 1.1),
+    lambda x: jnp.select([x > 1, x < 0], [x * 2, x * 3], x),
+    lambda x: x.at[:, 0].set(-9),
+    lambda x: jnp.einsum("ij,j->ij", x, x[0]),
+    lambda x: jnp.polyval(np.array([0.1, 0.2, 0.3, 0.4], x.dtype), x),
+    lambda x: x.at[:, 1:].add(x[:, :-1]),
+)
 THRESHOLDS = (
     lambda y: lax.top_k(y, 2)[0][:, 1:],
     lambda y: jnp.sort(y)[:, -2:-1],
@@ -93,18 +103,34 @@ class CopiesTest(CpuTest):
     def test_a_score_reaches_the_threshold_that_was_picked_from_it(self, score, threshold, dtype):
         self.assert_keeps_the_same(lambda wrap: gated(wrap, score, threshold), X.astype(dtype))
 
-    @parameterized.parameters(
-        lambda x: jnp.where(jax.random.bernoulli(jax.random.key(1), 0.9, x.shape), x / 0.9, 0),
-        lambda x: x + 0.3 * jax.random.normal(jax.random.key(1), x.shape, x.dtype),
-        lambda x: je.silu_and_mul(x * 1.1),
-        lambda x: jnp.select([x > 1, x < 0], [x * 2, x * 3], x),
-        lambda x: x.at[:, 0].set(-9),
-        lambda x: jnp.einsum("ij,j->ij", x, x[0]),
-        lambda x: jnp.polyval(np.array([0.1, 0.2, 0.3, 0.4], x.dtype), x),
-    )
+    @parameterized.parameters(*REWRITTEN)
     def test_the_score_may_hold_what_fuse_rewrites(self, first):
         score = lambda x: SCORES[1](first(x))
         self.assert_keeps_the_same(lambda wrap: gated(wrap, score), X.astype(jnp.bfloat16))
+
+    @parameterized.parameters(*REWRITTEN)
+    def test_a_rewritten_score_may_be_mapped(self, first):
+        score = lambda x: SCORES[1](first(x))
+        program = lambda wrap: jax.vmap(gated(wrap, score))
+        self.assert_keeps_the_same(program, X.astype(jnp.bfloat16).reshape(2, -1, 64))
+
+    @parameterized.parameters(*REWRITTEN)
+    def test_a_rewritten_score_may_be_only_in_the_backward_pass(self, first):
+        score = lambda x: SCORES[1](first(x))
+
+        def program(wrap):
+            gate = wrap(lambda x, least, y: jnp.where(score(x) >= least, y, 0))
+            total = lambda y, x: gate(x, THRESHOLDS[0](score(x)), y).sum()
+            return lambda x: jax.grad(total)(score(x), x)
+
+        self.assert_keeps_the_same(program, X.astype(jnp.bfloat16))
+
+    @parameterized.parameters(*REWRITTEN)
+    def test_a_rewritten_score_may_be_in_a_divided_function(self, first):
+        score = lambda x: SCORES[1](first(x))
+        mixed = lambda gate: lambda *xs: (y := gate(*xs)) @ jnp.eye(y.shape[1], dtype=y.dtype)
+        program = lambda wrap: gated(lambda gate: wrap(mixed(gate)), score)
+        self.assert_keeps_the_same(program, X.astype(jnp.bfloat16))
 
     @parameterized.parameters(
         lambda y: jax.ops.segment_max(y.ravel(), jnp.arange(y.size) // 64, len(y))[:, None],
