@@ -1,6 +1,7 @@
 """The running total of a row, in registers. It takes a block of terms at a time, as vectors.
 
 A sum has one partial sum for each element of a block, so every instruction set adds in one order.
+Blocks come in runs: a total opens the state of a run, updates it with each block, and closes it.
 """
 
 import functools
@@ -14,18 +15,37 @@ from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir.dtypes import signed
 from jax_elemwise.ir.spec import Reduction
 
+# The blocks of a run. Four equal terms still add up exactly, and more would not.
+RUN = 4
+
 
 class Sum:
+    """Adds each run from zero, and keeps the rounding errors of adding up the runs.
+
+    So its error does not grow with the row, as it would for equal terms or a softmax's long tail.
+    """
+
     identity = 0.0
 
     def start(self, identities: Sequence[Value]) -> list[Value]:
-        return list(identities)
+        return [*identities, *identities]
 
-    def update(self, state: Sequence[Value], terms: Sequence[Value]) -> list[Value]:
-        return list(map(operator.add, state, terms))
+    def open(self, state: Sequence[Value]) -> list[Value]:
+        return [x.like(0) for x in state[::2]]
+
+    def update(self, run: Sequence[Value], terms: Sequence[Value]) -> list[Value]:
+        return list(map(operator.add, run, terms))
+
+    def close(self, state: Sequence[Value], run: Sequence[Value]) -> list[Value]:
+        closed = []
+        for old, error, term in zip(state[::2], state[1::2], run, strict=True):
+            closed += [new := old + term, error + ((old - new) + term)]
+        return closed
 
     def finish(self, state: Sequence[Value]) -> Value:
-        return _across(operator.add, _halved(operator.add, state))
+        pairs = zip(state[::2], state[1::2], strict=True)
+        totals = [(abs(error) < np.inf).select(x + error, x) for x, error in pairs]
+        return _across(operator.add, _halved(operator.add, totals))
 
 
 class Extremum:
@@ -42,6 +62,12 @@ class Extremum:
     def start(self, identities: Sequence[Value]) -> list[Value]:
         x = identities[0]
         return [x, x.bits, x.function.constant(0, signed(x.dtype), x.lanes)]
+
+    def open(self, state: Sequence[Value]) -> list[Value]:
+        return list(state)
+
+    def close(self, state: Sequence[Value], run: Sequence[Value]) -> list[Value]:
+        return list(run)
 
     def update(self, state: Sequence[Value], terms: Sequence[Value]) -> list[Value]:
         best, signs, nans = state

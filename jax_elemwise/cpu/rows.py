@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jax_elemwise.cpu import conversions, loops, row_phases, row_totals
 from jax_elemwise.cpu.builder import CACHE_LINE, I64, Function, Module, Value
@@ -31,6 +31,7 @@ _GROUP_POINTS = 2048
 _SHARES = 16
 
 Vectors = list[Value]  # a block of one variable
+Step = Callable[[list[Vectors], Value], list[Vectors]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -217,9 +218,20 @@ class _Row:
         )
         initial = [total.start(self._identities(j)) for j, total in self._totals.items()]
         step = functools.partial(self._step, fixed, varying)
-        states = self._function.fold(self._outer.length, self._block.size, initial, step)
+        if any(isinstance(x, row_totals.Sum) for x in self._totals.values()):
+            span = row_totals.RUN * self._block.size
+            run = functools.partial(self._run, step, span)
+            states = self._function.fold(self._outer.length, span, initial, run)
+        else:
+            states = self._function.fold(self._outer.length, self._block.size, initial, step)
         for (j, total), state in zip(self._totals.items(), states, strict=True):
             self._targets[j].address.store(total.finish(state))
+
+    def _run(self, step: Step, span: int, states: list[Vectors], first: Value) -> list[Vectors]:
+        totals, length = self._totals.values(), (self._outer.length - first).at_most(span)
+        opened = [total.open(state) for total, state in zip(totals, states, strict=True)]
+        runs = self._function.fold(length, self._block.size, opened, lambda x, i: step(x, first + i))
+        return [total.close(*pair) for total, *pair in zip(totals, states, runs, strict=True)]
 
     def _row_results(self) -> None:
         code, values = self._phase.code, dict(self._scalars)
