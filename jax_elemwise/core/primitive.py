@@ -14,7 +14,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jax_elemwise._jax import compat, interop
-from jax_elemwise.core import autodiff, backends, caching, lowering, products, sharding
+from jax_elemwise.core import autodiff, backends, caching, lowering, offloading, products, sharding
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.ir import spec
 from jax_elemwise.ir.axes import broadcast_strides
@@ -225,8 +225,10 @@ def _lower_in_context(
     if wants_kernel and sharding.split_of(ctx) == "none":
         values, avals, orders = zip(*map(_untransposed, values, ctx.avals_in), strict=True)
         ctx = ctx.replace(avals_in=avals)
+    is_offloaded = offloading.is_offloaded(ctx, elementwise_p)
+    site = Site("eager" if eager else "op", is_offloaded=is_offloaded)
     twin = functools.partial(
-        _cached_p.bind, program=program, backend=backend, orders=orders, eager=eager
+        _cached_p.bind, program=program, backend=backend, orders=orders, site=site
     )
     return mlir.lower_fun(twin)(ctx, *values)
 
@@ -258,7 +260,7 @@ def _lower(
     program: Program,
     backend: Backend,
     orders: Orders,
-    eager: bool,
+    site: Site,
 ) -> Any:
     computation: lowering.Computation = lowering.Computation(
         program.name,
@@ -266,7 +268,7 @@ def _lower(
         functools.partial(describe, program, orders=orders),
         lambda operands, results: (sharding.broadcast_specs(operands, results[0]), computation),
     )
-    return lowering.lower(ctx, values, computation, backend, site=Site("eager" if eager else "op"))
+    return lowering.lower(ctx, values, computation, backend, site=site)
 
 
 elementwise_p.def_abstract_eval(_result_types)
