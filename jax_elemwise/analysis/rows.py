@@ -22,7 +22,7 @@ from jax_elemwise.ir.jaxprs import shape_of, variables
 
 # A row's terms should stay in the second-level cache.
 LONGEST_ROW = 1 << 18
-# Shorter rows do not fill a block of vectors. Longer ones are added more accurately in runs.
+# Shorter rows do not fill a block of vectors. Longer ones are added in runs, which threads share.
 _CLOSING_ROWS = range(32, 2048)
 _KINDS: dict[str, spec.Reduction] = {"reduce_sum": "add", "reduce_max": "max", "reduce_min": "min"}
 

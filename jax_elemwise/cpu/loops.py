@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jax_elemwise.cpu import conversions, instructions, ordering, payloads
+from jax_elemwise.cpu import column_totals, conversions, instructions, ordering, payloads
 from jax_elemwise.cpu.builder import CACHE_LINE, U32, Function, Module, Value, joined
 from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.dialect import DIALECT
@@ -241,7 +241,7 @@ class _Generator:
         self._paired = dtypes == {BF16} and loop.unroll % 2 == 0 and not loop.summed
         self._sources: Values = {}
         self._targets: list[Value] = []
-        self._totals: dict[int, Value] = {}
+        self._totals: dict[int, column_totals.Sums] = {}
 
     def run(self) -> None:
         loop, function = self._loop, self._function
@@ -253,8 +253,8 @@ class _Generator:
             self._sources = dict(zip(loop.inputs, addresses, strict=False))
             self._targets = addresses[len(loop.inputs) :]
             self._row(length, stores_at(functools.reduce(operator.or_, self._targets), stores))
-        for j, total in self._totals.items():
-            self._store_total(j, total, starts[len(loop.inputs) + j][0], length)
+        for j in self._totals:
+            self._store_total(j, starts[len(loop.inputs) + j][0], length)
 
     def _row(self, length: Value, stores: Value) -> None:
         loop, function, lanes = self._loop, self._function, self._lanes
@@ -291,7 +291,7 @@ class _Generator:
         for j, y in enumerate(code.outputs):
             result = read(function, values, y, lanes)
             if j in self._totals:
-                self._accumulate(j, result, index)
+                self._totals[j].add(result, index)
             else:
                 self._targets[j].store(conversions.to_memory(result, y.dtype), index)
 
@@ -309,7 +309,8 @@ class _Generator:
         blocks = []
         for j, (parts, dtype) in enumerate(zip(results, self._loop.stored, strict=True)):
             if j in self._totals:
-                self._accumulate(j, joined(parts), column)
+                for i, terms in enumerate(parts):
+                    self._totals[j].add(terms, column + i * self._lanes)
                 continue
             if self._paired:
                 block = joined(list(map(functools.partial(self._pair, j), parts[::2], parts[1::2])))
@@ -328,15 +329,12 @@ class _Generator:
     def _clear_totals(self, length: Value) -> None:
         for j in sorted(self._loop.summed):
             dtype = self._loop.code.outputs[j].dtype
-            self._totals[j] = self._function.allocate(length * dtype.itemsize)
-            self._function.call("memset", self._totals[j], 0, length * dtype.itemsize)
+            address = self._function.allocate(length * column_totals.nbytes(dtype))
+            self._totals[j] = column_totals.Sums(address, dtype, self._lanes)
+            self._totals[j].clear(length)
 
-    def _accumulate(self, j: int, terms: Value, index: Value) -> None:
-        total = self._totals[j]
-        total.store(total.load(terms.dtype, terms.lanes, index) + terms, index)
-
-    def _store_total(self, j: int, total: Value, address: Value, length: Value) -> None:
+    def _store_total(self, j: int, address: Value, length: Value) -> None:
         wide, dtype = self._loop.code.outputs[j].dtype, self._loop.stored[j]
         with self._function.loop(0, length, self._lanes) as index:
-            rounded = conversions.convert(total.load(wide, self._lanes, index), wide, dtype)
+            rounded = conversions.convert(self._totals[j].total(index), wide, dtype)
             address.store(conversions.to_memory(rounded, dtype), index)

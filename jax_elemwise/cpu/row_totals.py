@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from jax_elemwise.cpu import compensated
 from jax_elemwise.cpu.builder import Value
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir.dtypes import signed
@@ -37,14 +38,10 @@ class Sum:
         return list(map(operator.add, run, terms))
 
     def close(self, state: Sequence[Value], run: Sequence[Value]) -> list[Value]:
-        closed = []
-        for old, error, term in zip(state[::2], state[1::2], run, strict=True):
-            closed += [new := old + term, error + ((old - new) + term)]
-        return closed
+        return [x for pair in map(compensated.add, state[::2], state[1::2], run) for x in pair]
 
     def finish(self, state: Sequence[Value]) -> Value:
-        pairs = zip(state[::2], state[1::2], strict=True)
-        totals = [(abs(error) < np.inf).select(x + error, x) for x, error in pairs]
+        totals = list(map(compensated.total, state[::2], state[1::2]))
         return _across(operator.add, _halved(operator.add, totals))
 
 

@@ -12,7 +12,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
-from jax_elemwise.cpu import conversions, loops, row_phases, row_totals
+from jax_elemwise.cpu import column_totals, conversions, loops, row_phases, row_totals
 from jax_elemwise.cpu.builder import CACHE_LINE, I64, Function, Module, Value
 from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.isa import InstructionSet
@@ -108,6 +108,10 @@ class _Generator:
     def start_of(self, column: Value) -> Value:
         return column.at_most(self._last_start)
 
+    def column_sums(self, j: int, array: _Array) -> column_totals.Sums:
+        dtype = self.rows.whole.code.outputs[j].dtype
+        return column_totals.Sums(array.address, dtype, self.block.lanes)
+
     def run(self) -> None:
         rows, function, count = self.rows, self.function, self.function.arguments[1]
         memory, sums, kept = self._allocate()
@@ -125,7 +129,7 @@ class _Generator:
                     here = {x: array.from_row(row) for x, array in sources.items()}
                     _Row(self, phase, share, here, [x.from_row(row) for x in targets]).run()
         for j, array in sums.items():
-            self._store_sums(j, array.address)
+            self._store_sums(j, self.column_sums(j, array))
         function.call("free", memory)
 
     def _stores(self) -> Value:
@@ -138,7 +142,8 @@ class _Generator:
     def _allocate(self) -> tuple[Value, dict[int, _Array], dict[Var, _Array]]:
         """The memory to free, the sums down the columns, and the values kept for later phases."""
         whole, function, pitch = self.rows.whole, self.function, self._pitch
-        widths = {j: pitch * whole.code.outputs[j].dtype.itemsize for j in sorted(whole.summed)}
+        dtypes = {j: whole.code.outputs[j].dtype for j in sorted(whole.summed)}
+        widths = {j: pitch * column_totals.nbytes(dtype) for j, dtype in dtypes.items()}
         strides = {x: pitch * x.dtype.itemsize for phase in self.rows.phases for x in phase.kept}
         sizes = [*widths.values(), *(x * self.group for x in strides.values())]
         *offsets, end = itertools.accumulate(sizes, initial=pitch.like(0))
@@ -150,7 +155,7 @@ class _Generator:
         addresses = (((memory + CACHE_LINE) & -CACHE_LINE) + offset for offset in offsets)
         sums = {j: _Array(next(addresses), end.like(0), scratch=True) for j in widths}
         for j, array in sums.items():
-            function.call("memset", array.address, 0, widths[j])
+            self.column_sums(j, array).clear(pitch)
         kept = {x: _Array(next(addresses), stride, scratch=True) for x, stride in strides.items()}
         return memory, sums, kept
 
@@ -162,13 +167,11 @@ class _Generator:
         ends = itertools.accumulate(work, initial=0)
         return itertools.starmap(range, itertools.pairwise(_SHARES * x // sum(work) for x in ends))
 
-    def _store_sums(self, j: int, sums: Value) -> None:
-        wide, dtype = self.rows.whole.code.outputs[j].dtype, self.rows.whole.stored[j]
+    def _store_sums(self, j: int, sums: column_totals.Sums) -> None:
+        wide, dtype = sums.dtype, self.rows.whole.stored[j]
         target = self._given[len(self.rows.operands) + j].address
         with self.function.loop(0, self.length, self.block.size) as column:
-            vectors = (
-                loops.load(sums, wide, self.block.lanes, column + i) for i in self.block.starts
-            )
+            vectors = (sums.total(column + i) for i in self.block.starts)
             rounded = [conversions.convert(x, wide, dtype) for x in vectors]
             (target + self.start_of(column) * dtype.itemsize).store(
                 self.block.packed(rounded, dtype)
@@ -316,7 +319,7 @@ class _Row:
                 )
                 continue
             for i, x in zip(self._block.starts, vectors, strict=True):
-                address.store(address.load(x.dtype, x.lanes, column + i) + x, column + i)
+                self._outer.column_sums(j, self._targets[j]).add(x, column + i)
         loops.store(blocks, self._outer.stores)
 
     def _masked(self, terms: dict[int, Vectors], column: Value, start: Value) -> list[Vectors]:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_elemwise.cpu import bit_patterns, lookup, loops, rows
+from jax_elemwise.cpu import bit_patterns, column_totals, lookup, loops, rows
 from jax_elemwise.cpu.dialect import DIALECT
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir import axes, spec
@@ -159,7 +159,7 @@ def _tiled(
         height = extents[width]
         points = max(points, height * _LONG_ROW * (not staged_bytes))
         # Each column's totals are on the stack too.
-        totals = sum(loop.code.outputs[j].dtype.itemsize for j in nest.summed)
+        totals = sum(column_totals.nbytes(loop.code.outputs[j].dtype) for j in nest.summed)
         points = min(points, height * (_STAGED_BYTES // totals))
     else:
         height = 1 if transposed is None else min(extents[width], _TRANSPOSED_RUN)
