@@ -233,7 +233,9 @@ class _Row:
     def _run(self, step: Step, span: int, states: list[Vectors], first: Value) -> list[Vectors]:
         totals, length = self._totals.values(), (self._outer.length - first).at_most(span)
         opened = [total.open(state) for total, state in zip(totals, states, strict=True)]
-        runs = self._function.fold(length, self._block.size, opened, lambda x, i: step(x, first + i))
+        runs = self._function.fold(
+            length, self._block.size, opened, lambda run, i: step(run, first + i)
+        )
         return [total.close(*pair) for total, *pair in zip(totals, states, runs, strict=True)]
 
     def _row_results(self) -> None:
