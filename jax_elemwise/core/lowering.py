@@ -14,7 +14,7 @@ from jax.extend import source_info_util
 from jax.interpreters import mlir
 
 from jax_elemwise._jax import compat, passes
-from jax_elemwise.core import offloading, sharding, targets
+from jax_elemwise.core import obstacles, sharding, targets
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.ir import markers, portable, spec, tags
 from jax_elemwise.ir.errors import UnsupportedError
@@ -152,10 +152,11 @@ def lower(
             raise unsupported(computation.name, backend, rule)
         reason = rule
     record(Route(computation.name, None, reason))
-    meets_pass = backend == "auto" and not site.is_offloaded
+    is_offloaded = site.obstacle == obstacles.OFFLOADED
+    meets_pass = backend == "auto" and not is_offloaded
     inline = _tagged(ctx, computation) if meets_pass else computation.inline
-    with portable.compiled_for((*compat.lowering_platforms(ctx), *["cpu"] * site.is_offloaded)):
-        return mlir.lower_fun(inline)(offloading.in_device_memory(ctx), *values)
+    with portable.compiled_for((*compat.lowering_platforms(ctx), *["cpu"] * is_offloaded)):
+        return mlir.lower_fun(inline)(obstacles.in_device_memory(ctx), *values)
 
 
 def unsupported(name: str, backend: str, reason: str) -> UnsupportedError:
@@ -221,8 +222,8 @@ def _kernel_rule(
     target = targets.for_lowering(ctx, backend)
     if isinstance(target, str):
         return target
-    if site.is_offloaded:
-        return offloading.REASON
+    if site.obstacle:
+        return site.obstacle
     avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     if not all(isinstance(n, int) for x in avals for n in x.shape):
         return "kernels need fixed shapes, and these are symbolic"

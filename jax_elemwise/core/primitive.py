@@ -14,7 +14,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jax_elemwise._jax import compat, interop
-from jax_elemwise.core import autodiff, backends, caching, lowering, offloading, products, sharding
+from jax_elemwise.core import autodiff, backends, caching, lowering, obstacles, products, sharding
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.ir import spec
 from jax_elemwise.ir.axes import broadcast_strides
@@ -225,8 +225,7 @@ def _lower_in_context(
     if wants_kernel and sharding.split_of(ctx) == "none":
         values, avals, orders = zip(*map(_untransposed, values, ctx.avals_in), strict=True)
         ctx = ctx.replace(avals_in=avals)
-    is_offloaded = offloading.is_offloaded(ctx, elementwise_p)
-    site = Site("eager" if eager else "op", is_offloaded=is_offloaded)
+    site = Site("eager" if eager else "op", obstacle=obstacles.at(ctx, elementwise_p, backend))
     twin = functools.partial(
         _cached_p.bind, program=program, backend=backend, orders=orders, site=site
     )

@@ -16,7 +16,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jax_elemwise._jax import callers, compat, interop, partial_eval, transforms
-from jax_elemwise.core import autodiff, backends, caching, lowering, offloading
+from jax_elemwise.core import autodiff, backends, caching, lowering, obstacles
 from jax_elemwise.core.backends import Backend
 from jax_elemwise.fusion import (
     carries,
@@ -210,7 +210,7 @@ def _lower_in_context(
         params["aliases"] = params["aliases"] or tuple(carries.aliases(places))
     else:
         site = Site("op" if kind == "op" else "fused")
-    site = dataclasses.replace(site, is_offloaded=offloading.is_offloaded(ctx, fused_p))
+    site = dataclasses.replace(site, obstacle=obstacles.at(ctx, fused_p, params["backend"]))
     return mlir.lower_fun(functools.partial(_bind_in_parts, site=site, **params))(ctx, *values)
 
 

@@ -149,6 +149,8 @@ def typed(value: Any, aval: Any) -> Any:
 def bind(eqn: core.JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
     """Applies an equation's primitive, with some parameters changed, to other operands."""
     params = eqn.primitive.get_bind_params({**eqn.params, **changes})
+    if eqn.primitive.name == "concatenate":  # XLA crashes on an empty slice at an empty operand
+        operands = [x for x in operands if np.shape(x)[params["dimension"]] != 0] or operands[:1]
     with source_info_util.user_context(eqn.source_info.traceback):
         results = eqn.primitive.bind(*operands, **params)
     return list(results) if eqn.primitive.multiple_results else [results]

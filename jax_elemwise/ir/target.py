@@ -35,7 +35,7 @@ class Site:
 
     An "eager" one is a program of its own. Inside `jit`, a "fused" one is a function that the user
     fused, and an "op" is one that XLA could fuse with its neighbours. `has_neighbour` says that it
-    could fuse that function with some too. One that `is_offloaded` runs on a GPU's host.
+    could fuse that function with some too. An `obstacle` is why no kernel can be there.
 
     A "fusion" is one that XLA has finished. `ops` names the ops of ours that it holds, `reduces`
     says if it holds a reduction, `is_one_op` if the whole program is a single op, and `demanded`
@@ -49,7 +49,7 @@ class Site:
     demanded: bool = False
     outline: Outline | None = None
     has_neighbour: bool = False
-    is_offloaded: bool = False
+    obstacle: str = ""
 
 
 class Verdict(NamedTuple):

@@ -102,6 +102,10 @@ class FunctionsTest(FusedTestCase):
         self.check(lambda x: (x.reshape(-1), x[:0] * 2), normal(2, 3), kernels=0)
         self.assertIsNone(je.fuse(lambda x: None)(normal(3)))
 
+    def test_an_empty_slice_where_an_empty_part_was_joined(self):
+        rolled = je.fuse(lambda x: jnp.roll(x, 1, 0)[1:])(normal(1, 4096))
+        self.assertEqual(rolled.shape, (0, 4096))
+
     def test_a_key_can_be_read(self):
         self.check(
             lambda x, key: x ^ jax.random.key_data(key), np.uint32([1, 2]), jax.random.key(7)

@@ -1,17 +1,25 @@
-"""Arrays in host memory, and the parts of a GPU's program that run on its host."""
+"""Places that can hold no kernel: a GPU's host, and the functions of reductions and scatters."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
+from jax import lax
 from jax.experimental import compute_on as placing
 
 import jax_elemwise as je
 from jax_elemwise import offline
-from jax_elemwise.core import offloading
+from jax_elemwise.core import obstacles
 from tests.support import swapping
 
 HOST, DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 LARGE = swapping.shaped(1024, 1024, dtype="float32")
+
+ON_SCALARS = (
+    lambda f, x: lax.reduce(x, -np.inf, f, (1,)),
+    lambda f, x: lax.reduce_window(x, -np.inf, f, (2, 2), (2, 2)),
+    lambda f, x: x.at[np.array([7, 1, 2])].apply(lambda a: f(a, a / 2)),
+)
 
 
 def gated(x):
@@ -28,7 +36,7 @@ def in_host_memory(function):
 
 
 def in_a_loop_on_host(function):
-    return computed_on_host(lambda x: jax.lax.fori_loop(0, 2, lambda _, x: function(x), x))
+    return computed_on_host(lambda x: lax.fori_loop(0, 2, lambda _, x: function(x), x))
 
 
 def here_and_on_host(function):
@@ -53,7 +61,7 @@ class GpuOffloadingTest(parameterized.TestCase):
     def test_a_fused_function_is_left_to_xla(self, offloaded):
         program = offloaded(je.fuse(lambda x: gated(x)))
         report = je.explain(lambda x: program(x * 2) + 1, LARGE, target="h100")
-        self.assertIn(offloading.REASON, [x.reason for x in report.entries])
+        self.assertIn(obstacles.OFFLOADED, [x.reason for x in report.entries])
 
     def test_a_fused_function_beside_it_keeps_its_kernel(self):
         program = lambda x: computed_on_host(je.fuse(gated))(je.fuse(lambda x: je.mish(x) + x)(x))
@@ -63,6 +71,23 @@ class GpuOffloadingTest(parameterized.TestCase):
     def test_a_backend_that_demands_a_kernel_says_why_there_is_none(self, function):
         with je.backend("pallas"), self.assertRaisesRegex(NotImplementedError, "offloaded"):
             offline.build(computed_on_host(function), LARGE)
+
+
+class ScalarFunctionTest(parameterized.TestCase):
+    @parameterized.parameters(*ON_SCALARS)
+    def test_a_fused_function_is_left_to_xla_on_a_gpu(self, applied):
+        program = lambda x: applied(je.fuse(lambda a, b: je.logaddexp(a, b)), x)
+        self.assertNotIn("mosaic_gpu", offline.build(program, LARGE).hlo)
+
+    @parameterized.product(applied=ON_SCALARS, wrap=(lambda f: f, je.fuse))
+    def test_a_backend_that_demands_a_kernel_says_why_there_is_none(self, applied, wrap):
+        x = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+        program = jax.jit(lambda x: applied(wrap(lambda a, b: je.logaddexp(a, b)), x))
+        with jax.default_device(jax.devices("cpu")[0]):
+            want = applied(jnp.logaddexp, jnp.asarray(x))
+            np.testing.assert_allclose(program(x), want, 1e-5, 1e-6)
+            with je.backend("cpu"), self.assertRaisesRegex(NotImplementedError, "a reduction or"):
+                program(x)
 
 
 if __name__ == "__main__":
