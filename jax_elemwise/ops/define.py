@@ -1,7 +1,7 @@
 """What all ops share: JAX's conventions around a scalar formula."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeGuard, TypeVar, cast
 
 import jax
@@ -147,15 +147,15 @@ def with_options(
 ) -> Array:
     """As `elementwise`, for functions `f(x, **options)`. Defaults and `None` are not operands."""
     given = {k: v for k, v in options.items() if v is not None and not is_literal(v)}
-    # A formula outlives this trace, so it must hold no tracer.
-    names, fixed = [*given], {k: v for k, v in options.items() if k not in given}
+    fixed = {k: v for k, v in options.items() if k not in given}
+    ours, theirs = (positional(f, given, **fixed) for f in (formula, like or formula))
+    return elementwise(name, ours, x, *given.values(), like=theirs)
 
-    def positional(function: Formula) -> Formula:
-        return lambda x, *values: function(x, **fixed, **dict(zip(names, values, strict=True)))
 
-    return elementwise(
-        name, positional(formula), x, *given.values(), like=positional(like or formula)
-    )
+def positional(function: Formula, keywords: Iterable[str], **fixed: Any) -> Formula:
+    """`function(x, **fixed)`, taking these keyword arguments by position after x."""
+    names = [*keywords]  # a formula outlives its trace, so it must not hold a dict of tracers
+    return lambda x, *values: function(x, **fixed, **dict(zip(names, values, strict=True)))
 
 
 def _apply(

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jax_elemwise._jax import compat
 from jax_elemwise.formulas import decimals as decimal_places
 from jax_elemwise.formulas.derivatives import with_derivatives, with_tangents
 from jax_elemwise.ir import dtypes, intrinsics
-from jax_elemwise.ops.define import alias, as_array, elementwise, floating, op, promoted
+from jax_elemwise.ops.define import alias, as_array, elementwise, floating, op, positional, promoted
 
 
 @op()
@@ -145,15 +144,10 @@ def nan_to_num(
     """
     given = {"nan": nan, "posinf": posinf, "neginf": neginf}
     given = {name: value for name, value in given.items() if value is not None}
-    names = [*given]  # the formula outlives this trace, so it must hold no tracer
-
-    def like(x: Array, *values: Array) -> Array:
-        return jnp.nan_to_num(x, **dict[str, Any](zip(names, values, strict=True)))
-
     # JAX ignores the replacements, and so their shapes, for an array that can hold no NaN.
     if not jnp.issubdtype(as_array("nan_to_num", x).dtype, jnp.inexact):
         return elementwise("nan_to_num", jnp.nan_to_num, x)
-    return elementwise("nan_to_num", like, x, *given.values())
+    return elementwise("nan_to_num", positional(jnp.nan_to_num, given), x, *given.values())
 
 
 around = alias("around", round)

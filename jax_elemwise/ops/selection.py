@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jax_elemwise._jax import compat
 from jax_elemwise.formulas import ordering
 from jax_elemwise.formulas.derivatives import Formula
-from jax_elemwise.ops.define import by_order, elementwise, for_every_real, op, operand
+from jax_elemwise.ops.define import by_order, elementwise, for_every_real, op, operand, positional
 
 
 @overload
@@ -62,12 +62,7 @@ def clip(
     if arr is None:
         raise ValueError("No input was provided to the clip function.")
     bounds = {name: bound for name, bound in (("min", min), ("max", max)) if bound is not None}
-    names = [*bounds]  # the formula outlives this trace, so it must hold no tracer
-
-    def formula(x: Array, *values: Array) -> Array:
-        return jnp.clip(x, **dict(zip(names, values, strict=True)))
-
-    return by_order("clip", formula, arr, *bounds.values())
+    return by_order("clip", positional(jnp.clip, bounds), arr, *bounds.values())
 
 
 @op()
