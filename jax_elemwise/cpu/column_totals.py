@@ -1,41 +1,43 @@
-"""The running sums down a tile's columns, in scratch memory.
-
-Each keeps its rounding errors beside it. Without them, 32 equal terms could be 4 ULP off.
-"""
+"""The running sums down a tile's columns, on the stack."""
 
 import dataclasses
 
 import numpy as np
 
 from jax_elemwise.cpu import compensated
-from jax_elemwise.cpu.builder import Value
-
-
-def nbytes(dtype: np.dtype) -> int:
-    """What one column takes."""
-    return 2 * dtype.itemsize
+from jax_elemwise.cpu.builder import Function, Value
 
 
 @dataclasses.dataclass(frozen=True)
 class Sums:
-    """At `address`, each vector of `lanes` sums is followed by the vector of their errors."""
+    """If they `keep_errors`, each vector of `lanes` sums is followed by the vector of those."""
 
     address: Value
     dtype: np.dtype
     lanes: int
+    keep_errors: bool
 
-    def clear(self, columns: Value) -> None:
-        self.address.function.call("memset", self.address, 0, columns * nbytes(self.dtype))
+    @classmethod
+    def zeros(
+        cls, function: Function, columns: Value, dtype: np.dtype, lanes: int, keep_errors: bool
+    ) -> "Sums":
+        nbytes = columns * (dtype.itemsize << keep_errors)
+        address = function.allocate(nbytes)
+        function.call("memset", address, 0, nbytes)
+        return cls(address, dtype, lanes, keep_errors)
 
     def add(self, terms: Value, column: Value) -> None:
-        for i, x in enumerate(compensated.add(*self._load(column), terms)):
-            self.address.store(x, column * 2 + i * self.lanes)
+        total, *error = self._load(column)
+        added = compensated.add(total, error[0], terms) if error else [total + terms]
+        for x, place in zip(added, self._places(column), strict=True):
+            self.address.store(x, place)
 
     def total(self, column: Value) -> Value:
-        return compensated.total(*self._load(column))
+        total, *error = self._load(column)
+        return compensated.total(total, error[0]) if error else total
 
-    def _load(self, column: Value) -> tuple[Value, Value]:
-        total, error = (
-            self.address.load(self.dtype, self.lanes, column * 2 + i) for i in (0, self.lanes)
-        )
-        return total, error
+    def _places(self, column: Value) -> list[Value]:
+        return [column * 2, column * 2 + self.lanes] if self.keep_errors else [column]
+
+    def _load(self, column: Value) -> list[Value]:
+        return [self.address.load(self.dtype, self.lanes, i) for i in self._places(column)]

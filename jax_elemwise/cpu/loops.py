@@ -20,7 +20,7 @@ from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.dialect import DIALECT
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir.basic_block import BasicBlock, Constant, Instruction, Operand, Var, hot_path
-from jax_elemwise.ir.dtypes import BF16, F16, FLOATS
+from jax_elemwise.ir.dtypes import BF16, F16, F32, F64, FLOATS
 from jax_elemwise.ir.program import Program
 
 # The hardware's own prefetcher stops at the end of each page.
@@ -93,6 +93,12 @@ class Loop:
     @functools.cached_property
     def inputs(self) -> list[Var]:
         return [x for x, used in zip(self.code.inputs, self.code.reads(), strict=True) if used]
+
+    @property
+    def keeps_errors(self) -> bool:
+        """Whether its sums down columns are compensated. Without that, 32 equal terms can be 4 ULP
+        off, which is nothing beside the rounding of 16-bit operands."""
+        return any(x.dtype in (F32, F64) for x in self.inputs if x not in self.broadcast)
 
     @functools.cached_property
     def varying(self) -> list[Instruction]:
@@ -329,9 +335,9 @@ class _Generator:
     def _clear_totals(self, length: Value) -> None:
         for j in sorted(self._loop.summed):
             dtype = self._loop.code.outputs[j].dtype
-            address = self._function.allocate(length * column_totals.nbytes(dtype))
-            self._totals[j] = column_totals.Sums(address, dtype, self._lanes)
-            self._totals[j].clear(length)
+            self._totals[j] = column_totals.Sums.zeros(
+                self._function, length, dtype, self._lanes, self._loop.keeps_errors
+            )
 
     def _store_total(self, j: int, address: Value, length: Value) -> None:
         wide, dtype = self._loop.code.outputs[j].dtype, self._loop.stored[j]

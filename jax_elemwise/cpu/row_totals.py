@@ -4,6 +4,7 @@ A sum has one partial sum for each element of a block, so every instruction set 
 Blocks come in runs: a total opens the state of a run, updates it with each block, and closes it.
 """
 
+import abc
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -20,13 +21,41 @@ from jax_elemwise.ir.spec import Reduction
 RUN = 4
 
 
-class Sum:
+class Total(abc.ABC):
+    identity = 0.0
+
+    @abc.abstractmethod
+    def start(self, identities: Sequence[Value]) -> list[Value]: ...
+
+    @abc.abstractmethod
+    def update(self, run: Sequence[Value], terms: Sequence[Value]) -> list[Value]: ...
+
+    @abc.abstractmethod
+    def finish(self, state: Sequence[Value]) -> Value: ...
+
+    def open(self, state: Sequence[Value]) -> list[Value]:
+        return list(state)
+
+    def close(self, state: Sequence[Value], run: Sequence[Value]) -> list[Value]:
+        return list(run)
+
+
+class Sum(Total):
+    def start(self, identities: Sequence[Value]) -> list[Value]:
+        return list(identities)
+
+    def update(self, run: Sequence[Value], terms: Sequence[Value]) -> list[Value]:
+        return list(map(operator.add, run, terms))
+
+    def finish(self, state: Sequence[Value]) -> Value:
+        return _across(operator.add, _halved(operator.add, state))
+
+
+class CompensatedSum(Sum):
     """Adds each run from zero, and keeps the rounding errors of adding up the runs.
 
     So its error does not grow with the row, as it would for equal terms or a softmax's long tail.
     """
-
-    identity = 0.0
 
     def start(self, identities: Sequence[Value]) -> list[Value]:
         return [*identities, *identities]
@@ -34,18 +63,14 @@ class Sum:
     def open(self, state: Sequence[Value]) -> list[Value]:
         return [x.like(0) for x in state[::2]]
 
-    def update(self, run: Sequence[Value], terms: Sequence[Value]) -> list[Value]:
-        return list(map(operator.add, run, terms))
-
     def close(self, state: Sequence[Value], run: Sequence[Value]) -> list[Value]:
         return [x for pair in map(compensated.add, state[::2], state[1::2], run) for x in pair]
 
     def finish(self, state: Sequence[Value]) -> Value:
-        totals = list(map(compensated.total, state[::2], state[1::2]))
-        return _across(operator.add, _halved(operator.add, totals))
+        return super().finish(list(map(compensated.total, state[::2], state[1::2])))
 
 
-class Extremum:
+class Extremum(Total):
     """x86's own instruction loses NaN and the sign of a zero, so those are gathered beside it."""
 
     def __init__(self, largest: bool, isa: InstructionSet) -> None:
@@ -60,14 +85,8 @@ class Extremum:
         x = identities[0]
         return [x, x.bits, x.function.constant(0, signed(x.dtype), x.lanes)]
 
-    def open(self, state: Sequence[Value]) -> list[Value]:
-        return list(state)
-
-    def close(self, state: Sequence[Value], run: Sequence[Value]) -> list[Value]:
-        return list(run)
-
-    def update(self, state: Sequence[Value], terms: Sequence[Value]) -> list[Value]:
-        best, signs, nans = state
+    def update(self, run: Sequence[Value], terms: Sequence[Value]) -> list[Value]:
+        best, signs, nans = run
         for x, y in zip(terms[::2], terms[1::2], strict=True):
             nans |= (x.ne(x) | y.ne(y)).select(nans.like(-1), 0)
         signs = functools.reduce(self._merge_signs, (x.bits for x in terms), signs)
@@ -81,11 +100,10 @@ class Extremum:
         )
 
 
-Total = Sum | Extremum
-
-
-def of(kind: Reduction, isa: InstructionSet) -> Total:
-    return Sum() if kind == "add" else Extremum(kind == "max", isa)
+def of(kind: Reduction, isa: InstructionSet, keeps_errors: bool) -> Total:
+    if kind != "add":
+        return Extremum(kind == "max", isa)
+    return CompensatedSum() if keeps_errors else Sum()
 
 
 def _halved(combine: Callable[[Value, Value], Value], vectors: Sequence[Value]) -> Value:

@@ -12,7 +12,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
-from jax_elemwise.cpu import column_totals, conversions, loops, row_phases, row_totals
+from jax_elemwise.cpu import conversions, loops, row_phases, row_totals
 from jax_elemwise.cpu.builder import CACHE_LINE, I64, Function, Module, Value
 from jax_elemwise.cpu.compiler import ROUTINE
 from jax_elemwise.cpu.isa import InstructionSet
@@ -21,7 +21,7 @@ from jax_elemwise.cpu.row_blocks import Block
 from jax_elemwise.cpu.row_phases import Phase
 from jax_elemwise.ir import spec
 from jax_elemwise.ir.basic_block import Instruction, Var
-from jax_elemwise.ir.dtypes import BF16, signed
+from jax_elemwise.ir.dtypes import BF16, FLOATS, signed
 
 # A block of a sum's terms. It is the same for every instruction set, and so is their order.
 _BLOCK_BYTES = 128
@@ -38,12 +38,22 @@ Step = Callable[[list[Vectors], Value], list[Vectors]]
 class Rows:
     """`whole` is the loop nest's program, with the totals as its last inputs and the terms as its
     last outputs. `row_results` are the positions of the results that are one value a row, and
-    `fetched` those of the operands whose next row is not in the cache yet."""
+    `fetched` those of the operands whose next row is not in the cache yet. `keeps_errors` says
+    that the sums along a row are compensated."""
 
     whole: Loop
     kinds: tuple[spec.Reduction, ...]
     row_results: frozenset[int]
     fetched: frozenset[int]
+    keeps_errors: bool = False
+
+    def for_length(self, length: int) -> "Rows":
+        """A plain sum is enough for one run, or where bfloat16's rounding hides its error."""
+        stored = {x for j, x in enumerate(self.whole.stored) if j not in self.whole.summed}
+        read = {x.dtype for x, per_row in self.operands.items() if not per_row}
+        is_coarse = stored == {BF16} and read & set(FLOATS) == {BF16}
+        is_long = length > row_totals.RUN * self.block
+        return dataclasses.replace(self, keeps_errors=is_long and not is_coarse)
 
     @property
     def isa(self) -> InstructionSet:
@@ -108,10 +118,6 @@ class _Generator:
     def start_of(self, column: Value) -> Value:
         return column.at_most(self._last_start)
 
-    def column_sums(self, j: int, array: _Array) -> column_totals.Sums:
-        dtype = self.rows.whole.code.outputs[j].dtype
-        return column_totals.Sums(array.address, dtype, self.block.lanes)
-
     def run(self) -> None:
         rows, function, count = self.rows, self.function, self.function.arguments[1]
         memory, sums, kept = self._allocate()
@@ -129,7 +135,7 @@ class _Generator:
                     here = {x: array.from_row(row) for x, array in sources.items()}
                     _Row(self, phase, share, here, [x.from_row(row) for x in targets]).run()
         for j, array in sums.items():
-            self._store_sums(j, self.column_sums(j, array))
+            self._store_sums(j, array.address)
         function.call("free", memory)
 
     def _stores(self) -> Value:
@@ -142,8 +148,7 @@ class _Generator:
     def _allocate(self) -> tuple[Value, dict[int, _Array], dict[Var, _Array]]:
         """The memory to free, the sums down the columns, and the values kept for later phases."""
         whole, function, pitch = self.rows.whole, self.function, self._pitch
-        dtypes = {j: whole.code.outputs[j].dtype for j in sorted(whole.summed)}
-        widths = {j: pitch * column_totals.nbytes(dtype) for j, dtype in dtypes.items()}
+        widths = {j: pitch * whole.code.outputs[j].dtype.itemsize for j in sorted(whole.summed)}
         strides = {x: pitch * x.dtype.itemsize for phase in self.rows.phases for x in phase.kept}
         sizes = [*widths.values(), *(x * self.group for x in strides.values())]
         *offsets, end = itertools.accumulate(sizes, initial=pitch.like(0))
@@ -155,7 +160,7 @@ class _Generator:
         addresses = (((memory + CACHE_LINE) & -CACHE_LINE) + offset for offset in offsets)
         sums = {j: _Array(next(addresses), end.like(0), scratch=True) for j in widths}
         for j, array in sums.items():
-            self.column_sums(j, array).clear(pitch)
+            function.call("memset", array.address, 0, widths[j])
         kept = {x: _Array(next(addresses), stride, scratch=True) for x, stride in strides.items()}
         return memory, sums, kept
 
@@ -167,11 +172,13 @@ class _Generator:
         ends = itertools.accumulate(work, initial=0)
         return itertools.starmap(range, itertools.pairwise(_SHARES * x // sum(work) for x in ends))
 
-    def _store_sums(self, j: int, sums: column_totals.Sums) -> None:
-        wide, dtype = sums.dtype, self.rows.whole.stored[j]
+    def _store_sums(self, j: int, sums: Value) -> None:
+        wide, dtype = self.rows.whole.code.outputs[j].dtype, self.rows.whole.stored[j]
         target = self._given[len(self.rows.operands) + j].address
         with self.function.loop(0, self.length, self.block.size) as column:
-            vectors = (sums.total(column + i) for i in self.block.starts)
+            vectors = (
+                loops.load(sums, wide, self.block.lanes, column + i) for i in self.block.starts
+            )
             rounded = [conversions.convert(x, wide, dtype) for x in vectors]
             (target + self.start_of(column) * dtype.itemsize).store(
                 self.block.packed(rounded, dtype)
@@ -207,7 +214,7 @@ class _Row:
         ]
         first = len(self._rows.whole.stored)
         self._totals = {
-            j: row_totals.of(self._rows.kinds[j - first], self._rows.isa)
+            j: row_totals.of(self._rows.kinds[j - first], self._rows.isa, self._rows.keeps_errors)
             for j in phase.outputs
             if j >= first
         }
@@ -221,7 +228,7 @@ class _Row:
         )
         initial = [total.start(self._identities(j)) for j, total in self._totals.items()]
         step = functools.partial(self._step, fixed, varying)
-        if any(isinstance(x, row_totals.Sum) for x in self._totals.values()):
+        if any(isinstance(x, row_totals.CompensatedSum) for x in self._totals.values()):
             span = row_totals.RUN * self._block.size
             run = functools.partial(self._run, step, span)
             states = self._function.fold(self._outer.length, span, initial, run)
@@ -321,7 +328,7 @@ class _Row:
                 )
                 continue
             for i, x in zip(self._block.starts, vectors, strict=True):
-                self._outer.column_sums(j, self._targets[j]).add(x, column + i)
+                address.store(address.load(x.dtype, x.lanes, column + i) + x, column + i)
         loops.store(blocks, self._outer.stores)
 
     def _masked(self, terms: dict[int, Vectors], column: Value, start: Value) -> list[Vectors]:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_elemwise.cpu import bit_patterns, column_totals, lookup, loops, rows
+from jax_elemwise.cpu import bit_patterns, lookup, loops, rows
 from jax_elemwise.cpu.dialect import DIALECT
 from jax_elemwise.cpu.isa import InstructionSet
 from jax_elemwise.ir import axes, spec
@@ -159,7 +159,7 @@ def _tiled(
         height = extents[width]
         points = max(points, height * _LONG_ROW * (not staged_bytes))
         # Each column's totals are on the stack too.
-        totals = sum(column_totals.nbytes(loop.code.outputs[j].dtype) for j in nest.summed)
+        totals = sum(loop.code.outputs[j].dtype.itemsize << loop.keeps_errors for j in nest.summed)
         points = min(points, height * (_STAGED_BYTES // totals))
     else:
         height = 1 if transposed is None else min(extents[width], _TRANSPOSED_RUN)
@@ -186,6 +186,7 @@ def _reducing_nest(
     in_line = ((i, x) for i, x in enumerate(reads) if not (x.per_row or x.staged))
     fetched = frozenset(i for i, x in in_line if x.strides[1])
     reducing = rows.Rows(loop, nest.reductions, row_results, fetched)
+    reducing = reducing.for_length(length)
     if length < reducing.block:
         accesses = [dataclasses.replace(x, staged=x.staged or not x.per_row) for x in accesses]
     extents = tuple(n for n, _ in order)

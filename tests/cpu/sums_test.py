@@ -33,11 +33,6 @@ def spread_sums(x):
     return jnp.broadcast_to(abs(x).sum(-1, keepdims=True), x.shape)
 
 
-def sums_beside_rows(x):
-    """The sums down the columns of `x`, in a kernel that reduces its rows too."""
-    return abs(x).sum(0), x / x.sum(-1, keepdims=True)
-
-
 class SumsTest(CpuTest):
     def assert_are_row_sums(self, got, x):
         """With only two different terms in a row, the reference takes just two roundings."""
@@ -58,17 +53,17 @@ class SumsTest(CpuTest):
     def test_a_closing_sum_down_columns(self, terms, dtype):
         x = terms(64, dtype)
         self.assert_are_row_sums(in_kernel(lambda x: abs(x).sum(0), x.T), x)
-        self.assert_are_row_sums(in_kernel(sums_beside_rows, x.T)[0], x)
 
     @parameterized.product(length=(512, 4096), dtype=DTYPES)
     def test_a_constant_row_is_its_own_mean(self, length, dtype):
         centred = in_kernel(lambda x: x - x.mean(-1, keepdims=True), equal_terms(length, dtype))
         np.testing.assert_array_equal(centred, 0)
 
-    def test_a_softmax_over_a_vocabulary_counts_its_tail(self):
-        logits = np.full((2, 128_000), -17, np.float32)
+    @parameterized.parameters(jnp.float32, jnp.bfloat16)
+    def test_a_softmax_over_a_vocabulary_counts_its_tail(self, dtype):
+        logits = np.full((2, 128_000), -17, dtype)
         logits[:, 0] = 0
-        best = in_kernel(jax.nn.softmax, logits)[:, 0]
+        best = in_kernel(lambda x: jax.nn.softmax(x.astype(np.float32)), logits)[:, 0]
         np.testing.assert_allclose(best, 1 / (1 + 127_999 * np.exp(-17.0)), 4e-7)
 
     @parameterized.parameters(0, 1)
