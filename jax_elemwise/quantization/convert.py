@@ -20,6 +20,7 @@ from jax_elemwise.quantization import arrays, operators
 from jax_elemwise.quantization.arrays import Parameters, QuantizedArray
 from jax_elemwise.quantization.operators import Operator
 
+_NAME = "quantized"
 # These are continuous and give no NaN from finite operands, which allows shorter conversions.
 _CONTINUOUS = ("add", "subtract", "multiply", "maximum", "minimum")
 # Between 8-bit arrays these need only their 16-bit formulas, which err by a fraction of a step.
@@ -117,39 +118,47 @@ def quantized(
       >>> je.dequantize(je.quantized(je.multiply, 0.25, 3, jnp.int8)(a, a))
       Array([1., 4.], dtype=float32)
     """
-    name = "quantized"
-    function, stored = operators.resolve(name, op), arrays.storage_dtype(name, dtype)
-    target = arrays.parameters(name, scale, zero_point, stored)
-    own = caching.jit_with_own_traces(_quantized)
-    shared = _compiled_quantized if operators.is_fixed(function) else own
-    on_device: dict[Hashable, Parameters] = {}
+    function, stored = operators.resolve(_NAME, op), arrays.storage_dtype(_NAME, dtype)
+    return _Quantized(function, stored, arrays.parameters(_NAME, scale, zero_point, stored))
 
-    def attach(values: Array) -> QuantizedArray:
-        # What is made under a mesh is committed to it, so the key has the placement.
-        key = None if isinstance(values, jax.core.Tracer) else (values.shape, values.sharding)
-        held = on_device.get(key)
-        # Donating an earlier result deletes the parameters that it held.
-        if held is None or any(x.is_deleted() for x in held):
-            held = arrays.aligned(name, target, values.shape)
-            if key and not any(isinstance(x, jax.core.Tracer) for x in held):
-                on_device[key] = held
-        return QuantizedArray.tree_unflatten(None, (values, *held))
 
-    def call(*operands: Any, **keywords: Any) -> Any:
+class _Quantized:
+    """What `quantized` returns. It is pickled without its traces and its arrays on devices."""
+
+    def __init__(self, op: Operator, dtype: np.dtype, target: Parameters) -> None:
+        self.__name__ = f"quantized_{api.name_of(op)}"
+        self._op, self._dtype, self._target = op, dtype, target
+        self._own = caching.jit_with_own_traces(_quantized)
+        self._shared = _compiled_quantized if operators.is_fixed(op) else self._own
+        self._on_device: dict[Hashable, Parameters] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return quantized, (self._op, *self._target, self._dtype)
+
+    def __call__(self, /, *operands: Any, **keywords: Any) -> Any:
         given = [
-            x if isinstance(x, QuantizedArray | None) else define.operand(name, x, position)
+            x if isinstance(x, QuantizedArray | None) else define.operand(_NAME, x, position)
             for position, x in enumerate(operands)
         ]
         for key, value in keywords.items():
             if isinstance(value, Array | np.ndarray | QuantizedArray):
-                raise TypeError(f"{name}: the keyword {key!r} is static; pass arrays by position")
+                raise TypeError(f"{_NAME}: the keyword {key!r} is static; pass arrays by position")
         items = tuple(sorted(keywords.items()))
-        recipe = _Recipe(function, stored, items, caching.exact_key(items))
+        recipe = _Recipe(self._op, self._dtype, items, caching.exact_key(items))
         plain = all(isinstance(value, _PLAIN) for value in jax.tree.leaves(keywords))
-        return jax.tree.map(attach, (shared if plain else own)(recipe, given, target))
+        call = self._shared if plain else self._own
+        return jax.tree.map(self._attach, call(recipe, given, self._target))
 
-    call.__name__ = f"quantized_{api.name_of(function)}"
-    return call
+    def _attach(self, values: Array) -> QuantizedArray:
+        # What is made under a mesh is committed to it, so the key has the placement.
+        key = None if isinstance(values, jax.core.Tracer) else (values.shape, values.sharding)
+        held = self._on_device.get(key)
+        # Donating an earlier result deletes the parameters that it held.
+        if held is None or any(x.is_deleted() for x in held):
+            held = arrays.aligned(_NAME, self._target, values.shape)
+            if key and not any(isinstance(x, jax.core.Tracer) for x in held):
+                self._on_device[key] = held
+        return QuantizedArray.tree_unflatten(None, (values, *held))
 
 
 class _Recipe(NamedTuple):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -356,6 +357,12 @@ class QuantizedOpTest(parameterized.TestCase):
         jax.jit(lambda tree: jax.tree.map(jnp.negative, tree), donate_argnums=0)(first)
         self.assertTrue(all(x.is_deleted() for x in jax.tree.leaves(first)))
         self.assertEqual(je.dequantize(add(q, q)).tolist(), [2, -6])
+
+    def test_a_function_that_has_run_can_be_pickled(self):
+        q = je.QuantizedArray(np.int8([2, -6]), 0.5, 0)
+        add = je.quantized(je.add, np.float32([0.25, 2]), 1, np.int8)
+        add(q, q)
+        self.assertEqual(pickle.loads(pickle.dumps(add))(q, q).values.tolist(), [9, -2])
 
     def test_a_function_that_ran_on_a_mesh_runs_on_one_device(self):
         relu, values = je.quantized(je.relu, 1.0, 0, np.int8), np.arange(-4, 4, dtype=np.int8)
