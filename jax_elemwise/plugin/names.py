@@ -26,8 +26,25 @@ class _Switch:
     """Ours while names are redirected and JAX's otherwise, for a model may keep a reference."""
 
     def __init__(self, module: str, name: str, original: Any, ours: Any) -> None:
-        self.original, self._ours, self._module, self._name = original, ours, module, name
+        self.original, self._ours, self._module, self.name = original, ours, module, name
         functools.update_wrapper(self, self.original, updated=())
+
+        def function(*args: Any, _switch: Any = self, **kwargs: Any) -> Any:
+            return _switch(*args, **kwargs)
+
+        # Serializers know only plain functions, and Qwix patches only those without a closure.
+        # But a function in a class binds as a method, which `relu` and its like do not.
+        functools.update_wrapper(function, original, updated=())
+        self.stand_in: Any = function if hasattr(type(original), "__get__") else self
+
+    def refresh(self) -> None:
+        """Gives a plain function its attributes, and the name under which pickle finds it now."""
+        if (function := self.stand_in) is self:
+            return
+        function.__module__ = self._module if _redirected else __name__
+        function.__name__ = function.__qualname__ = self.name
+        public = {key for key in dir(self.original) + dir(self._ours) if not key.startswith("_")}
+        vars(function).update((key, getattr(self, key)) for key in public if hasattr(self, key))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return (self._ours if _redirected else self.original)(*args, **kwargs)
@@ -37,10 +54,10 @@ class _Switch:
         return getattr(self._ours if ours else self.original, name)
 
     def __reduce__(self) -> tuple[Callable[[str], Any], tuple[str]]:
-        return pkgutil.resolve_name, (f"{self._module}:{self._name}",)
+        return pkgutil.resolve_name, (f"{self._module}:{self.name}",)
 
     def __repr__(self) -> str:
-        return f"<{self._module}.{self._name}, by {'jax_elemwise' if _redirected else 'JAX'}>"
+        return f"<{self._module}.{self.name}, by {'jax_elemwise' if _redirected else 'JAX'}>"
 
 
 @functools.cache
@@ -54,16 +71,30 @@ def _switches() -> dict[int, _Switch]:
     return found
 
 
+def __getattr__(name: str) -> Any:
+    """Finds a function that a model kept past `uninstall`. Pickles refer to this module for it."""
+    for switch in () if name.startswith("_") else _switches().values():
+        if switch.name == name:
+            switch.refresh()
+            return switch.stand_in
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
 def redirect(enabled: bool) -> None:
     """A library that is imported later copies the names from JAX by itself."""
     global _redirected
-    _redirected = enabled
-    switches = _switches() if enabled else {}
+    if enabled == _redirected:
+        return
+    _redirected, changes = enabled, {}
+    for switch in _switches().values():
+        switch.refresh()
+        if enabled:
+            changes[id(switch.original)] = switch.stand_in
+        else:
+            changes[id(switch.stand_in)] = switch.original
     for name, module in sys.modules.copy().items():
         if name not in _MODULES and name.partition(".")[0] not in _LIBRARIES:
             continue
         for key, value in dict(getattr(module, "__dict__", {})).items():
-            if id(value) in switches:
-                setattr(module, key, switches[id(value)])
-            elif not enabled and type(value) is _Switch:
-                setattr(module, key, value.original)
+            if id(value) in changes:
+                setattr(module, key, changes[id(value)])

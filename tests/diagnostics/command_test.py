@@ -72,10 +72,10 @@ class CommandTest(parameterized.TestCase):
             "import os\n"
             "os.environ['JAX_ENABLE_X64'] = '1'\n"
             f"import {first_import}, jax\n"
-            "print(jax.numpy.ones(1).dtype, jax.nn.silu)\n"
+            "print(jax.numpy.ones(1).dtype, jax.nn.relu)\n"
         )
         done = python_m("run", str(script), JAX_PLATFORMS="cpu")
-        self.assertEqual(done.stdout, "float64 <jax.nn.silu, by jax_elemwise>\n", done.stderr)
+        self.assertEqual(done.stdout, "float64 <jax.nn.relu, by jax_elemwise>\n", done.stderr)
 
     @parameterized.parameters((["run"], "required: script"), (["walk"], "invalid choice: 'walk'"))
     def test_bad_arguments_are_explained(self, argv, message):

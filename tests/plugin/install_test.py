@@ -1,13 +1,16 @@
 """`install`, `uninstall` and `python -m jax_elemwise run` on programs that do not know of us."""
 
 import copy
+import inspect
 import os
 import pathlib
 import pickle
+import pkgutil
 import subprocess
 import sys
 import tempfile
 import textwrap
+import types
 from unittest import mock
 
 import jax
@@ -123,6 +126,29 @@ class NamesTest(parameterized.TestCase):
             saved = pickle.dumps(jax.nn.gelu)
         self.assertNotIn(b"jax_elemwise", saved)
         self.assertIs(pickle.loads(saved), jax.nn.gelu)
+
+    def test_a_model_kept_past_uninstall_can_be_saved(self):
+        with installed():
+            kept = [jax.nn.gelu, jax.nn.silu, jax.nn.relu]
+        gelu, silu, relu = pickle.loads(pickle.dumps(kept))
+        self.assertEqual([gelu, silu, relu], [*kept[:2], jax.nn.relu])
+        self.assertFalse(is_ours(gelu))
+        self.assertIs(pickle.loads(b"cjax_elemwise.plugin.names\nsilu\n."), silu)
+
+    def test_a_function_stays_one_that_tools_can_name_and_patch(self):
+        signature = inspect.signature(jax.nn.gelu)
+        with installed():
+            gelu = jax.nn.gelu
+            self.assertIs(type(gelu), types.FunctionType)
+            self.assertIsNone(gelu.__closure__)
+            self.assertIs(pkgutil.resolve_name(f"{gelu.__module__}:{gelu.__qualname__}"), gelu)
+            self.assertEqual(inspect.signature(gelu), signature)
+            self.assertIn("stablehlo", jax.nn.silu.lower(jnp.ones(4)).as_text())
+
+    def test_relu_in_a_class_does_not_become_a_method(self):
+        with installed():
+            config = type("Config", (), {"activation": jax.nn.relu})()
+            np.testing.assert_array_equal(config.activation(jnp.array([-1.0, 2.0])), [0, 2])
 
     def test_a_bad_option_is_refused(self):
         with self.assertRaisesRegex(TypeError, "names must be True or False"):
