@@ -98,7 +98,8 @@ class Loop:
     def keeps_errors(self) -> bool:
         """Whether its sums down columns are compensated. Without that, 32 equal terms can be 4 ULP
         off, which is nothing beside the rounding of 16-bit operands."""
-        return any(x.dtype in (F32, F64) for x in self.inputs if x not in self.broadcast)
+        floats = {x.dtype for x in self.inputs if x not in self.broadcast}.intersection(FLOATS)
+        return not floats or not floats.isdisjoint((F32, F64))
 
     @functools.cached_property
     def varying(self) -> list[Instruction]:

@@ -19,6 +19,8 @@ from jax_elemwise.ir.spec import Reduction
 
 # The blocks of a run. Four equal terms still add up exactly, and more would not.
 RUN = 4
+# For rows that are read and written as bfloat16. XLA's own runs are as long.
+BFLOAT16_RUN = 32
 
 
 class Total(abc.ABC):

@@ -38,22 +38,22 @@ Step = Callable[[list[Vectors], Value], list[Vectors]]
 class Rows:
     """`whole` is the loop nest's program, with the totals as its last inputs and the terms as its
     last outputs. `row_results` are the positions of the results that are one value a row, and
-    `fetched` those of the operands whose next row is not in the cache yet. `keeps_errors` says
-    that the sums along a row are compensated."""
+    `fetched` those of the operands whose next row is not in the cache yet. The sums along a row
+    are compensated after each `run` of so many blocks, or never if that is 0."""
 
     whole: Loop
     kinds: tuple[spec.Reduction, ...]
     row_results: frozenset[int]
     fetched: frozenset[int]
-    keeps_errors: bool = False
+    run: int = 0
 
     def for_length(self, length: int) -> "Rows":
-        """A plain sum is enough for one run, or where bfloat16's rounding hides its error."""
+        """A plain sum is enough for one run."""
         stored = {x for j, x in enumerate(self.whole.stored) if j not in self.whole.summed}
         read = {x.dtype for x, per_row in self.operands.items() if not per_row}
         is_coarse = stored == {BF16} and read & set(FLOATS) == {BF16}
-        is_long = length > row_totals.RUN * self.block
-        return dataclasses.replace(self, keeps_errors=is_long and not is_coarse)
+        run = row_totals.BFLOAT16_RUN if is_coarse else row_totals.RUN
+        return dataclasses.replace(self, run=run if length > run * self.block else 0)
 
     @property
     def isa(self) -> InstructionSet:
@@ -214,7 +214,7 @@ class _Row:
         ]
         first = len(self._rows.whole.stored)
         self._totals = {
-            j: row_totals.of(self._rows.kinds[j - first], self._rows.isa, self._rows.keeps_errors)
+            j: row_totals.of(self._rows.kinds[j - first], self._rows.isa, self._rows.run > 0)
             for j in phase.outputs
             if j >= first
         }
@@ -229,7 +229,7 @@ class _Row:
         initial = [total.start(self._identities(j)) for j, total in self._totals.items()]
         step = functools.partial(self._step, fixed, varying)
         if any(isinstance(x, row_totals.CompensatedSum) for x in self._totals.values()):
-            span = row_totals.RUN * self._block.size
+            span = self._rows.run * self._block.size
             run = functools.partial(self._run, step, span)
             states = self._function.fold(self._outer.length, span, initial, run)
         else:

@@ -66,6 +66,17 @@ class SumsTest(CpuTest):
         best = in_kernel(lambda x: jax.nn.softmax(x.astype(np.float32)), logits)[:, 0]
         np.testing.assert_allclose(best, 1 / (1 + 127_999 * np.exp(-17.0)), 4e-7)
 
+    def test_a_bfloat16_log_probability_counts_the_tail_too(self):
+        logits = np.full((2, 128_000), -17, jnp.bfloat16)
+        logits[:, 0] = 0
+        best = in_kernel(jax.nn.log_softmax, logits)[:, 0].astype(np.float64)
+        np.testing.assert_allclose(best, -np.log1p(127_999 * np.exp(-17.0)), 2**-8)
+
+    def test_a_sum_down_columns_of_scaled_integers(self):
+        x = np.arange(1, 4097, dtype=np.int32)[None].repeat(32, 0)
+        got = in_kernel(lambda x: (x.astype(np.float32) * 1.1).sum(0), x)
+        np.testing.assert_allclose(got, x[0].astype(np.float32) * np.float32(1.1) * 32, 2**-23)
+
     @parameterized.parameters(0, 1)
     def test_infinities_and_overflow_are_as_in_a_plain_sum(self, axis):
         x = np.ones((64, 640), np.float32)
