@@ -135,6 +135,10 @@ class _Walk:
         if name == "fused":
             inner = calls if params["kind"] == "op" else (*calls, params["origin"])
             return self._walk(as_written(params["jaxpr"]), operands, inner)
+        if name == "concatenate":  # a copy may have lost its empty parts
+            operands = [x for x, v in zip(operands, eqn.invars) if jaxprs.size_of(v, 1)] or operands
+            if len(operands) == 1:
+                return operands
         if name == "cond":
             runs = [self._walk(x, operands[1:], calls) for x in params["branches"]]
             return [self._one_of(each) for each in zip(*runs, strict=True)]
@@ -184,7 +188,8 @@ class _Walk:
         to_float = name in _CASTS and _is_float(aval)
         if to_float and (operands[0].number == _SCALAR or _is_float(eqn.invars[0].aval)):
             return operands[0]
-        if name.startswith("scatter"):  # in a region, its indices have become a constant
+        # In a call, the indices of a scatter and of its derivative's gather have become a constant.
+        if name.startswith("scatter") or (name == "gather" and not _is_float(aval)):
             operands = operands[::2]
         details = name, i, _details(eqn)
         exact: Hashable = self._numbers[details, *_ordered(name, [x.exact for x in operands])]

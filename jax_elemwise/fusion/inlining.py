@@ -139,6 +139,8 @@ class _Inliner:
         return [*map(Operand, results)]
 
     def _bind(self, eqn: core.JaxprEqn, arrays: list[Any]) -> list[Any]:
+        if eqn.primitive.name == "concatenate":  # keeps its empty parts, and so JAX's derivative
+            return [eqn.primitive.bind(*arrays, **eqn.params)]
         if self._for_regions or eqn.primitive is not core.primitives.convert_element_type_p:
             return jaxprs.bind(eqn, arrays)
         if (

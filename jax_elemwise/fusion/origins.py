@@ -1,5 +1,6 @@
 """Remembers which function a fused call came from, and how that was written."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -12,6 +13,7 @@ import jax
 from jax import Array
 from jax.extend import core
 
+from jax_elemwise._jax import compat
 from jax_elemwise.ir import jaxprs
 
 P = ParamSpec("P")
@@ -37,8 +39,17 @@ def new() -> Origin:
 def remember(body: core.ClosedJaxpr, traced: core.ClosedJaxpr) -> None:
     """`traced` was flattened and rewritten to give `body`, which takes its constants first."""
     jaxpr = traced.jaxpr
-    parts = {"invars": [*jaxpr.constvars, *jaxpr.invars], "outvars": jaxpr.outvars}
-    _written[body] = types.SimpleNamespace(constvars=(), eqns=jaxpr.eqns, **parts)
+    invars: list[Any] = [*jaxpr.constvars, *jaxpr.invars]
+    # A rewrite has built in the indices that it knew, so pruning may drop their operands.
+    used = compat.prune_jaxpr(body, [True] * len(body.out_avals))[1] if traced.consts else ()
+    built_in = {}
+    for i, value in enumerate(traced.consts):
+        if not used[i] and jaxprs.is_known(value):
+            built_in[invars[i]], invars[i] = value, object()
+    parts = {"invars": invars, "outvars": jaxpr.outvars, "eqns": jaxpr.eqns}
+    _written[body] = types.SimpleNamespace(
+        constvars=[*built_in], consts=[*built_in.values()], **parts
+    )
 
 
 def as_written(body: core.ClosedJaxpr) -> Any:
@@ -57,7 +68,7 @@ def carried(transform: Transformation[P, T]) -> Transformation[P, T]:
 
     def both(body: core.ClosedJaxpr, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         derived, signature = transform(body, *args, **kwargs)
-        if body not in _written or _primitives(_written[body]) <= _primitives(body) | _DISSOLVED:
+        if not _is_rewritten(body):
             return derived, signature
         # Some rewrites have a derivative where JAX has none, as for a product at repeated indices.
         with contextlib.suppress(NotImplementedError):
@@ -70,5 +81,12 @@ def carried(transform: Transformation[P, T]) -> Transformation[P, T]:
     return both
 
 
-def _primitives(jaxpr: Any) -> set[str]:
-    return {eqn.primitive.name for eqn in jaxprs.nested_equations(jaxpr)}
+def _is_rewritten(body: core.ClosedJaxpr) -> bool:
+    """A transformation can make a rewrite look like its source, so a derived body always is."""
+    if body not in _written or isinstance(_written[body], core.ClosedJaxpr):
+        return body in _written
+    return not (_primitives(_written[body]) - _primitives(body)).keys() <= _DISSOLVED
+
+
+def _primitives(jaxpr: Any) -> collections.Counter[str]:
+    return collections.Counter(eqn.primitive.name for eqn in jaxprs.nested_equations(jaxpr))

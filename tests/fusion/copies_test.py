@@ -30,6 +30,10 @@ REWRITTEN = (
     lambda x: jnp.einsum("ij,j->ij", x, x[0]),
     lambda x: jnp.polyval(np.array([0.1, 0.2, 0.3, 0.4], x.dtype), x),
     lambda x: x.at[:, 1:].add(x[:, :-1]),
+    lambda x: x.at[:, np.array([1, 5, 7])].set(0),
+    lambda x: x.at[np.array([1, 5, 7])].add(x[:3]),
+    lambda x: jnp.roll(x, 0, 1),
+    lambda x: jnp.concatenate([x[:, :32] * 2, x[:, 32:], x[:, 64:]], 1),
 )
 THRESHOLDS = (
     lambda y: lax.top_k(y, 2)[0][:, 1:],
@@ -43,6 +47,10 @@ def gated(wrap, score=SCORES[1], threshold=THRESHOLDS[0], around=lambda gate: ga
     """Keeps each row's best scores, as the router of a mixture of experts does."""
     gate = around(wrap(lambda x, least: jnp.where(score(x) >= least, score(x), 0)))
     return lambda x: gate(x, threshold(score(x)))
+
+
+def mixed(gate):
+    return lambda *xs: (y := gate(*xs)) @ jnp.eye(y.shape[1], dtype=y.dtype)
 
 
 def in_while(gate):
@@ -115,6 +123,20 @@ class CopiesTest(CpuTest):
         self.assert_keeps_the_same(program, X.astype(jnp.bfloat16).reshape(2, -1, 64))
 
     @parameterized.parameters(*REWRITTEN)
+    def test_a_rewritten_score_may_be_mapped_twice(self, first):
+        score = lambda x: SCORES[1](first(x))
+        program = lambda wrap: jax.vmap(jax.vmap(gated(wrap, score)))
+        self.assert_keeps_the_same(program, X.astype(jnp.bfloat16).reshape(2, 2, -1, 64))
+
+    @parameterized.product(first=REWRITTEN, is_divided=(False, True))
+    def test_a_rewritten_score_may_be_differentiated(self, first, is_divided):
+        score = lambda x: SCORES[1](first(x))
+        around = mixed if is_divided else lambda gate: gate
+        router = lambda wrap: gated(lambda gate: wrap(around(gate)), score)
+        program = lambda wrap: jax.grad(lambda x: router(wrap)(x).astype(np.float32).sum())
+        self.assert_keeps_the_same(program, X.astype(jnp.bfloat16))
+
+    @parameterized.parameters(*REWRITTEN)
     def test_a_rewritten_score_may_be_only_in_the_backward_pass(self, first):
         score = lambda x: SCORES[1](first(x))
 
@@ -128,7 +150,6 @@ class CopiesTest(CpuTest):
     @parameterized.parameters(*REWRITTEN)
     def test_a_rewritten_score_may_be_in_a_divided_function(self, first):
         score = lambda x: SCORES[1](first(x))
-        mixed = lambda gate: lambda *xs: (y := gate(*xs)) @ jnp.eye(y.shape[1], dtype=y.dtype)
         program = lambda wrap: gated(lambda gate: wrap(mixed(gate)), score)
         self.assert_keeps_the_same(program, X.astype(jnp.bfloat16))
 
