@@ -26,7 +26,7 @@ class _Switch:
     """Ours while names are redirected and JAX's otherwise, for a model may keep a reference."""
 
     def __init__(self, module: str, name: str, original: Any, ours: Any) -> None:
-        self.original, self._ours, self._module, self.name = original, ours, module, name
+        self.original, self._ours, self._module, self._name = original, ours, module, name
         functools.update_wrapper(self, self.original, updated=())
 
         def function(*args: Any, _switch: Any = self, **kwargs: Any) -> Any:
@@ -38,13 +38,13 @@ class _Switch:
         self.stand_in: Any = function if hasattr(type(original), "__get__") else self
 
     def refresh(self) -> None:
-        """Gives a plain function its attributes, and the name under which pickle finds it now."""
-        if (function := self.stand_in) is self:
-            return
-        function.__module__ = self._module if _redirected else __name__
-        function.__name__ = function.__qualname__ = self.name
-        public = {key for key in dir(self.original) + dir(self._ours) if not key.startswith("_")}
-        vars(function).update((key, getattr(self, key)) for key in public if hasattr(self, key))
+        """Gives a plain function the name under which pickle finds it now.
+
+        It must get no attribute such as `lower`, which `wraps` would copy onto its gradient.
+        """
+        if (function := self.stand_in) is not self:
+            function.__module__ = self._module if _redirected else __name__
+            function.__name__ = function.__qualname__ = self._name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return (self._ours if _redirected else self.original)(*args, **kwargs)
@@ -54,10 +54,10 @@ class _Switch:
         return getattr(self._ours if ours else self.original, name)
 
     def __reduce__(self) -> tuple[Callable[[str], Any], tuple[str]]:
-        return pkgutil.resolve_name, (f"{self._module}:{self.name}",)
+        return pkgutil.resolve_name, (f"{self._module}:{self._name}",)
 
     def __repr__(self) -> str:
-        return f"<{self._module}.{self.name}, by {'jax_elemwise' if _redirected else 'JAX'}>"
+        return f"<{self._module}.{self._name}, by {'jax_elemwise' if _redirected else 'JAX'}>"
 
 
 @functools.cache
@@ -74,8 +74,8 @@ def _switches() -> dict[int, _Switch]:
 def __getattr__(name: str) -> Any:
     """Finds a function that a model kept past `uninstall`. Pickles refer to this module for it."""
     for switch in () if name.startswith("_") else _switches().values():
-        if switch.name == name:
-            switch.refresh()
+        switch.refresh()
+        if switch.stand_in.__name__ == name:
             return switch.stand_in
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -126,7 +126,7 @@ class _Quantized:
     """What `quantized` returns. It is pickled without its traces and its arrays on devices."""
 
     def __init__(self, op: Operator, dtype: np.dtype, target: Parameters) -> None:
-        self.__name__ = f"quantized_{api.name_of(op)}"
+        self.__name__ = self.__qualname__ = f"quantized_{api.name_of(op)}"
         self._op, self._dtype, self._target = op, dtype, target
         self._own = caching.jit_with_own_traces(_quantized)
         self._shared = _compiled_quantized if operators.is_fixed(op) else self._own

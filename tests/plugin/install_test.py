@@ -143,7 +143,15 @@ class NamesTest(parameterized.TestCase):
             self.assertIsNone(gelu.__closure__)
             self.assertIs(pkgutil.resolve_name(f"{gelu.__module__}:{gelu.__qualname__}"), gelu)
             self.assertEqual(inspect.signature(gelu), signature)
-            self.assertIn("stablehlo", jax.nn.silu.lower(jnp.ones(4)).as_text())
+
+    @parameterized.parameters("silu", "gelu", "relu")
+    def test_a_gradient_that_is_compiled_ahead_of_time_is_the_gradient(self, name):
+        x = jnp.array([-1.0, 0.5, 2.0])
+        gradient = lambda: jax.jit(jax.vmap(jax.grad(getattr(jax.nn, name))))
+        want = gradient()(x)
+        with installed():
+            np.testing.assert_allclose(gradient().lower(x).compile()(x), want, rtol=1e-5)
+            self.assertEqual(jax.eval_shape(jax.jacfwd(getattr(jax.nn, name)), x).shape, (3, 3))
 
     def test_relu_in_a_class_does_not_become_a_method(self):
         with installed():
