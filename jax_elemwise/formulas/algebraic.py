@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas.derivatives import with_derivatives
+from jax_elemwise.formulas.derivatives import scaling_by, with_derivatives, with_tangents
 from jax_elemwise.formulas.pairs import product_minus, quotient_by_products, sum_pair, upper_half
 from jax_elemwise.formulas.precision import digits, is_low_precision
 from jax_elemwise.ir.dtypes import signed
@@ -17,11 +17,7 @@ def _divide(a: Array | float, b: Array, dtype: np.dtype) -> Array:
     return a * approx_reciprocal(b) if is_low_precision(dtype) else a / b
 
 
-def _hard_sigmoid_slope(x: Array, dtype: np.dtype) -> Array:
-    return jnp.where(abs(x) < 3, jnp.full_like(x, 1 / 6), 0)
-
-
-@with_derivatives(_hard_sigmoid_slope)
+@with_tangents(scaling_by(lambda x, dtype: jnp.full_like(x, 1 / 6), flat=lambda x: ~(abs(x) < 3)))
 def hard_sigmoid(x: Array, dtype: np.dtype) -> Array:
     """The sum comes first, because it is exact near -3."""
     return (jnp.clip(x, -3, 3) + 3) * (1 / 6)
@@ -58,7 +54,11 @@ def sparse_sigmoid(x: Array, dtype: np.dtype) -> Array:
     return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=short, otherwise=general)
 
 
-@with_derivatives(lambda x, dtype: jnp.where(abs(x) >= 1, x > 0, (x + 1) * 0.5))
+def _sparse_plus_slope(x: Array, dtype: np.dtype) -> Array:
+    return jnp.where(abs(x) >= 1, 1, (x + 1) * 0.5)
+
+
+@with_tangents(scaling_by(_sparse_plus_slope, flat=lambda x: x <= -1))
 def sparse_plus(x: Array, dtype: np.dtype) -> Array:
     general = jnp.where(x <= -1, 0, jnp.where(x >= 1, x, lax.square(mad(x, 0.5, 0.5))))
     if x.dtype == np.float32:

@@ -21,11 +21,20 @@ def with_derivatives(*partials: Formula | None) -> Callable[[Formula], Formula]:
 
     Keywords are static. A partial may have derivatives of its own, for the second order.
     """
-
-    def scaling_by(partial: Formula) -> Formula:
-        return lambda tangent, *primals, **static: partial(*primals, **static) * tangent
-
     return with_tangents(*(partial and scaling_by(partial) for partial in partials))
+
+
+def scaling_by(partial: Formula, *, flat: Formula | None = None) -> Formula:
+    """A rule for `with_tangents`, which drops the tangent where `flat(*primals)` holds.
+
+    JAX does so where it selects a constant. A zero slope would turn an infinite cotangent to NaN.
+    """
+
+    def rule(tangent: Array, *primals: Array, **static: Any) -> Array:
+        scaled = partial(*primals, **static) * tangent
+        return scaled if flat is None else jnp.where(flat(*primals), 0, scaled)
+
+    return rule
 
 
 def decaying(order: float) -> Callable[[Formula], Formula]:

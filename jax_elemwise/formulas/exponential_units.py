@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jax_elemwise.formulas import logistic
-from jax_elemwise.formulas.derivatives import with_derivatives
+from jax_elemwise.formulas.derivatives import scaling_by, with_derivatives, with_tangents
 from jax_elemwise.formulas.pairs import product_minus, quotient, sum_pair
 from jax_elemwise.formulas.polynomials import horner
 from jax_elemwise.formulas.precision import bits, digits, is_low_precision
@@ -60,7 +60,7 @@ def _elu_alpha_slope(x: Array, alpha: Array, dtype: np.dtype) -> Array:
     return jnp.where(x > 0, 0, elu(x, jnp.ones_like(x), dtype=dtype))
 
 
-@with_derivatives(_elu_slope, _elu_alpha_slope)
+@with_tangents(scaling_by(_elu_slope), scaling_by(_elu_alpha_slope, flat=lambda x, alpha: x > 0))
 @on_vector_unit(vector.elu)
 def elu(x: Array, alpha: Array, dtype: np.dtype) -> Array:
     return jnp.where(x > 0, x, alpha * _expm1_below_zero(x, None, dtype))

@@ -85,6 +85,7 @@ def _cosine(x: Array, y: Array, dtype: np.dtype) -> Array:
     squares, scale, _ = scaled_squares(x, y)
     # Scaling x down could underflow, so in that case the quotient is scaled.
     cosine = x * jnp.maximum(scale, 1) / lax.sqrt(squares) * jnp.minimum(scale, 1)
+    cosine = jnp.where(jnp.isinf(x) & (abs(y) < np.inf), jnp.clip(x, -1, 1), cosine)
     return jnp.where(squares == 0, 0.5, cosine)
 
 

@@ -148,7 +148,7 @@ def arctan(x: Array, dtype: np.dtype) -> Array:
 def _over_squares(x: Array, y: Array) -> Array:
     """x / (x² + y²)"""
     squares, scale, _ = scaled_squares(x, y)
-    return x * scale / squares * scale
+    return jnp.where(jnp.isinf(x) & (abs(y) < np.inf), 0, x * scale / squares * scale)
 
 
 @with_derivatives(lambda y, x, dtype: _over_squares(x, y), lambda y, x, dtype: -_over_squares(y, x))

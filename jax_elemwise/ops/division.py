@@ -35,7 +35,15 @@ def _along_divisor(tangent: Array, x: Array, y: Array) -> Array:
     return tangent * -_divide(if_feature(Feature.STRICT, then=quotient, otherwise=shielded), y)
 
 
-@with_tangents(lambda tangent, x, y: tangent / y, _along_divisor)
+def _along_divisor_of_any(tangent: Array, x: Array, y: Array) -> Array:
+    """The slope stays finite, so that a logit masked with `finfo.min` adds zero and not NaN."""
+    large = x.dtype.type(2.0 ** (jnp.finfo(x.dtype).maxexp // 2))
+    is_large = (abs(x) > large) & (abs(y) < 1)
+    shrunk = jnp.where(is_large, x * (1 / large), x)
+    return _along_divisor(tangent * jnp.where(is_large, large, 1), shrunk, y)
+
+
+@with_tangents(lambda tangent, x, y: tangent / y, _along_divisor_of_any)
 def _divide(x: Array, y: Array) -> Array:
     return lax.div(x, y)
 

@@ -13,6 +13,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jax_elemwise as je
+from jax_elemwise.scipy import special
 from tests.support import harness, operands, table, ulps
 from tests.support.derivatives import (
     at_both_ends_of_error,
@@ -171,6 +172,41 @@ class GradientsTest(parameterized.TestCase):
                 np.testing.assert_allclose(got, want, rtol=1e-6)
             for x in (1e-10, -1e-10):
                 np.testing.assert_allclose(jax.hessian(je.digamma)(x), -2 / x**3, rtol=1e-6)
+
+    @parameterized.product(
+        case=(
+            (je.hard_sigmoid, [-4.0, -3.0, 3.0, 4.0]),
+            (je.sparse_plus, [-np.inf, -4.0, -1.0]),
+            (je.relu6, [-1.0, 7.0]),
+            (special.ndtri, [0.0, 1.0]),
+            (lambda alpha: je.elu(jnp.full_like(alpha, 0.5), alpha), [1.0, 2.0]),
+            (lambda q: special.rel_entr(0.0, q), [0.0, 0.2]),
+            (lambda p: special.rel_entr(p, 0.2), [0.0, -1.0]),
+        ),
+        backend=("xla", "cpu", harness.KERNEL),
+    )
+    def test_a_flat_region_drops_a_cotangent_that_is_not_finite(self, case, backend):
+        function, x = case[0], np.float32(case[1])
+        with operands.backend(backend):
+            for cotangent in (np.inf, np.nan):
+                got = jax.vjp(function, x)[1](np.full_like(x, cotangent))[0]
+                np.testing.assert_array_equal(got, 0)
+
+    @parameterized.product(dtype=(np.float32, jnp.bfloat16), backend=("xla", "cpu", harness.KERNEL))
+    def test_a_masked_logit_adds_nothing_to_the_gradient_of_a_temperature(self, dtype, backend):
+        logits = np.array([jnp.finfo(dtype).min, jnp.finfo(dtype).min, 3], dtype)
+        with operands.backend(backend):
+            _, pullback = jax.vjp(lambda t: je.divide(logits, t), np.full(3, 0.25, dtype))
+            (got,) = pullback(np.array([0, 2.0**-20, 1], dtype))
+        np.testing.assert_array_equal(got.astype("f"), [0, -float(logits[0]) * 2.0**-16, -48])
+
+    @parameterized.parameters("xla", "cpu", harness.KERNEL)
+    def test_polar_coordinates_have_slopes_where_one_operand_is_infinite(self, backend):
+        x, y = np.float32([[np.inf, -np.inf, 2], [1, 0, -np.inf]])
+        slopes = lambda op: jax.vmap(jax.grad(op, (0, 1)))(x, y)
+        with operands.backend(backend):
+            np.testing.assert_array_equal(slopes(je.hypot), [[1, -1, 0], [0, 0, -1]])
+            np.testing.assert_array_equal(slopes(je.arctan2), 0)
 
     @parameterized.parameters("xla", "cpu", harness.KERNEL)
     def test_the_slope_of_squareplus_is_a_half_for_an_infinite_b(self, backend):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas.derivatives import Formula, with_derivatives
+from jax_elemwise.formulas.derivatives import Formula, scaling_by, with_derivatives, with_tangents
 from jax_elemwise.formulas.logarithms import log, log1p, one_plus_log, precise_log1p
 from jax_elemwise.formulas.polynomials import rough_quotient
 from jax_elemwise.formulas.precision import is_low_precision
@@ -60,7 +60,7 @@ def _log_ratio(x: Array, y: Array) -> Array:
 
 
 def _if_positive(slope: Callable[[Array, Array], Array], of_ratio: Formula) -> Formula:
-    """Elsewhere `slope` sees ones, so that its own derivative is not NaN.
+    """A tangent's rule. Elsewhere `slope` sees ones, so that its own derivative is not NaN.
 
     `of_ratio(x / y, dtype)` is the same slope, where that quotient is a normal number.
     """
@@ -74,10 +74,10 @@ def _if_positive(slope: Callable[[Array, Array], Array], of_ratio: Formula) -> F
         short = rare(inside & ~usual, cold=general, hot=hot)
         return if_feature(Feature.SPECIAL_FUNCTION_UNIT, then=short, otherwise=general)
 
-    return guarded
+    return scaling_by(guarded, flat=lambda x, y: ~((x > 0) & (y > 0)))
 
 
-@with_derivatives(
+@with_tangents(
     _if_positive(lambda x, y: _log_ratio(x, y) + 1, lambda q, dtype: one_plus_log(q, dtype=dtype)),
     _if_positive(lambda x, y: -x / y, lambda q, dtype: -q),
 )

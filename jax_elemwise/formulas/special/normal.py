@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_elemwise.formulas.derivatives import decaying, with_derivatives
+from jax_elemwise.formulas.derivatives import decaying, scaling_by, with_derivatives, with_tangents
 from jax_elemwise.formulas.error_functions import scaled_inverse
 from jax_elemwise.formulas.exponentials import exp_of_square, gaussian_times, scaled_gaussian_times
 from jax_elemwise.formulas.pairs import split_constant
@@ -145,7 +145,7 @@ def _ndtri_slope(p: Array, dtype: np.dtype) -> Array:
     return scale / jnp.where(tail == 0, np.inf, density)
 
 
-@with_derivatives(_ndtri_slope)
+@with_tangents(scaling_by(_ndtri_slope, flat=lambda p: (p == 0) | (p == 1)))
 def ndtri(p: Array, dtype: np.dtype) -> Array:
     high, low = split_constant(2 * _ROOT_TWO, digits(p))
     centred = p - 0.5
