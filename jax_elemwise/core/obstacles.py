@@ -40,7 +40,7 @@ def _obstacles(jaxpr: core.Jaxpr, has_host: bool) -> dict[int, str]:
     found: dict[int, str] = {}
     for eqn in jaxpr.eqns:
         # JAX 0.10 keeps the place in an equation's context, and later versions in a call.
-        places = eqn.ctx.compute_type, eqn.params.get("compute_type")
+        places = getattr(eqn.ctx, "compute_type", None), eqn.params.get("compute_type")
         own = found[id(eqn)] = OFFLOADED if has_host and "device_host" in places else ""
         if eqn.primitive.name.startswith(("reduce", "scatter")):
             own = own or ON_SCALARS
