@@ -11,6 +11,7 @@ from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.exponentials import exp
 from jax_elemwise.formulas.logarithms import log2_near_one
 from jax_elemwise.formulas.polynomials import horner, odd_series, ratio
+from jax_elemwise.formulas.powers import one_minus_square
 from jax_elemwise.formulas.precision import is_low_precision
 from jax_elemwise.formulas.scaled_exponentials import LN2, LOG2E
 from jax_elemwise.formulas.significands import copysign
@@ -128,7 +129,7 @@ def arccosh(x: Array, dtype: np.dtype) -> Array:
     return log2_near_one((x - 1) + root, _log2_of_sum(x, root)) * LN2
 
 
-@with_derivatives(lambda x, dtype: 1 / ((1 - x) * (1 + x)))
+@with_derivatives(lambda x, dtype: 1 / one_minus_square(x))
 def arctanh(x: Array, dtype: np.dtype) -> Array:
     if not is_low_precision(dtype):
         return lax.atanh(x)

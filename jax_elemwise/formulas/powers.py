@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_elemwise.formulas.derivatives import with_derivatives
+from jax_elemwise.formulas.division import divide
 from jax_elemwise.formulas.logarithms import log, low_precision_log2
 from jax_elemwise.formulas.precision import bits, digits, is_low_precision
 from jax_elemwise.formulas.significands import (
@@ -46,7 +47,8 @@ def _rsqrt(x: Array, dtype: np.dtype) -> Array:
 def _cbrt_slope(x: Array, dtype: np.dtype) -> Array:
     # Dividing by x, and not by the root's square, counts the root's error only once.
     ends = (x == 0) | jnp.isinf(x)
-    return jnp.where(ends, 1 / 3, cbrt(x, dtype=dtype) * (1 / 3)) / jnp.where(ends, abs(x), x)
+    third = jnp.where(ends, 1 / 3, cbrt(x, dtype=dtype) * (1 / 3))
+    return divide(third, jnp.where(ends, abs(x), x))
 
 
 @with_derivatives(_cbrt_slope)
@@ -56,6 +58,12 @@ def cbrt(x: Array, dtype: np.dtype) -> Array:
     # Where a subnormal number is flushed, the C library takes it for neither zero nor itself.
     flushing = jnp.where(x == 0, x * 0, lax.cbrt(x))
     return if_feature(Feature.STRICT, then=lax.cbrt(x), otherwise=flushing)
+
+
+@with_derivatives(lambda x: -2 * x)
+def one_minus_square(x: Array) -> Array:
+    """Factored, it does not cancel near ±1. The factors' derivatives would cancel near 0."""
+    return (1 - x) * (1 + x)
 
 
 def scaled_squares(x: Array, y: Array) -> tuple[Array, Array, Array]:
@@ -125,7 +133,7 @@ def _lowered(x: Array, y: Array) -> tuple[Array, Array]:
 def _base_slope(x: Array, y: Array, dtype: np.dtype) -> Array:
     exponent, divisor = _lowered(x, y)
     lowered = power(x, exponent, dtype=dtype)
-    slope = y * lowered / divisor
+    slope = divide(y * lowered, divisor)
     if is_low_precision(dtype):
         return slope
     # A large y would bring a subnormal power back into range without its lost digits.
@@ -184,8 +192,10 @@ def _scaled_base_slope(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> 
     value = scaled_power(x, jnp.where(late, 1, alpha * prescale), exponent, dtype=dtype)
     # Where the two factors pull in opposite directions, either alone could leave the range.
     opposed = (abs(divisor) < 1) == (abs(beta) < 1)
-    factor = beta * (1 / prescale) / jnp.where(opposed, divisor, 1)
-    return value / jnp.where(opposed, 1, divisor) * factor * jnp.where(late, alpha, 1)
+    # A root over a normal base cannot, and the derivative of beta / x would overflow first.
+    opposed &= ~late | (abs(divisor) < jnp.finfo(x.dtype).tiny)
+    factor = divide(beta * (1 / prescale), jnp.where(opposed, divisor, 1))
+    return divide(value, jnp.where(opposed, 1, divisor)) * factor * jnp.where(late, alpha, 1)
 
 
 def _scaled_exponent_slope(x: Array, alpha: Array, beta: Array, dtype: np.dtype) -> Array:

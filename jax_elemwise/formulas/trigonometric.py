@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax_elemwise.formulas import transcendental_fits as fits
 from jax_elemwise.formulas.derivatives import with_derivatives
 from jax_elemwise.formulas.polynomials import horner, odd_series
-from jax_elemwise.formulas.powers import scaled_squares
+from jax_elemwise.formulas.powers import one_minus_square, scaled_squares
 from jax_elemwise.formulas.precision import ROUNDER, is_low_precision
 from jax_elemwise.formulas.significands import bits_of, copysign, flipped
 from jax_elemwise.ir.features import Feature, if_feature, in_float64
@@ -99,7 +99,7 @@ def tan(x: Array, dtype: np.dtype) -> Array:
 
 
 def _arcsin_slope(x: Array, dtype: np.dtype) -> Array:
-    return 1 / lax.sqrt((1 - x) * (1 + x))
+    return 1 / lax.sqrt(one_minus_square(x))
 
 
 def _low_precision_arccos_of_size(x: Array) -> Array:

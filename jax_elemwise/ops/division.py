@@ -8,11 +8,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_elemwise._jax import compat
-from jax_elemwise.formulas import quotients
+from jax_elemwise.formulas import division, quotients
 from jax_elemwise.formulas.derivatives import with_derivatives, with_tangents
 from jax_elemwise.formulas.precision import is_float, widen, working
 from jax_elemwise.ir import intrinsics
-from jax_elemwise.ir.features import Feature, if_feature
 from jax_elemwise.ops.define import alias, integers_only, op, promote, promoted
 
 
@@ -24,28 +23,7 @@ def divide(x1: ArrayLike, x2: ArrayLike, /) -> Array:
       >>> je.divide(jnp.array([1, 3]), 2)
       Array([0.5, 1.5], dtype=float32)
     """
-    return promoted("divide", _divide, x1, x2, like=jnp.divide)
-
-
-def _along_divisor(tangent: Array, x: Array, y: Array) -> Array:
-    # Dividing twice avoids y * y, which leaves the range long before the result does. XLA would
-    # restore that product if it saw two divisions in a row.
-    quotient, info = _divide(x, y), jnp.finfo(x.dtype)
-    shielded = lax.reduce_precision(quotient, info.nexp, info.nmant)
-    return tangent * -_divide(if_feature(Feature.STRICT, then=quotient, otherwise=shielded), y)
-
-
-def _along_divisor_of_any(tangent: Array, x: Array, y: Array) -> Array:
-    """The slope stays finite, so that a logit masked with `finfo.min` adds zero and not NaN."""
-    large = x.dtype.type(2.0 ** (jnp.finfo(x.dtype).maxexp // 2))
-    is_large = (abs(x) > large) & (abs(y) < 1)
-    shrunk = jnp.where(is_large, x * (1 / large), x)
-    return _along_divisor(tangent * jnp.where(is_large, large, 1), shrunk, y)
-
-
-@with_tangents(lambda tangent, x, y: tangent / y, _along_divisor_of_any)
-def _divide(x: Array, y: Array) -> Array:
-    return lax.div(x, y)
+    return promoted("divide", division.divide, x1, x2, like=jnp.divide)
 
 
 @op()
@@ -59,7 +37,7 @@ def reciprocal(x: ArrayLike, /) -> Array:
     return promoted("reciprocal", _reciprocal, x, like=jnp.reciprocal)
 
 
-@with_tangents(lambda tangent, x: _along_divisor(tangent, jnp.ones_like(x), x))
+@with_tangents(lambda tangent, x: division.along_divisor(tangent, jnp.ones_like(x), x))
 def _reciprocal(x: Array) -> Array:
     return 1 / x
 

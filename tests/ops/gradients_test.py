@@ -175,6 +175,30 @@ class GradientsTest(parameterized.TestCase):
 
     @parameterized.product(
         case=(
+            (je.cbrt, [1e-22, -1e-20, 1e20], lambda x: -2 / 9 * np.cbrt(x) / x**2),
+            (lambda x: je.power(x, 0.25), [1e-20, 1e20], lambda x: -3 / 16 * x**-1.75),
+            (lambda x: je.power(x, jnp.zeros_like(x)), [1e-30, 1e-20], np.zeros_like),
+            (
+                lambda x: je.scaled_power(x, 2.0, 0.25),
+                [1e-20, 1e20],
+                lambda x: -3 / 8 * x**-1.75,
+            ),
+            (je.arcsin, [1e-12, -1e-6], lambda x: x),
+            (je.arccos, [1e-12, -1e-6], lambda x: -x),
+            (je.arctanh, [1e-12, -1e-6], lambda x: 2 * x),
+        ),
+        backend=("xla", "cpu", harness.KERNEL),
+    )
+    def test_second_derivatives_keep_their_digits_far_from_one(self, case, backend):
+        function, points, exact = case
+        x = np.float32(points)
+        with operands.backend(backend):
+            for outer in (jax.grad, jax.jacfwd):
+                got = jax.vmap(outer(jax.grad(function)))(x)
+                np.testing.assert_allclose(got, exact(x.astype(np.float64)), rtol=3e-6)
+
+    @parameterized.product(
+        case=(
             (je.hard_sigmoid, [-4.0, -3.0, 3.0, 4.0]),
             (je.sparse_plus, [-np.inf, -4.0, -1.0]),
             (je.relu6, [-1.0, 7.0]),
