@@ -102,6 +102,31 @@ def _root(square: Array, dtype: np.dtype) -> Array:
     return approx_sqrt(square) if is_low_precision(dtype) else lax.sqrt(square)
 
 
+def _over_root(x: Array, b: Array) -> tuple[Array, Array, Array]:
+    """1 / root, x / root and b / root^2, with root = sqrt(x^2 + b); their limits at infinity."""
+    _, inverse, a = _normalized(x, b)
+    inverse_or_zero = jnp.where(jnp.isinf(x) | (b == np.inf), 0, inverse)
+    a, b = jnp.minimum(a, 4), jnp.minimum(b * inverse * inverse, 4)
+    square = mad(a, a, b)
+    root = lax.sqrt(square)
+    return inverse_or_zero / root, jnp.where(x < 0, -a, a) / root, b / square
+
+
+def _squareplus_curvature(x: Array, b: Array, dtype: np.dtype) -> Array:
+    inverse, _, share = _over_root(x, b)
+    return 0.5 * share * inverse
+
+
+def _squareplus_mixed_curvature(x: Array, b: Array, dtype: np.dtype) -> Array:
+    inverse, share, _ = _over_root(x, b)
+    return -0.25 * share * inverse * inverse
+
+
+def _squareplus_b_curvature(x: Array, b: Array, dtype: np.dtype) -> Array:
+    return -((0.5 * _over_root(x, b)[0]) ** 3)
+
+
+@with_derivatives(_squareplus_curvature, _squareplus_mixed_curvature)
 def _squareplus_slope(x: Array, b: Array, dtype: np.dtype) -> Array:
     """At -a it is b / (2 root (root + a)), with root = sqrt(a^2 + b); at a, one minus that."""
     _, inverse, a = _normalized(x, b)
@@ -111,6 +136,7 @@ def _squareplus_slope(x: Array, b: Array, dtype: np.dtype) -> Array:
     return jnp.where(x < 0, tail, 1 - tail)
 
 
+@with_derivatives(_squareplus_mixed_curvature, _squareplus_b_curvature)
 def _squareplus_b_slope(x: Array, b: Array, dtype: np.dtype) -> Array:
     _, inverse, a = _normalized(x, b)
     return _divide(0.25, _root(mad(a, a, b * inverse * inverse), dtype), dtype) * inverse

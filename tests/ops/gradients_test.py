@@ -238,6 +238,24 @@ class GradientsTest(parameterized.TestCase):
             self.assertEqual(jax.grad(je.squareplus)(1.0, np.inf), 0.5)
 
     @parameterized.parameters("xla", "cpu", harness.KERNEL)
+    def test_second_derivatives_of_squareplus_keep_their_digits(self, backend):
+        x = np.float32([1e-12, -1e-5, 1e10, -1e10, 1e-11, 2, np.inf, -np.inf, 1])
+        b = np.float32([4, 4, 4, 4, 1e-22, -1, 4, 4, np.inf])
+        with np.errstate(invalid="ignore"):
+            cube = (x.astype(np.float64) ** 2 + b) ** 1.5
+            want = np.nan_to_num([[b / 2 / cube, -x / 4 / cube], [-x / 4 / cube, -1 / 8 / cube]])
+        with operands.backend(backend):
+            got = jax.vmap(jax.hessian(je.squareplus, (0, 1)))(x, b)
+        np.testing.assert_allclose(got, want, rtol=1e-6)
+
+    @parameterized.parameters("xla", "cpu", harness.KERNEL)
+    def test_the_slopes_of_betaln_are_their_limits_at_one_infinite_operand(self, backend):
+        a, b = np.float32([[np.inf, np.inf, 2, 1e-30], [2, 0.5, np.inf, np.inf]])
+        with operands.backend(backend):
+            got = jax.vmap(jax.grad(je.betaln, (0, 1)))(a, b)
+        np.testing.assert_array_equal(got, [[0, 0, -np.inf, -np.inf], [-np.inf, -np.inf, 0, 0]])
+
+    @parameterized.parameters("xla", "cpu", harness.KERNEL)
     def test_the_slope_of_betaln_sees_the_digits_that_a_negative_sum_loses(self, backend):
         for a, b in np.float32([[-82272.3125, 0.000249], [0.4979, -725627.5]]):
             with mpmath.workdps(30):

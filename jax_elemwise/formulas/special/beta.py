@@ -95,7 +95,7 @@ def _slope(a: Array, b: Array, dtype: np.dtype) -> Array:
     lower = jnp.minimum(a, a + b)
     gap = _digamma_gap(lower, abs(b))
     plain = digamma(a, dtype=dtype) - digamma_with_fraction(a + b, _fraction_of_sum(a, b))
-    return rare(~(lower > 0), cold=plain, hot=jnp.where(b < 0, gap, -gap))
+    return rare(~(lower > 0) | (b == np.inf), cold=plain, hot=jnp.where(b < 0, gap, -gap))
 
 
 @with_derivatives(_slope, lambda a, b, dtype: _slope(b, a, dtype=dtype))
