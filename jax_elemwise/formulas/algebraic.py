@@ -17,7 +17,7 @@ def _divide(a: Array | float, b: Array, dtype: np.dtype) -> Array:
     return a * approx_reciprocal(b) if is_low_precision(dtype) else a / b
 
 
-@with_tangents(scaling_by(lambda x, dtype: jnp.full_like(x, 1 / 6), flat=lambda x: ~(abs(x) < 3)))
+@with_tangents(lambda tangent, x, dtype: jnp.where(abs(x) < 3, tangent * (1 / 6), 0))
 def hard_sigmoid(x: Array, dtype: np.dtype) -> Array:
     """The sum comes first, because it is exact near -3."""
     return (jnp.clip(x, -3, 3) + 3) * (1 / 6)
